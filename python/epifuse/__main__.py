@@ -1,0 +1,3 @@
+from epifuse._cli import main
+
+raise SystemExit(main())

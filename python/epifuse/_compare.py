@@ -1,0 +1,48 @@
+"""The two promises about numbers, as checks."""
+
+import torch
+from torch import Tensor
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_POOL = 4096
+
+
+def every_value(dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """All 65,536 values of a 16-bit dtype."""
+    return torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
+
+
+def inexactness(actual: Tensor, expected: Tensor, inputs: Tensor | None = None) -> str | None:
+    """How `actual` breaks the exact promise, if it does. Signed zeros count, and any NaN equals any NaN."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return f"got {actual.dtype} {list(actual.shape)}, but eager gives {expected.dtype} {list(expected.shape)}"
+    integers = _INTEGERS[actual.element_size()]
+    differs = (actual.view(integers) != expected.view(integers)) & ~(actual.isnan() & expected.isnan())
+    if not differs.any():
+        return None
+    at = tuple(int(index) for index in torch.unravel_index(differs.flatten().byte().argmax(), differs.shape))
+    where = f"at {list(at)}" if inputs is None else f"for the input {inputs[at].item()!r}"
+    return (
+        f"{int(differs.sum())} of {differs.numel()} values differ; {where} "
+        f"got {actual[at].item()!r}, but eager gives {expected[at].item()!r}"
+    )
+
+
+def remoteness(actual: Tensor, eager: Tensor, truth: Tensor) -> str | None:
+    """How `actual` breaks the close promise, if it does. `truth` is eager's result in float64."""
+    if actual.shape != eager.shape or actual.dtype != eager.dtype:
+        return f"got {actual.dtype} {list(actual.shape)}, but eager gives {eager.dtype} {list(eager.shape)}"
+    if actual.numel() == 0:
+        return None
+    # Few values, or float32, are allowed a few ulps of the largest result, which stands in for the terms' sizes.
+    ulps = 8 if actual.dtype == torch.float32 else 0 if actual.numel() >= _POOL else 1
+    slack = ulps * torch.finfo(actual.dtype).eps * truth.abs().max().item()
+    ours, theirs = (actual.double() - truth).abs(), (eager.double() - truth).abs()
+    measures = (
+        ("RMS", 1.5, ours.square().mean().sqrt().item(), theirs.square().mean().sqrt().item()),
+        ("largest", 2.0, ours.max().item(), theirs.max().item()),
+    )
+    for name, factor, error, eager_error in measures:
+        if not error <= factor * eager_error + slack:
+            return f"the {name} error is {error:.3g}, and eager's {eager_error:.3g}"
+    return None

@@ -1,0 +1,66 @@
+"""Loads the native library, and answers questions about it."""
+
+import collections
+import contextlib
+import ctypes
+import itertools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+PATH = Path(__file__).with_name("libepifuse_torch.dll" if sys.platform == "win32" else "libepifuse_torch.so")
+
+
+def _load() -> tuple[ctypes.CDLL | None, str | None]:
+    try:
+        loaded = ctypes.CDLL(str(PATH))
+    except OSError as error:
+        return None, f"its native library did not load ({error})"
+    for name in ("architectures", "device_problem", "hopper_obstacle", "kernel_name", "last_obstacle"):
+        getattr(loaded, f"epifuse_{name}").restype = ctypes.c_char_p
+    loaded.epifuse_launches.restype = ctypes.c_int64
+    return loaded, None
+
+
+library, load_problem = _load()
+
+
+def ask(question: str, *arguments: int) -> str | None:
+    """The text that one of the functions in src/torch/facts.cpp returns."""
+    answer = getattr(library, f"epifuse_{question}")(*arguments) if library else None
+    return None if answer is None else answer.decode()
+
+
+def activation_number(name: str) -> int:
+    return library.epifuse_activation(name.encode()) if library else 0
+
+
+def tiling_count() -> int:
+    return library.epifuse_tilings() if library else 0
+
+
+def device_problem(index: int) -> str | None:
+    """Why our kernels cannot run on this GPU, or on the CPU for -1."""
+    if load_problem or index < 0:
+        return load_problem
+    with torch.cuda.device(index):
+        return ask("device_problem", index)
+
+
+def _launch_counts() -> collections.Counter[str]:
+    if library is None:
+        return collections.Counter()
+    names = itertools.takewhile(bool, (ask("kernel_name", kernel) for kernel in itertools.count()))
+    return collections.Counter({str(name): library.epifuse_launches(kernel) for kernel, name in enumerate(names)})
+
+
+@contextlib.contextmanager
+def launches() -> Iterator[collections.Counter[str]]:
+    """Yields a counter that, after the block, holds how often each of our kernels ran in it."""
+    before, ran = _launch_counts(), collections.Counter[str]()
+    try:
+        yield ran
+    finally:
+        ran.update(_launch_counts() - before)

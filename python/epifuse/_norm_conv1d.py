@@ -1,0 +1,109 @@
+"""A norm over channels, then a depthwise convolution along time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from epifuse import _autocast, _checks, _definitions, _operators
+from epifuse._autograd import Gradients, mask_of, spread, through_definition
+from epifuse._operators import call
+from epifuse._routing import FLOATS, is_native, needs_grad
+
+_NORMS = (None, "layer", "rms")
+MAX_TAPS = 31
+
+
+def norm_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: str | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """A `"layer"` or `"rms"` norm, or none, then a depthwise convolution along T with zero padding of k // 2.
+
+    `x` and the result are `[B, T, C]`, and `weight` is `[C, 1, k]` with k odd.
+    """
+    return run_norm_conv1d(x, weight, bias, norm_weight, norm_bias, norm, eps)[0]
+
+
+def run_norm_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    norm: str | None,
+    eps: float,
+    with_residual: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns the result and x. With `with_residual`, what reaches that x in backward is added inside our kernel."""
+    autocast = _autocast.dtype_for(x)
+    _check(x, weight, bias, norm_weight, norm_bias, norm, autocast is not None)
+    dtype = autocast or x.dtype
+    parameters = (weight, bias, norm_weight, norm_bias)
+    has_kernel = x.is_cuda and weight.shape[2] <= MAX_TAPS and all(p is None or p.dtype in FLOATS for p in parameters)
+    if not (has_kernel and is_native(x, *parameters)):
+        return _definitions.norm_conv1d(x, *parameters, norm, eps, dtype), x
+
+    fits = x.dtype in (dtype, torch.float32)
+    arguments = (x if fits else x.float(), *parameters, _NORMS.index(norm), eps, dtype)
+    if not needs_grad(x, *parameters):
+        return call(_operators.norm_conv1d, *arguments)[0], x
+    if with_residual and fits and x.requires_grad and not torch.compiler.is_dynamo_compiling():
+        return _NormConv1d.apply(*arguments, True)
+    return _NormConv1d.apply(*arguments, False)[0], x
+
+
+def _check(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    norm: str | None,
+    autocast: bool,
+) -> None:
+    if norm not in _NORMS:
+        raise ValueError(f"norm is {norm!r}, but must be None, 'layer' or 'rms'")
+    if norm is None and not (norm_weight is None and norm_bias is None):
+        raise ValueError("norm_weight or norm_bias is given, but norm is None")
+    _checks.tensor("x", x, 3)
+    _checks.tensor("weight", weight, 3)
+    channels, taps = x.shape[2], weight.shape[2]
+    if not torch.jit.is_tracing() and taps % 2 == 0:
+        raise ValueError(f"weight has {taps} taps, but must have an odd number")
+    _checks.operand("weight", weight, x, [channels, 1, taps], autocast)
+    _checks.operand("bias", bias, x, [channels], autocast)
+    _checks.operand("norm_weight", norm_weight, x, [channels], True)
+    _checks.operand("norm_bias", norm_bias, x, [channels], True)
+
+
+class _NormConv1d(torch.autograd.Function):
+    """Takes the operator's arguments, then whether to return x as well."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        y, statistics = call(_operators.norm_conv1d, *arguments[:8])
+        ctx.save_for_backward(statistics, *arguments[:5])
+        ctx.norm, ctx.eps, ctx.dtype = arguments[5:8]
+        return (y, arguments[0]) if arguments[8] else (y,)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        (statistics, *inputs), needed = ctx.saved_tensors, ctx.needs_input_grad[:5]
+        if torch.is_grad_enabled():
+
+            def definition(*operands: Any) -> list[Tensor]:
+                y = _definitions.norm_conv1d(*operands, norm=_NORMS[ctx.norm], eps=ctx.eps, dtype=ctx.dtype)  # type: ignore[misc]
+                return [y, operands[0]][: len(grads)]
+
+            with _autocast.disabled(grads[0]):
+                return *through_definition(definition, inputs, needed, grads), None, None, None, None
+        residual = grads[1] if len(grads) > 1 else None
+        results = call(_operators.norm_conv1d_backward, grads[0], residual, statistics, *inputs, ctx.norm, mask_of(needed))
+        return *spread(results, needed), None, None, None, None

@@ -1,0 +1,178 @@
+"""The raw operators: their schemas, their results on fake tensors, and how they are called. The kernels are in src/torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from epifuse import _checks
+from epifuse._form import FIRST, FIRST_BIAS, GATED, RESULT, SECOND, SECOND_BIAS
+
+_library = torch.library.Library("epifuse", "DEF")
+_BelowAutograd = torch._C._AutoDispatchBelowAutograd
+
+_ELEMENTWISE = "Tensor x, Tensor? gate, Tensor? bias, Tensor? gate_bias, int dim, int form, float clamp"
+_LINEAR = "Tensor x, Tensor weight, Tensor? gate_weight, Tensor? bias, Tensor? gate_bias, int form, float clamp, int route"
+_CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, int norm"
+
+
+def call(operator: Any, *arguments: object) -> Any:
+    """Runs an operator whose gradient the caller sees to."""
+    if torch.compiler.is_dynamo_compiling():
+        return operator(*arguments)
+    try:
+        with _BelowAutograd():
+            return operator(*arguments)
+    except RuntimeError as error:
+        if str(error).startswith("out of memory"):
+            raise torch.OutOfMemoryError(f"epifuse ran {error}") from None
+        raise
+
+
+def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a function that makes an operator's fake results into that operator."""
+
+    def register(fake: Callable[..., Any]) -> Any:
+        name = fake.__name__
+        # With needs_exact_strides, Inductor hands over the layout from which the fake results were worked out.
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        operator = getattr(torch.ops.epifuse, name).default
+
+        def refuse_gradients(*arguments: object) -> Any:
+            if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(arguments)):
+                raise RuntimeError(f"{operator} has no derivative: call epifuse's public functions instead")
+            return call(operator, *arguments)
+
+        _library.impl(name, refuse_gradients, "Autograd")
+        torch.library.register_fake(operator, fake, lib=_library)
+        return operator
+
+    return register
+
+
+@_define(f"({_ELEMENTWISE}) -> Tensor")
+def elementwise(
+    x: Tensor, gate: Tensor | None, bias: Tensor | None, gate_bias: Tensor | None, dim: int, form: int, clamp: float
+) -> Tensor:
+    return _result_like(x, dim, _checks.elementwise(x, gate, bias, gate_bias, dim, bool(form & GATED))[dim])
+
+
+def _result_like(x: Tensor, dim: int, width: int) -> Tensor:
+    return torch.empty_like(x.narrow(dim, 0, width))
+
+
+@_define(f"({_ELEMENTWISE}, Tensor(a!) out) -> ()")
+def elementwise_out(
+    x: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None,
+    gate_bias: Tensor | None,
+    dim: int,
+    form: int,
+    clamp: float,
+    out: Tensor,
+) -> None:
+    _checks.operand("out", out, x, _checks.elementwise(x, gate, bias, gate_bias, dim, bool(form & GATED)))
+
+
+def _epilogue_gradients(x: Tensor, gate: Tensor | None, dim: int, form: int, wanted: int) -> list[Tensor]:
+    width = x.shape[dim]
+    results = [torch.empty_like(of) for bit, of in ((FIRST, x), (SECOND, gate)) if wanted & bit and of is not None]
+    results += [x.new_empty(width) for bit in (FIRST_BIAS, SECOND_BIAS) if wanted & bit]
+    if wanted & RESULT:
+        results.append(_result_like(x, dim, width // 2 if form & GATED and gate is None else width))
+    return results
+
+
+@_define(f"(Tensor grad, {_ELEMENTWISE}, int wanted) -> Tensor[]")
+def elementwise_backward(
+    grad: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None,
+    gate_bias: Tensor | None,
+    dim: int,
+    form: int,
+    clamp: float,
+    wanted: int,
+) -> list[Tensor]:
+    return _epilogue_gradients(x, gate, dim, form, wanted)
+
+
+def _linear_results(
+    x: Tensor,
+    weight: Tensor,
+    gate_weight: Tensor | None,
+    bias: Tensor | None,
+    gate_bias: Tensor | None,
+    form: int,
+    clamp: float,
+    route: int,
+) -> list[Tensor]:
+    _checks.tensor("x", x)
+    width = _checks.layer(x, x.shape[-1], (weight, gate_weight, bias, gate_bias), bool(form & GATED))
+    widths = [width] + [weight.shape[0]] * (1 if gate_weight is None else 2)
+    return [x.new_empty(*x.shape[:-1], each) for each in widths]
+
+
+@_define(f"({_LINEAR}) -> Tensor")
+def linear(*arguments: Any) -> Tensor:
+    return _linear_results(*arguments)[0]
+
+
+@_define(f"({_LINEAR}) -> Tensor[]")
+def linear_saving(*arguments: Any) -> list[Tensor]:
+    return _linear_results(*arguments)
+
+
+@_define(
+    "(Tensor grad_next, Tensor next_weight, Tensor x, Tensor? gate, int form, float clamp, int route, int wanted)"
+    " -> Tensor[]"
+)
+def linear_backward(
+    grad_next: Tensor,
+    next_weight: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    form: int,
+    clamp: float,
+    route: int,
+    wanted: int,
+) -> list[Tensor]:
+    return _epilogue_gradients(x, gate, 1, form, wanted)
+
+
+@_define("(Tensor x, Tensor[] weights, Tensor?[] biases, int route) -> Tensor[]")
+def multi_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], route: int) -> list[Tensor]:
+    layers = zip(weights, biases, strict=True)
+    return [_linear_results(x, weight, None, bias, None, 0, 0, route)[0] for weight, bias in layers]
+
+
+@_define(f"({_CONV}, float eps, ScalarType dtype) -> (Tensor, Tensor)")
+def norm_conv1d(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    norm, _, dtype = arguments[-3:]
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:2], 2 if norm else 0, dtype=torch.float32)
+
+
+@_define(f"(Tensor grad, Tensor? grad_residual, Tensor statistics, {_CONV}, int wanted) -> Tensor[]")
+def norm_conv1d_backward(grad: Tensor, grad_residual: Tensor | None, statistics: Tensor, *arguments: Any) -> list[Tensor]:
+    *operands, _, wanted = arguments
+    return [of.new_empty(of.shape) for bit, of in enumerate(operands) if wanted >> bit & 1]
+
+
+@_define("(Tensor t, int dim, bool flip, float shift, float scale, float max_period, ScalarType dtype) -> Tensor")
+def timestep_embedding(t: Tensor, dim: int, *arguments: Any) -> Tensor:
+    return t.new_empty(t.shape[0], dim, dtype=arguments[-1])
+
+
+@_define("(Tensor x, Tensor? seed, bool right, float dropout, bool with_derivative) -> Tensor[]")
+def k2_swoosh(x: Tensor, seed: Tensor | None, right: bool, dropout: float, with_derivative: bool) -> list[Tensor]:
+    dtypes = [torch.float32] * (1 + with_derivative) + [torch.uint8] * (seed is not None)
+    return [x.new_empty(x.shape, dtype=dtype) for dtype in dtypes]
+
+
+@_define("(Tensor grad, Tensor codes, float dropout, ScalarType dtype) -> Tensor")
+def k2_swoosh_backward(grad: Tensor, codes: Tensor, dropout: float, dtype: torch.dtype) -> Tensor:
+    return grad.new_empty(grad.shape, dtype=dtype)

@@ -1,0 +1,139 @@
+"""Whether a call runs our kernels or its definition. The operators choose between hopper and portable."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from epifuse import _native
+
+# The codes that src/torch/route.hpp reads. From FIRST_TILING on they force one tiling of the Hopper kernel.
+REFERENCE, AUTO, PORTABLE, HOPPER, FIRST_TILING = -1, 0, 1, 2, 3
+_CODES = {"auto": AUTO, "hopper": HOPPER, "portable": PORTABLE, "reference": REFERENCE}
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_MAX_RANK = 8
+_FLATTENS_EVERY_INPUT = os.environ.get("TORCH_LINEAR_FLATTEN_3D") == "1"
+
+
+def _code(argument: str, name: str) -> int:
+    if not isinstance(name, str) or name not in _CODES:
+        raise ValueError(f"{argument} is {name!r}, but must be one of {', '.join(_CODES)}")
+    return _CODES[name]
+
+
+class _Forced:
+    code = _code("EPIFUSE_ROUTE", os.environ.get("EPIFUSE_ROUTE") or "auto")
+
+
+forced = _Forced()
+
+
+@contextlib.contextmanager
+def force(code: int) -> Iterator[None]:
+    before, forced.code = forced.code, code
+    try:
+        yield
+    finally:
+        forced.code = before
+
+
+def route(name: str) -> contextlib.AbstractContextManager[None]:
+    """Forces "hopper", "portable" or "reference", or goes back to "auto", on every thread until the block ends."""
+    return force(_code("route", name))
+
+
+_problems: dict[int, str | None] = {}
+
+
+def _warn(problem: str) -> None:
+    inside = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(
+        f"epifuse runs plain PyTorch here, because {problem}. Reinstall it on this machine, with an NVIDIA driver "
+        "that is recent enough; `epifuse info` shows what was built.",
+        RuntimeWarning,
+        stacklevel=level,
+    )
+
+
+def _has_kernels(device: int) -> bool:
+    if device not in _problems:
+        problem = _native.device_problem(device)
+        is_news = problem is not None and problem not in _problems.values()
+        _problems[device] = problem
+        if is_news:
+            _warn(str(problem))
+    return _problems[device] is None
+
+
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def _sums_in_half() -> bool:
+    return torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+# torch.compiler.assume_constant_result does this too, but importing it takes a second.
+for _function in (_has_kernels, _is_exporting, _sums_in_half):
+    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_native(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
+    """Whether our operators take these operands. They refuse, themselves, those that do not fit together."""
+    if type(x) not in PLAIN_TYPES or x.dtype not in dtypes or x.layout != torch.strided or x.is_nested:
+        return False
+    for other in others:
+        if other is not None and (type(other) not in PLAIN_TYPES or other.layout != torch.strided):
+            return False
+    return (
+        forced.code != REFERENCE
+        and x.dim() <= _MAX_RANK
+        and not is_transforming()
+        and (_has_kernels(x.device.index) if x.is_cuda else x.is_cpu and _has_kernels(-1))
+    )
+
+
+def is_transforming() -> bool:
+    """Whether an exporter or a function transform is watching, which knows only PyTorch's own operators."""
+    return (
+        torch.jit.is_tracing()
+        or _is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def product_route(x: Tensor, weight: Tensor) -> int:
+    """The route code for x times weight. Where eager would not run one plain float32-summing GEMM, nor do we."""
+    if forced.code != AUTO:
+        return forced.code
+    if x.dtype == torch.float16 and _sums_in_half():
+        return PORTABLE
+    is_batched = x.dim() > 2 and (not weight.requires_grad or _FLATTENS_EVERY_INPUT) and not x.is_contiguous()
+    return PORTABLE if is_batched else AUTO
+
+
+def refuse_forced_hopper() -> None:
+    if forced.code >= HOPPER:
+        raise ValueError("the hopper route cannot run this call: its device, dtype or tensor type takes reference")

@@ -1,0 +1,32 @@
+// The spellings that differ between compilers.
+#pragma once
+
+#if defined(__CUDACC__)
+#define EPIFUSE_INLINE __host__ __device__ __forceinline__
+#else
+#define EPIFUSE_INLINE inline
+#endif
+
+#if defined(__CUDA_ARCH__)
+#define EPIFUSE_UNROLL _Pragma("unroll")
+#else
+#define EPIFUSE_UNROLL
+#endif
+
+// EPIFUSE_VECTORISED builds a function once per instruction set, and the loader picks. The declarations let its loops
+// call glibc's vector maths, which <math.h> offers only under -ffast-math.
+#if defined(EPIFUSE_HAS_LIBMVEC) && !defined(__CUDACC__) && !defined(__clang__)
+#include <cmath>
+#define EPIFUSE_VECTORISED __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#define EPIFUSE_VECTOR_MATH(name) extern "C" __attribute__((simd("notinbranch"), const)) float name(float) noexcept
+EPIFUSE_VECTOR_MATH(expf);
+EPIFUSE_VECTOR_MATH(sinf);
+EPIFUSE_VECTOR_MATH(cosf);
+#if __GLIBC_PREREQ(2, 35)
+EPIFUSE_VECTOR_MATH(erff);
+EPIFUSE_VECTOR_MATH(tanhf);
+EPIFUSE_VECTOR_MATH(atanf);
+#endif
+#else
+#define EPIFUSE_VECTORISED
+#endif

@@ -1,0 +1,100 @@
+// The cheapest float functions that still give eager's bits once the result is rounded to T.
+//
+// A 16-bit activation has 65,536 inputs, so each shortcut here is proved by trying them all: run `epifuse verify`
+// after any change.
+#pragma once
+
+#include <cmath>
+
+#include "activations/number.hpp"
+
+namespace epifuse {
+
+// A product that is rounded before anything is added to it. The host build turns contraction off instead.
+EPIFUSE_INLINE float product(float a, float b) {
+#if defined(__CUDA_ARCH__)
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
+// ln(1 + x) for x in [0, 1]: x + x^2 p(x), with p fitted for least relative error.
+EPIFUSE_INLINE float log1p_polynomial(float x) {
+  float p = -0.0033184648F;
+  p = p * x + 0.020204552F;
+  p = p * x - 0.057664383F;
+  p = p * x + 0.106805496F;
+  p = p * x - 0.15355393F;
+  p = p * x + 0.196954F;
+  p = p * x - 0.24958587F;
+  p = p * x + 0.33330512F;
+  p = p * x - 0.4999993F;
+  return p * x * x + x;
+}
+
+template <class T>
+struct Math {
+  static EPIFUSE_INLINE float exp(float x) { return expf(x); }
+  // Both for b >= 1. `ratio` may count on a and b being values of T.
+  static EPIFUSE_INLINE float divide(float a, float b) { return a / b; }
+  static EPIFUSE_INLINE float ratio(float a, float b) { return a / b; }
+  // For x in [0, 1].
+  static EPIFUSE_INLINE float log1p(float x) {
+#if defined(__CUDA_ARCH__)
+    return log1pf(x);
+#else
+    return log1p_polynomial(x);
+#endif
+  }
+};
+
+#if defined(__CUDA_ARCH__)
+__device__ __forceinline__ float rough_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <>
+struct Math<BFloat> {
+  static __device__ __forceinline__ float exp(float x) {
+    x *= 1.4426950408889634F;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  // The quarters keep the reciprocal of a huge b from being flushed to zero.
+  static __device__ __forceinline__ float divide(float a, float b) { return 0.25F * a * rough_reciprocal(0.25F * b); }
+  static __device__ __forceinline__ float ratio(float a, float b) { return divide(a, b); }
+  static __device__ __forceinline__ float log1p(float x) { return log1p_polynomial(x); }
+};
+
+template <>
+struct Math<Half> {
+  static __device__ __forceinline__ float exp(float x) { return expf(x); }
+  // One Newton step, which an infinite operand would turn into NaN.
+  static __device__ __forceinline__ float divide(float a, float b) {
+    const float reciprocal = rough_reciprocal(b), rough = a * reciprocal;
+    const float refined = fmaf(-fmaf(b, rough, -a), reciprocal, rough);
+    return refined == refined ? refined : rough;
+  }
+  static __device__ __forceinline__ float ratio(float a, float b) { return a * rough_reciprocal(b); }
+  static __device__ __forceinline__ float log1p(float x) { return log1p_polynomial(x); }
+};
+#endif
+
+// Gradients need only be close, so both 16-bit formats take the faster functions.
+template <class T>
+using GradientMath = Math<std::conditional_t<sizeof(T) == 2, BFloat, float>>;
+
+template <class M>
+EPIFUSE_INLINE float logistic(float x) {
+  return M::divide(1.F, 1.F + M::exp(-x));
+}
+
+// ln(1 + e^x), as logaddexp(0, x) has it.
+template <class M>
+EPIFUSE_INLINE float softplus(float x) {
+  return (x > 0.F ? x : 0.F) + M::log1p(M::exp(-fabsf(x)));
+}
+
+}  // namespace epifuse

@@ -1,0 +1,33 @@
+// Counts of the kernels run, so that tests and reports can tell which route a call took.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+namespace epifuse {
+
+enum class Kernel : std::uint8_t {
+  elementwise,
+  elementwise_backward,
+  linear,
+  linear_backward,
+  multi_linear,
+  norm_conv1d,
+  norm_conv1d_backward,
+  timestep_embedding,
+  swoosh,
+  swoosh_backward,
+};
+
+inline constexpr std::array kKernelNames = {
+    "elementwise", "elementwise_backward", "linear", "linear_backward", "multi_linear",
+    "norm_conv1d", "norm_conv1d_backward", "timestep_embedding", "swoosh", "swoosh_backward"};
+
+inline std::array<std::atomic<std::int64_t>, kKernelNames.size()> launch_counts{};
+
+inline void count_launch(Kernel kernel) {
+  launch_counts[static_cast<int>(kernel)].fetch_add(1, std::memory_order_relaxed);
+}
+
+}  // namespace epifuse

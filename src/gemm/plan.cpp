@@ -1,0 +1,39 @@
+#include "gemm/plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "core/views.hpp"
+
+namespace epifuse::gemm {
+
+bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n, const Gpu& gpu) {
+  return m > 16 && (k <= 1024 || ceil_div(m, 128) * ceil_div(n, 128) >= gpu.processors);
+}
+
+bool forward_pays(const Shape& /*shape*/, const Gpu& /*gpu*/) { return true; }
+bool backward_pays(const Shape& shape, const Gpu& gpu) { return ceil_div(shape.m, 128) * ceil_div(shape.n, 128) >= gpu.processors / 2; }
+bool merging_pays(const Shape& /*shape*/, const Gpu& /*gpu*/) { return true; }
+
+int choose_tiling(const Shape& shape, const Gpu& gpu) {
+  return ceil_div(shape.m, 128) * ceil_div(shape.n * shape.layers, 128) >= gpu.processors ? 2 : 5;
+}
+
+Schedule plan_schedule(const Tiling& tiling, std::int64_t m, std::int64_t k, std::int64_t panels, const Gpu& gpu) {
+  constexpr std::int64_t kWeightsKeptInL2 = std::int64_t{4} << 20;  // elements
+  Schedule schedule{.down = static_cast<int>(ceil_div(m, 2 * tiling.tile_rows())),
+                    .across = static_cast<int>(ceil_div(panels, 2)),
+                    .group = 1,
+                    .steps = static_cast<int>(ceil_div(k, kDepth)),
+                    .clusters = std::max(gpu.processors / 2, 1)};
+  if (panels * tiling.panel() * k > kWeightsKeptInL2) {
+    // A square wave reads the least.
+    schedule.group = std::min(schedule.down, 2048 / (2 * tiling.tile_rows()));
+    if (const char* g = std::getenv("EPIFUSE_GROUP")) schedule.group = std::min(schedule.down, std::max(1, std::atoi(g) / (2 * tiling.tile_rows())));
+  }
+  schedule.clusters = static_cast<int>(std::min<std::int64_t>(schedule.clusters, std::int64_t{schedule.down} * schedule.across));
+  return schedule;
+}
+
+}  // namespace epifuse::gemm

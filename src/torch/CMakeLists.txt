@@ -1,0 +1,16 @@
+# The operators, on PyTorch's stable ABI: one binary for PyTorch 2.10 and later, and for every Python.
+epifuse_python_package_dir(torch torch_dir)
+find_library(EPIFUSE_TORCH_CPU torch_cpu HINTS "${torch_dir}/lib" NO_CACHE REQUIRED)
+
+add_library(epifuse_torch MODULE call.cpp elementwise.cpp facts.cpp form.cpp linear.cpp norm_conv1d.cpp platform.cpp
+                                 swoosh.cpp timestep_embedding.cpp)
+target_include_directories(epifuse_torch SYSTEM PRIVATE "${torch_dir}/include")
+target_compile_definitions(epifuse_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+set_source_files_properties(facts.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUSE_ARCHITECTURES="${EPIFUSE_ARCHITECTURES}")
+target_link_libraries(epifuse_torch PRIVATE epifuse epifuse_internal "${EPIFUSE_TORCH_CPU}" ${CMAKE_DL_LIBS})
+set_target_properties(epifuse_torch PROPERTIES PREFIX "lib" SKIP_BUILD_RPATH ON)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Our CUDA runtime stays apart from PyTorch's.
+  target_link_options(epifuse_torch PRIVATE LINKER:--exclude-libs,ALL LINKER:--allow-shlib-undefined)
+endif()
+install(TARGETS epifuse_torch DESTINATION epifuse)

@@ -1,0 +1,118 @@
+#include "torch/call.hpp"
+
+#include <algorithm>
+#include <string>
+
+#include "torch/platform.hpp"
+
+namespace epifuse::binding {
+namespace {
+
+// In the order of DType.
+constexpr std::array kScalarTypes = {ScalarType::Float, ScalarType::Half, ScalarType::BFloat16, ScalarType::Double,
+                                     ScalarType::Int,   ScalarType::Long, ScalarType::Byte};
+
+std::int32_t shim_dtype(DType dtype) {
+  static const std::array codes = {aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
+                                   aoti_torch_dtype_float64(), aoti_torch_dtype_int32(),   aoti_torch_dtype_int64(),
+                                   aoti_torch_dtype_uint8()};
+  return codes[static_cast<int>(dtype)];
+}
+
+void* current_stream(int device) {
+  static const auto get = reinterpret_cast<AOTITorchError (*)(std::int32_t, void**)>(torch_cuda_symbol("aoti_torch_get_current_cuda_stream"));
+  if (get == nullptr) refuse(Code::unsupported, "this PyTorch is not built for CUDA");
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(get(device, &stream));
+  return stream;
+}
+
+void on_torch_threads(std::int64_t count, const std::function<void(std::int64_t, std::int64_t)>& body) {
+  torch::stable::parallel_for(0, count, 1, body);
+}
+
+std::string device_name(int device) { return device == kCpu ? "cpu" : "cuda:" + std::to_string(device); }
+
+}  // namespace
+
+DType dtype_of(const char* name, ScalarType type) {
+  const auto place = std::ranges::find(kScalarTypes, type) - kScalarTypes.begin();
+  if (place == std::ssize(kScalarTypes)) {
+    refuse(Code::invalid_argument, "%s is %s, but must be float32, float16 or bfloat16", name, torch::headeronly::toString(type));
+  }
+  return static_cast<DType>(place);
+}
+
+Call::Call(const Tensor& first) {
+  if (first.is_cuda()) {
+    context_.device = first.get_device_index();
+    guard_.emplace(context_.device);
+    context_.stream = current_stream(context_.device);
+  } else {
+    context_.parallel_for = on_torch_threads;
+  }
+}
+
+View Call::view(const char* name, const Tensor& tensor) const {
+  const bool cuda = tensor.is_cuda();
+  require(cuda || tensor.is_cpu(), "%s is on neither the CPU nor a CUDA device", name);
+  if (const int device = cuda ? tensor.get_device_index() : kCpu; device != context_.device) {
+    refuse(Code::invalid_argument, "%s is on %s, but must be on %s", name, device_name(device).c_str(), device_name(context_.device).c_str());
+  }
+  const auto shape = tensor.sizes();
+  const auto rank = static_cast<int>(shape.size());
+  require(rank >= 1 && rank <= kMaxRank, "%s has rank %d, but must have 1 to %d", name, rank, kMaxRank);
+  View view{.data = tensor.data_ptr(), .dtype = dtype_of(name, tensor.scalar_type()), .rank = rank};
+  std::copy_n(shape.data(), rank, view.shape.begin());
+  std::copy_n(tensor.strides().data(), rank, view.strides.begin());
+  return view;
+}
+
+Tensor Call::empty(DType dtype, std::span<const std::int64_t> shape) const {
+  std::array<std::int64_t, kMaxRank> strides{};
+  double elements = 1;
+  for (auto axis = std::ssize(shape) - 1; axis >= 0; --axis) {
+    strides[axis] = static_cast<std::int64_t>(elements);
+    elements *= static_cast<double>(std::max<std::int64_t>(shape[axis], 1));
+    require(shape[axis] >= 0 && elements <= kMaxElements, "the result is too large: the limit is 2^40 elements");
+  }
+  const bool cpu = context_.device == kCpu;
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), shim_dtype(dtype),
+                               cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), context_.device,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    // Python knows the first words, and raises torch.OutOfMemoryError.
+    refuse(Code::device_error, "out of memory on %s: tried to allocate %.0f MiB", device_name(context_.device).c_str(),
+           elements * size_of(dtype) / (1 << 20));
+  }
+  return Tensor(handle);
+}
+
+Tensor Call::empty(const View& model, std::int64_t width) const {
+  auto shape = model.shape;
+  if (width >= 0) shape[model.rank - 1] = width;
+  return empty(model.dtype, std::span(shape.data(), model.rank));
+}
+
+Tensor Call::empty_like(const Tensor& tensor) const {
+  const View model = view("x", tensor);
+  if (tensor.is_contiguous()) return empty(model);
+  return eager(model.dtype, count(model), [&] { return torch::stable::empty_like(tensor); });
+}
+
+Tensor Call::contiguous(const Tensor& tensor) const {
+  if (tensor.is_contiguous()) return tensor;
+  return eager(dtype_of("x", tensor.scalar_type()), tensor.numel(), [&] { return torch::stable::contiguous(tensor); });
+}
+
+Tensor Call::linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) const {
+  namespace boxed = torch::stable::detail;
+  const std::int64_t rows = x.numel() / std::max<std::int64_t>(weight.size(1), 1);
+  return eager(dtype_of("x", x.scalar_type()), rows * weight.size(0), [&] {
+    std::array stack = {boxed::from(x), boxed::from(weight), boxed::from(bias)};
+    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::linear", "", stack.data(), TORCH_ABI_VERSION));
+    return boxed::to<Tensor>(stack[0]);
+  });
+}
+
+}  // namespace epifuse::binding

@@ -1,0 +1,50 @@
+#include "torch/form.hpp"
+
+namespace epifuse::binding {
+namespace {
+
+Tensor elementwise(const Tensor& x, const MaybeTensor& gate, const MaybeTensor& bias, const MaybeTensor& gate_bias,
+                   std::int64_t dim, std::int64_t code, double clamp) {
+  const Call call(x);
+  const Form form(code, clamp);
+  Operands operands(call, form, x, gate, dim);
+  operands.add_biases(bias, gate_bias);
+  Tensor result = operands.allocate_result();
+  call.run(operands.forward);
+  return result;
+}
+
+void elementwise_out(const Tensor& x, const MaybeTensor& gate, const MaybeTensor& bias, const MaybeTensor& gate_bias,
+                     std::int64_t dim, std::int64_t code, double clamp, const Tensor& out) {
+  const Call call(x);
+  const Form form(code, clamp);
+  Operands operands(call, form, x, gate, dim);
+  operands.add_biases(bias, gate_bias);
+  operands.forward.out = call.view("out", out);
+  call.run(operands.forward);
+}
+
+Tensors elementwise_backward(const Tensor& grad, const Tensor& x, const MaybeTensor& gate, const MaybeTensor& bias,
+                             const MaybeTensor& gate_bias, std::int64_t dim, std::int64_t code, double clamp, std::int64_t wanted) {
+  const Call call(x);
+  const Form form(code, clamp);
+  Operands operands(call, form, x, gate, dim);
+  operands.add_biases(bias, gate_bias);
+  EpilogueGradients grads;
+  Tensors results = operands.allocate_gradients(wanted, grads);
+  call.run_with_workspace(ElementwiseBackward{operands.forward, call.view("grad", grad), grads});
+  return results;
+}
+
+template <class Library>
+void implement(Library& library) {
+  library.impl("elementwise", TORCH_BOX(&elementwise));
+  library.impl("elementwise_out", TORCH_BOX(&elementwise_out));
+  library.impl("elementwise_backward", TORCH_BOX(&elementwise_backward));
+}
+
+}  // namespace
+
+EPIFUSE_IMPLEMENT(implement)
+
+}  // namespace epifuse::binding

@@ -1,0 +1,15 @@
+// Every call that differs between operating systems.
+#pragma once
+
+#if defined(_WIN32)
+#define EPIFUSE_EXPORT extern "C" __declspec(dllexport)
+#else
+#define EPIFUSE_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace epifuse::binding {
+
+// A function of PyTorch's CUDA library, or null. It is looked up, not linked, since a CPU build has no such library.
+void* torch_cuda_symbol(const char* name);
+
+}  // namespace epifuse::binding

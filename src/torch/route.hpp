@@ -1,0 +1,50 @@
+// The choice between the hopper and portable routes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/errors.hpp"
+#include "gemm/gemm.hpp"
+
+namespace epifuse::binding {
+
+// Why the last choice on this thread fell on portable, or null. Reports show it.
+inline thread_local const char* last_obstacle = nullptr;
+
+// Collects the first reason against hopper. The codes are those of python/epifuse/_routing.py.
+class Route {
+ public:
+  Route(std::int64_t code, const Gpu& gpu) : code_(code) {
+    require(code >= kAutomatic && code < kFirstTiling + std::ssize(gemm::kTilings), "route is unknown");
+    consider(gemm::obstacle(gpu));
+    if (code == kPortable) consider("it was asked for, or eager would multiply in another way");
+  }
+
+  void consider(const char* obstacle) {
+    if (obstacle_ == nullptr) obstacle_ = obstacle;
+  }
+
+  void consider(const View& matrix) { consider(gemm::obstacle(matrix)); }
+
+  // A reason that forcing the route overrules.
+  template <class Holds>
+  void prefer(Holds holds, const char* otherwise) {
+    if (obstacle_ == nullptr && code_ == kAutomatic && !holds()) obstacle_ = otherwise;
+  }
+
+  [[nodiscard]] bool takes_hopper() const {
+    if (obstacle_ != nullptr && code_ >= kHopper) refuse(Code::unsupported, "the hopper route cannot run this call: %s", obstacle_);
+    last_obstacle = obstacle_;
+    return obstacle_ == nullptr;
+  }
+
+  [[nodiscard]] int tiling() const { return code_ >= kFirstTiling ? static_cast<int>(code_ - kFirstTiling) : gemm::kChooseTiling; }
+
+ private:
+  static constexpr int kAutomatic = 0, kPortable = 1, kHopper = 2, kFirstTiling = 3;
+
+  std::int64_t code_;
+  const char* obstacle_ = nullptr;
+};
+
+}  // namespace epifuse::binding

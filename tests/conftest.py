@@ -1,0 +1,22 @@
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+# Else eager's float32 convolutions are no fair yardstick.
+torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_runtest_setup(item):
+    if (item.get_closest_marker("gpu") or item.get_closest_marker("hopper")) and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

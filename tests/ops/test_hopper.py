@@ -1,0 +1,170 @@
+"""The Hopper kernels, forced, with each tiling."""
+
+import pytest
+import torch
+
+import epifuse
+from epifuse import Layer
+from epifuse._compare import every_value
+from support import (
+    TILINGS,
+    assert_exact,
+    check,
+    differentiate,
+    eager,
+    every_activation,
+    every_half,
+    every_tiling,
+    forced_tiling,
+    layer,
+    poison,
+    randn,
+    runs,
+)
+
+pytestmark = pytest.mark.hopper
+
+RAGGED = [(333, 72, 40), (1000, 520, 264), (129, 8, 8), (20011, 200, 392)]
+
+
+@every_activation
+@every_half
+def test_eagers_bits_for_every_tiling(activation, dtype):
+    for m, k, n in RAGGED:
+        x, (weight, bias) = randn(m, k, device="cuda", dtype=dtype, scale=2), layer(2 * n, k, "cuda", dtype)
+        for function in (epifuse.linear, epifuse.linear_glu):
+            expected = eager(function, x, weight, bias, activation=activation)
+            for tiling in TILINGS:
+                poison("cuda")
+                with forced_tiling(tiling), runs("linear"):
+                    assert_exact(function(x, weight, bias, activation=activation), expected)
+
+
+@every_activation
+@every_half
+def test_every_gate_value_through_the_epilogue(activation, dtype):
+    gates = every_value(dtype, "cuda")
+    x = torch.zeros(len(gates), 16, device="cuda", dtype=dtype)
+    x[:, 0] = gates
+    # The gate is x's first column, and the value is its bias.
+    weight, bias = torch.zeros(32, 16, device="cuda", dtype=dtype), torch.zeros(32, device="cuda", dtype=dtype)
+    weight[16:, 0], bias[:16] = 1, randn(16, device="cuda", dtype=dtype)
+    for function in (epifuse.linear, epifuse.linear_glu):
+        expected = eager(function, x, weight, bias, activation=activation)
+        with epifuse.route("hopper"), runs("linear"):
+            assert_exact(function(x, weight, bias, activation=activation), expected, gates[:, None].expand_as(expected))
+
+
+@every_tiling
+@every_half
+@pytest.mark.parametrize(
+    "options", [{}, {"gate_first": True, "clamp": 0.7}, {"value_activation": "softsign"}], ids=str
+)
+def test_training(tiling, dtype, options):
+    x, (weight, bias) = randn(3, 333, 136, device="cuda", dtype=dtype), layer(400, 136, "cuda", dtype)
+    with forced_tiling(tiling):
+        check(lambda *args: epifuse.linear_glu(*args, activation="softsign", **options), (x, weight, bias), "linear")
+        check(lambda x, w: epifuse.linear_glu(x, w.chunk(2), activation="silu", **options), (x, weight), "linear")
+        check(lambda *args: epifuse.linear(*args, activation="gelu"), (x, weight, bias), "linear")
+
+
+@every_tiling
+def test_late_bias(tiling):
+    x = randn(3, 136, 333, device="cuda", dtype=torch.float16).transpose(1, 2)
+    with forced_tiling(tiling):
+        check(lambda *args: epifuse.linear_glu(*args, activation="atan"), (x, *layer(400, 136, "cuda", x.dtype)), "linear")
+
+
+@every_half
+@pytest.mark.parametrize("bias", [None, 0.0, -0.0])
+@pytest.mark.parametrize("shape", [(512, 64, 128), (4096, 1024, 1024), (300, 72, 40)], ids=str)
+def test_signed_zeros(dtype, bias, shape):
+    m, k, n = shape
+    x, weight = torch.zeros(m, k, device="cuda", dtype=dtype), -randn(n, k, device="cuda", dtype=dtype).abs()
+    x[::2, 0] = 1e-30  # products that underflow in bfloat16
+    weight[::2] *= 1e-20
+    bias = None if bias is None else torch.full((n,), bias, device="cuda", dtype=dtype)
+    with epifuse.route("hopper"), runs("linear"):
+        assert_exact(epifuse.linear(x, weight, bias, activation="tanh"), torch.nn.functional.linear(x, weight, bias).tanh())
+
+
+@every_activation
+@every_half
+@pytest.mark.parametrize("options", [{}, {"gated": True}, {"gated": True, "clamp": 0.7, "value_activation": "softsign"}], ids=str)
+def test_fused_backward(activation, dtype, options):
+    width = 200 if options else 400
+    inputs = (randn(777, 72, device="cuda", dtype=dtype), *layer(400, 72, "cuda", dtype), *layer(136, width, "cuda", dtype))
+
+    def function(x, *p):
+        return epifuse.mlp(x, [Layer(*p[:2], activation=activation, **options), Layer(*p[2:])])
+
+    poison("cuda")
+    with epifuse.route("hopper"):
+        check(function, inputs, "linear_backward", never=["elementwise_backward"])
+
+
+@every_tiling
+@every_half
+@pytest.mark.parametrize("widths", [(192, 16), (8, 520, 64, 72, 264), (40,) * 53], ids=len)
+def test_multi_linear(tiling, dtype, widths):
+    weights, biases = zip(*(layer(width, 136, "cuda", dtype) for width in widths), strict=True)
+    inputs = (randn(3, 1111, 136, device="cuda", dtype=dtype), weights, (None, *biases[1:]))
+    poison("cuda")
+    with forced_tiling(tiling):
+        check(epifuse.multi_linear, inputs, "multi_linear")
+
+
+@every_tiling
+def test_ten_thousand_repeats_beside_a_busy_stream(tiling):
+    dtype = torch.bfloat16
+    x, (weight, bias) = randn(9000, 200, device="cuda", dtype=dtype), layer(528, 200, "cuda", dtype)
+    sums, clamp = randn(9000, 400, device="cuda", dtype=dtype), float("inf")
+    grad = randn(9000, 528, device="cuda", dtype=dtype)
+    kernels = {
+        "gated": lambda: [epifuse.linear_glu(x, weight, bias, activation="silu")],
+        "plain": lambda: [epifuse.linear(x, weight, bias, activation="silu")],
+        "multi": lambda: epifuse.multi_linear(x, weight.chunk(2), bias.chunk(2)),
+    }
+    if tiling == 0:  # backward has one tiling
+        backward = torch.ops.epifuse.linear_backward
+        kernels["gated backward"] = lambda: backward(grad, weight, sums, None, 1 << 16 | 2, clamp, 2, 21)
+        kernels["plain backward"] = lambda: backward(grad, weight, sums[:, :200], None, 2, clamp, 2, 21)
+
+    busy, noise = torch.cuda.Stream(), torch.randn(2**21, device="cuda")
+    for name, kernel in kernels.items():
+        with forced_tiling(tiling), runs(never=["elementwise", "elementwise_backward"]):
+            expected, differences = kernel(), torch.zeros((), dtype=torch.bool, device="cuda")
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                for _ in range(20):
+                    for actual, wanted in zip(kernel(), expected, strict=True):
+                        differences |= (actual != wanted).any()
+        for _ in range(500):
+            graph.replay()
+            with torch.cuda.stream(busy):
+                for _ in range(10):
+                    noise.sin_()
+        assert not differences, name
+
+
+def test_the_route_does_not_depend_on_grad_mode():
+    inputs = (randn(4096, 512, device="cuda", dtype=torch.bfloat16), *layer(1024, 512, "cuda", torch.bfloat16))
+    with runs("linear"):
+        trained, _ = differentiate(lambda *args: epifuse.linear_glu(*args, activation="silu"), inputs)
+    with runs("linear"), torch.inference_mode():
+        assert_exact([epifuse.linear_glu(*inputs, activation="silu")], trained)
+
+
+def test_half_accumulation_takes_portable(monkeypatch):
+    inputs = (randn(4096, 512, device="cuda", dtype=torch.float16), *layer(1024, 512, "cuda", torch.float16))
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    with runs("elementwise", never=["linear"]):
+        assert_exact(epifuse.linear(*inputs, activation="silu"), eager(epifuse.linear, *inputs, activation="silu"))
+
+
+@pytest.mark.parametrize(
+    ("k", "dtype", "reason"), [(12, torch.float16, "multiple of 8"), (16, torch.float32, "float16 or bfloat16")]
+)
+def test_forcing_what_it_cannot_run_raises(k, dtype, reason):
+    with epifuse.route("hopper"), pytest.raises(ValueError, match=reason):
+        epifuse.linear(randn(64, k, device="cuda", dtype=dtype), *layer(16, k, "cuda", dtype), activation="silu")
