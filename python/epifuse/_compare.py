@@ -46,3 +46,13 @@ def remoteness(actual: Tensor, eager: Tensor, truth: Tensor) -> str | None:
         if not error <= factor * eager_error + slack:
             return f"the {name} error is {error:.3g}, and eager's {eager_error:.3g}"
     return None
+
+
+def distance(actual: Tensor, expected: Tensor) -> str | None:
+    """A coarse check for results that may round differently, where there is no float64 result to go by."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return inexactness(actual, expected)
+    finite = expected.isfinite()
+    error, size = (torch.where(finite, each, 0).norm().item() for each in (actual.float() - expected.float(), expected.float()))
+    # The coarsest honest result is the gradient of k2's Swoosh, whose one-byte derivative is off by some 3%.
+    return None if error <= 0.04 * size else f"the error has norm {error:.3g}, and the result {size:.3g}"

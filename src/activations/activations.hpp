@@ -89,7 +89,7 @@ struct GeluTanh {
   static EPIFUSE_INLINE float inner(float x) { return kScale * (x + kCubic * (x * x * x)); }
   template <class V>
   static EPIFUSE_INLINE V forward(V z) {
-    return each([](float x) { return product(0.5F * x, 1.F + tanhf(inner(x))); }, z);
+    return each([](float x) { return product(0.5F * x, 1.F + V::Math::tanh_near_one(inner(x))); }, z);
   }
   template <class M>
   static EPIFUSE_INLINE float backward(float z, float grad) {

@@ -23,6 +23,15 @@ EPIFUSE_INLINE bool visit(activations::List<Members...> /*candidates*/, Activati
   return ((id == kActivation<Members> && (visitor(Members{}), true)) || ...);
 }
 
+// A caller that has already chosen pays for no second choice.
+template <class A>
+struct Chosen {};
+
+template <class A, class Visitor>
+EPIFUSE_INLINE void visit(Chosen<A> /*chosen*/, Activation /*id*/, Visitor visitor) {
+  visitor(A{});
+}
+
 inline bool has_fast_value(const Epilogue& epilogue) {
   return visit(activations::FastValues{}, epilogue.value_activation, [](auto) {});
 }
@@ -70,14 +79,14 @@ EPIFUSE_INLINE void epilogue_forward(const Epilogue& epilogue, V (&x)[N], V (&va
 }
 
 // grad_x comes in as the result's gradient. `out` gets the result, always if kGated and else on request.
-template <bool kGated, class Values = activations::FastValues, class V, int N>
+template <bool kGated, class Values = activations::FastValues, class Gates = activations::All, class V, int N>
 EPIFUSE_INLINE void epilogue_backward(const Epilogue& epilogue, const V (&x)[N], const V (&value)[N], bool wants_out,
                                       V (&out)[N], float (&grad_x)[N * V::kLanes], float (&grad_value)[N * V::kLanes]) {
   constexpr int kLanes = V::kLanes;
   V gate[N], carried[N];
   EPIFUSE_UNROLL
   for (int i = 0; i < N; ++i) gate[i] = x[i];
-  if (kGated || wants_out) activate<activations::All>(epilogue.activation, gate);
+  if (kGated || wants_out) activate<Gates>(epilogue.activation, gate);
   EPIFUSE_UNROLL
   for (int i = 0; i < N; ++i) out[i] = gate[i];
   if constexpr (kGated) {
@@ -99,7 +108,7 @@ EPIFUSE_INLINE void epilogue_backward(const Epilogue& epilogue, const V (&x)[N],
     }
     pull_back<Values>(epilogue.value_activation, value, grad_value);
   }
-  pull_back<activations::All>(epilogue.activation, x, grad_x);
+  pull_back<Gates>(epilogue.activation, x, grad_x);
 }
 
 }  // namespace epifuse

@@ -39,6 +39,8 @@ struct Math {
   // Both for b >= 1. `ratio` may count on a and b being values of T.
   static EPIFUSE_INLINE float divide(float a, float b) { return a / b; }
   static EPIFUSE_INLINE float ratio(float a, float b) { return a / b; }
+  // For a caller that adds 1 to it.
+  static EPIFUSE_INLINE float tanh_near_one(float x) { return tanhf(x); }
   // For x in [0, 1].
   static EPIFUSE_INLINE float log1p(float x) {
 #if defined(__CUDA_ARCH__)
@@ -55,16 +57,22 @@ __device__ __forceinline__ float rough_reciprocal(float x) {
   return x;
 }
 
+__device__ __forceinline__ float rough_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 template <>
 struct Math<BFloat> {
-  static __device__ __forceinline__ float exp(float x) {
-    x *= 1.4426950408889634F;
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
+  static constexpr float kLog2E = 1.4426950408889634F;
+
+  static __device__ __forceinline__ float exp(float x) { return rough_exp2(x * kLog2E); }
   // The quarters keep the reciprocal of a huge b from being flushed to zero.
   static __device__ __forceinline__ float divide(float a, float b) { return 0.25F * a * rough_reciprocal(0.25F * b); }
   static __device__ __forceinline__ float ratio(float a, float b) { return divide(a, b); }
+  static __device__ __forceinline__ float tanh_near_one(float x) {
+    return copysignf(fmaf(-2.F, rough_reciprocal(rough_exp2(fabsf(x) * (2 * kLog2E)) + 1.F), 1.F), x);
+  }
   static __device__ __forceinline__ float log1p(float x) { return log1p_polynomial(x); }
 };
 
@@ -78,6 +86,7 @@ struct Math<Half> {
     return refined == refined ? refined : rough;
   }
   static __device__ __forceinline__ float ratio(float a, float b) { return a * rough_reciprocal(b); }
+  static __device__ __forceinline__ float tanh_near_one(float x) { return tanhf(x); }
   static __device__ __forceinline__ float log1p(float x) { return log1p_polynomial(x); }
 };
 #endif

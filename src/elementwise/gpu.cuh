@@ -96,10 +96,10 @@ template <int kWidth>
 using ValuesFor = std::conditional_t<kWidth == 1, activations::All, activations::FastValues>;
 
 template <class T, int kWidth, bool kGated>
-__global__ __launch_bounds__(kElementwiseBlock, 4) void elementwise_forward(
+__global__ __launch_bounds__(kElementwiseBlock, 8) void elementwise_forward(
     const __grid_constant__ ElementwiseParameters p) {
   using Vec = Vector<T, kWidth>;
-  constexpr int kBatch = batch_of(kGated, false);
+  constexpr int kBatch = batch_of(kGated);
   const std::uint32_t thread = blockIdx.x * kElementwiseBlock + threadIdx.x;
   if (thread >= p.threads) return;
   Cursor<T, kWidth, kOut + 1> cursor(p, thread);
@@ -142,7 +142,7 @@ template <class T, int kWidth, bool kGated>
 __global__ __launch_bounds__(kElementwiseBlock, kBackwardBlocksPerProcessor) void elementwise_backward(
     const __grid_constant__ ElementwiseParameters p) {
   using Vec = Vector<T, kWidth>;
-  constexpr int kBatch = batch_of(kGated, true);
+  constexpr int kBatch = batch_of(kGated);
   const std::uint32_t thread = blockIdx.x * kElementwiseBlock + threadIdx.x;
   if (thread >= p.threads) return;
   Cursor<T, kWidth, kSlots> cursor(p, thread);

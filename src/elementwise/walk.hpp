@@ -31,11 +31,11 @@ struct Walk {
 Walk plan_walk(const ElementwiseBackward& call);
 
 inline constexpr int kVectorBytes = 16;
-inline constexpr int kElementwiseBlock = 256;
-inline constexpr int kBackwardBlocksPerProcessor = 2;
+inline constexpr int kElementwiseBlock = 128;
+inline constexpr int kBackwardBlocksPerProcessor = 4;
 
 // How many vectors of each operand a thread loads before it computes.
-EPIFUSE_INLINE constexpr int batch_of(bool gated, bool backward) { return gated || backward ? 2 : 4; }
+EPIFUSE_INLINE constexpr int batch_of(bool gated) { return gated ? 2 : 4; }
 
 // How GPU threads share a walk. A thread's number is written in the digits `digits`, one per axis. It starts there,
 // and moves only along `step_axis`, by that axis's digit count, so its channels never change.

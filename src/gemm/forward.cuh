@@ -17,7 +17,7 @@ inline constexpr int kChunkBytes = 2 * kChunkRows * kChunkColumns;
 template <int kBuffers>
 class StoreRing {
  public:
-  __device__ explicit StoreRing(char* buffers) : buffers_(buffers) {}
+  __device__ StoreRing(char* buffers, std::uint64_t policy) : buffers_(buffers), policy_(policy) {}
 
   template <class Pair>
   __device__ __forceinline__ void store(const CUtensorMap& map, const Pair (&pairs)[kChunkPairs], int row, int column) {
@@ -33,7 +33,8 @@ class StoreRing {
     cute::tma_store_fence();
     __syncwarp();
     if (lane == 0) {
-      cute::SM90_TMA_STORE_2D::copy(&map, buffer, column, row);
+      asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4;" ::"l"(&map),
+                   "r"(cute::cast_smem_ptr_to_uint(buffer)), "r"(column), "r"(row), "l"(policy_) : "memory");
       cute::tma_store_arrive();
     }
   }
@@ -44,6 +45,7 @@ class StoreRing {
 
  private:
   char* buffers_;
+  std::uint64_t policy_;
   int next_ = 0;
 };
 
@@ -79,6 +81,7 @@ struct Forward {
   Layer layers[kLayers];
   Schedule schedule;
   epifuse::Epilogue epilogue;
+  std::uint64_t store_policy;
   int layer_count;
   bool saves, late_bias;
 
@@ -111,7 +114,7 @@ struct Forward {
     static_assert(kPanel % kChunkColumns == 0);
 
    public:
-    __device__ Epilogue(const Forward& job, char* scratch, int warp) : job_(job), ring_(scratch), warp_(warp) {}
+    __device__ Epilogue(const Forward& job, char* scratch, int warp) : job_(job), ring_(scratch, job.store_policy), warp_(warp) {}
 
     // The warp's lanes share out the tile's biases, which arrive during the products. A missing one is -0, which
     // changes no sum.
@@ -207,6 +210,7 @@ void launch_forward(const View& x, std::span<const Projection> layers, const Vie
   cuda::enter(context);
   Job job{.x = tensor_map(x, Job::kTiling.tile_rows(), kDepth),
           .epilogue = epilogue,
+          .store_policy = static_cast<std::uint64_t>(std::getenv("EF_EVICT") ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL),
           .layer_count = static_cast<int>(layers.size()),
           .saves = static_cast<bool>(layers[0].out),
           .late_bias = late_bias};

@@ -51,12 +51,9 @@ struct Backward {
     __device__ __forceinline__ void prepare(Corner at) {
       const int row = row_of(at, threadIdx.x % 32), column = at.tile_column * kColumns;
       if (row < job_.m) {
-#pragma unroll
-        for (int part = 0; part < kColumns; part += 64) {
-          if (column + part >= job_.n) break;
-          prefetch(job_.gates.at(row, column + part));
-          if constexpr (kGated) prefetch(job_.values.at(row, column + part));
-        }
+        const int bytes = 2 * min(kColumns, job_.n - column);
+        prefetch(job_.gates.at(row, column), bytes);
+        if constexpr (kGated) prefetch(job_.values.at(row, column), bytes);
       }
       fetch(at, 0);
     }
@@ -65,24 +62,8 @@ struct Backward {
       stage(sums);
       const int column = column_of(at);
       float gate_sums[8] = {}, value_sums[8] = {};
-#pragma unroll 1
-      for (int first = 0; first < kWarpRows; first += 2 * kBatch) {
-        Batch batch = next_;
-        if (first + 2 * kBatch < kWarpRows) fetch(at, first + 2 * kBatch);
-#pragma unroll 1
-        for (int line = first + half(); line < first + 2 * kBatch; line += 2) {
-          const int row = row_of(at, line);
-          if (row >= job_.m || column >= job_.n) break;
-          const Vec gate = cuda::pop(batch.gates), value = kGated ? cuda::pop(batch.values) : gate;
-          Vec out;
-          float grad_gate[8], grad_value[8];
-          Vec::of(*reinterpret_cast<const uint4*>(cell(line, threadIdx.x % 16))).widen_to(grad_gate);
-          epilogue_backward<kGated>(job_.epilogue, gate.lanes, value.lanes, job_.out.data != nullptr, out.lanes, grad_gate, grad_value);
-          if (job_.out.data != nullptr) out.store(job_.out.at(row, column));
-          put(job_.grad_gates, row, column, grad_gate, gate_sums);
-          if constexpr (kGated) put(job_.grad_values, row, column, grad_value, value_sums);
-        }
-      }
+      // One warp to a scheduler cannot hide branches, so the activation is chosen outside the loops.
+      visit(activations::All{}, job_.epilogue.activation, [&]<class A>(A) { pull_back_rows<A>(at, gate_sums, value_sums); });
       __syncwarp();
       if (job_.partial == nullptr || at.row >= job_.m) return;
       const int partial_row = at.row / kRows * kPartialRowsPerTile + warp_;
@@ -100,7 +81,9 @@ struct Backward {
     // The 16-byte cells of a line are swizzled, so that neither the stores nor the loads meet in a bank.
     __device__ char* cell(int line, int index) const { return scratch_ + line * 2 * kColumns + 16 * (index ^ line % 8); }
 
-    static __device__ void prefetch(const T* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+    static __device__ void prefetch(const T* from, int bytes) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+    }
 
     __device__ __forceinline__ void fetch(Corner at, int first) {
       const int column = column_of(at);
@@ -125,6 +108,29 @@ struct Backward {
         }
       }
       __syncwarp();
+    }
+
+    template <class A>
+    __device__ __forceinline__ void pull_back_rows(Corner at, float (&gate_sums)[8], float (&value_sums)[8]) {
+      const int column = column_of(at);
+#pragma unroll 1
+      for (int first = 0; first < kWarpRows; first += 2 * kBatch) {
+        Batch batch = next_;
+        if (first + 2 * kBatch < kWarpRows) fetch(at, first + 2 * kBatch);
+#pragma unroll 1
+        for (int line = first + half(); line < first + 2 * kBatch; line += 2) {
+          const int row = row_of(at, line);
+          if (row >= job_.m || column >= job_.n) break;
+          const Vec gate = cuda::pop(batch.gates), value = kGated ? cuda::pop(batch.values) : gate;
+          Vec out;
+          float grad_gate[8], grad_value[8];
+          Vec::of(*reinterpret_cast<const uint4*>(cell(line, threadIdx.x % 16))).widen_to(grad_gate);
+          epilogue_backward<kGated, activations::FastValues, Chosen<A>>(job_.epilogue, gate.lanes, value.lanes, job_.out.data != nullptr, out.lanes, grad_gate, grad_value);
+          if (job_.out.data != nullptr) out.store(job_.out.at(row, column));
+          put(job_.grad_gates, row, column, grad_gate, gate_sums);
+          if constexpr (kGated) put(job_.grad_values, row, column, grad_value, value_sums);
+        }
+      }
     }
 
     static __device__ __forceinline__ void put(const Matrix<T>& to, int row, int column, const float (&grad)[8], float (&sums)[8]) {

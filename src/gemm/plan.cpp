@@ -8,8 +8,10 @@
 
 namespace epifuse::gemm {
 
-bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n, const Gpu& gpu) {
-  return m > 16 && (k <= 1024 || ceil_div(m, 128) * ceil_div(n, 128) >= gpu.processors);
+// In 64,000 shapes on an H100 with cuBLAS 13, K was never split up to 2560. From 3072 on it was split only where m * n
+// was under 131 * K, so this leaves a margin of two.
+bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n) {
+  return k <= 2560 || static_cast<double>(m) * static_cast<double>(n) >= 256. * static_cast<double>(k);
 }
 
 bool forward_pays(const Shape& /*shape*/, const Gpu& /*gpu*/) { return true; }

@@ -23,16 +23,15 @@ struct Tiling {
   [[nodiscard]] constexpr int panel() const { return columns / 2; }
 };
 
-inline constexpr std::array<Tiling, 9> kTilings = {{
+inline constexpr std::array<Tiling, 8> kTilings = {{
     {192, 128, true, 5, 3},
     {128, 192, true, 5, 3},
     {128, 128, true, 6, 4},
     {64, 256, false, 4, 4},
     {64, 128, false, 6, 4},
-    {64, 128, true, 8, 4},
-    {64, 192, true, 6, 4},
-    {64, 64, true, 8, 4},
-    {128, 128, false, 4, 4},
+    {64, 64, false, 8, 4},
+    {64, 64, true, 12, 4},
+    {64, 192, false, 5, 3},
 }};
 
 inline constexpr Tiling kBackwardTiling = {128, 128, true, 5, 0};
@@ -44,7 +43,7 @@ struct Shape {
 };
 
 // Whether cuBLAS sums K in one piece for this product, as our kernel does. Only then are the bits the same.
-bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n, const Gpu& gpu);
+bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n);
 
 // Whether our kernel is faster than cuBLAS and an elementwise pass.
 bool forward_pays(const Shape& shape, const Gpu& gpu);

@@ -31,10 +31,10 @@ class Input {
     return layer;
   }
 
-  void weigh(Route& route, const Projection& layer, const Gpu& gpu) const {
+  void weigh(Route& route, const Projection& layer) const {
     route.consider(layer.weight);
-    route.prefer([&] { return !layer.bias || layer.bias.strides[0] == 1; }, "a bias is strided");
-    route.prefer([&] { return gemm::matches_cublas(matrix.shape[0], matrix.shape[1], layer.weight.shape[0], gpu); },
+    route.prefer([&] { return !layer.bias || (layer.bias.strides[0] == 1 && aligned(layer.bias.data, 16)); }, "cuBLAS sums in another order when a bias is strided or misaligned");
+    route.prefer([&] { return gemm::matches_cublas(matrix.shape[0], matrix.shape[1], layer.weight.shape[0]); },
                  "cuBLAS may sum in another order at this shape");
   }
 
@@ -76,8 +76,8 @@ Tensors run_linear(const Tensor& x, const Tensor& weight, const MaybeTensor& gat
   route.consider(input.matrix);
   route.consider(dense(nullptr, input.matrix.dtype, {shape.m, shape.n}));
   route.consider(gemm::obstacle(form.epilogue));
-  input.weigh(route, first, gpu);
-  if (paired) input.weigh(route, second, gpu);
+  input.weigh(route, first);
+  if (paired) input.weigh(route, second);
   route.prefer([&] { return gemm::forward_pays(shape, gpu); }, "cuBLAS is faster at this shape");
 
   Tensors results;
@@ -155,7 +155,7 @@ Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const Projection& layer = layers.emplace_back(input.layer(weights[i], biases[i]));
     route.consider(dense(nullptr, input.matrix.dtype, {m, layer.weight.shape[0]}));
-    input.weigh(route, layer, gpu);
+    input.weigh(route, layer);
     width += layer.weight.shape[0];
   }
   const auto count = static_cast<int>(layers.size());

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import epifuse
 from epifuse._cli.bench.timing import Clock, graph_replay
-from epifuse._compare import inexactness
+from epifuse._compare import distance, inexactness
 
 Thunk = Callable[[], Any]
 
@@ -29,14 +29,9 @@ class Case:
         """Raises unless our result is eager's: bit for bit, or if not `exact` to within rounding."""
         ours, eager = (tree_leaves(self.candidates[name]()) for name in ("epifuse", "eager"))
         for actual, expected in zip(ours, eager, strict=True):
-            problem = inexactness(actual, expected) if self.exact else _distance(actual, expected)
+            problem = inexactness(actual, expected) if self.exact else distance(actual, expected)
             if problem:
                 raise RuntimeError(f"{self.name}: {problem}")
-
-
-def _distance(actual: Tensor, expected: Tensor) -> str | None:
-    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
-    return None if error < 0.02 else f"the relative error is {error:.3g}"
 
 
 def on_route(route: str, function: Thunk) -> Thunk:

@@ -29,7 +29,7 @@ class _Chain:
 def _copy_of(*tensors: Tensor) -> Thunk:
     source = tensors[0].new_empty(sum(tensor.nbytes for tensor in tensors) // 8, dtype=torch.float32).normal_()
     target = torch.empty_like(source)
-    return lambda: target.copy_(source)
+    return lambda: torch.mul(source, 1, out=target)  # as a kernel: in a CUDA graph, copy_ is slower at some sizes
 
 
 def _bias_glu(x: Tensor, bias: Tensor) -> Tensor:

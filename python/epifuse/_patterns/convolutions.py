@@ -1,0 +1,81 @@
+"""Rewrites a depthwise convolution between two transposes, with the norm before it and the residual round it."""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from epifuse._norm_conv1d import MAX_TAPS
+from epifuse._patterns import runtime
+from epifuse._patterns.editor import Editor, scope_of
+from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
+
+
+def _transposed(node: Any) -> fx.Node | None:
+    """The input of a call that swaps the last two of three axes."""
+    call = read(node, "transpose")
+    if call and {call["dim0"], call["dim1"]} in ({1, 2}, {-1, -2}, {1, -1}):
+        return call["input"]
+    if name_of(node) == "permute" and not node.kwargs:
+        order = node.args[1] if len(node.args) == 2 else node.args[1:]
+        return node.args[0] if tuple(order) == (0, 2, 1) else None
+    return None
+
+
+def _single(option: Any) -> Any:
+    return option[0] if isinstance(option, (tuple, list)) else option
+
+
+def _is_depthwise(call: dict[str, Any]) -> bool:
+    weight = example_of(call["weight"])
+    if weight is None or not surely_equal(weight.shape[:2], (call["groups"], 1)):
+        return False
+    taps = weight.shape[2]
+    is_padded = isinstance(taps, int) and taps % 2 == 1 and _single(call["padding"]) in (taps // 2, "same")
+    return is_padded and taps <= MAX_TAPS and _single(call["stride"]) == 1 and _single(call["dilation"]) == 1
+
+
+def _match_norm(node: fx.Node) -> tuple[Any, ...] | None:
+    """The input, weight, bias, kind and eps of a norm over the last axis."""
+    layer, rms = read(node, "layer_norm"), read(node, "rms_norm")
+    call = layer or rms
+    if call is None:
+        return node.meta.get("as_norm")
+    if not isinstance(call["normalized_shape"], (tuple, list)) or len(call["normalized_shape"]) != 1:
+        return None
+    return call["input"], call["weight"], call.get("bias"), "layer" if layer else "rms", call["eps"]
+
+
+def _hides_layout(node: fx.Node) -> bool:
+    """Whether what reads it gives the same layout whether it is transposed or not."""
+    return all(name_of(user) in ("linear", "layer_norm") or user.meta.get("is_product") for user in node.users)
+
+
+def rewrite_convolutions(editor: Editor) -> None:
+    for node in list(editor.graph.nodes):
+        convolution = None if node._erased else _transposed(node)
+        call = read(convolution, "conv1d")
+        source = _transposed(call["input"]) if call else None
+        if convolution is None or call is None or source is None or not _is_depthwise(call):
+            continue
+        nodes = [call["input"], convolution, node]
+        if not _hides_layout(node):
+            editor.miss("norm_conv1d", "", nodes, "its result would have other strides, and no linear layer follows")
+            continue
+        norm = _match_norm(source)
+        if norm and not editor.obstacle([source, *nodes]):
+            nodes.append(source)
+        else:
+            norm = (source, None, None, None, 0.0)
+        detail = f"{norm[3] or 'no'} norm"
+        if not editor.allows("norm_conv1d", detail, nodes, False):
+            continue
+        x = norm[0]
+        sums = [user for user in x.users if user > node and read(user, "add") and not editor.barrier_between(node, user)]
+        residual = sums[0] if sums and not editor.whole_graph else None  # a compiler fuses that sum itself
+        arguments = (x, call["weight"], call["bias"], *norm[1:], residual is not None)
+        new = editor.replace("norm_conv1d", detail, nodes, False, runtime.normed_convolution, arguments, item=0)
+        if residual is not None:
+            with editor.graph.inserting_after(new):
+                residual.replace_input_with(x, editor.call(operator.getitem, (new, 1), new))
+            editor.rewrites[new].scope = scope_of([new, residual])

@@ -1,0 +1,157 @@
+"""Rewrites each epilogue together with what comes before it, joins layers into chains, and merges linears."""
+
+import collections
+import operator
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from epifuse._form import form_of
+from epifuse._linear import run_chain
+from epifuse._multi_linear import multi_linear
+from epifuse._patterns import runtime
+from epifuse._patterns.editor import Editor, Finding, scope_of
+from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
+from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
+
+
+class _Linear(NamedTuple):
+    input: fx.Node
+    weight: fx.Node
+    bias: fx.Node | None
+
+
+def _match_linear(node: Any) -> _Linear | None:
+    """One with a matrix and a vector, which is not all that F.linear takes."""
+    call = read(node, "linear")
+    weight, bias = (example_of(call[name]) for name in ("weight", "bias")) if call else (None, None)
+    if call is None or weight is None or weight.dim() != 2:
+        return None
+    fits = call["bias"] is None or (bias is not None and surely_equal(bias.shape, weight.shape[:1]))
+    return _Linear(**call) if fits else None
+
+
+def _with_linear(editor: Editor, found: Epilogue) -> bool:
+    first, second, example = _match_linear(found.first), _match_linear(found.second), example_of(found.first)
+    if first is None or not (found.dim == -1 or (example is not None and found.dim == example.dim() - 1)):
+        return False
+    nodes, parameters = [*found.nodes, found.first], [first.weight, None, first.bias, None]
+    if found.second is not None:
+        if second is None or second.input is not first.input or found.second is found.first:
+            return False
+        if not surely_equal(*(each.weight.meta["example_value"].shape for each in (first, second))):
+            return False
+        nodes, parameters = [*nodes, found.second], [first.weight, second.weight, first.bias, second.bias]
+    kind = "linear_glu" if found.form.gated else "linear"
+    if not editor.allows(kind, found.detail, nodes, found.exact):
+        return False
+    editor.replace(kind, found.detail, nodes, found.exact, run_chain, (first.input, (found.form,), *parameters))
+    return True
+
+
+def _with_bias(editor: Editor, found: Epilogue) -> bool:
+    """A convolution's bias, or one that is added."""
+    name, nodes = str(name_of(found.first)), [*found.nodes, found.first]
+    call, kind = read(found.first, name), "glu" if found.form.gated else "activate"
+    if call is None or found.second is not None or editor.obstacle(nodes) or (editor.exact and not found.exact):
+        return False
+    # A compiler fuses a convolution's bias itself, and may have changed its layout.
+    if name.startswith("conv") and call["bias"] is not None and not editor.whole_graph:
+        arguments = (found.dim, found.form, editor.exact, *call.values())
+        editor.replace(kind, f"convolution's bias + {found.detail}", nodes, found.exact and editor.exact, runtime.convolved, arguments)
+        return True
+    if name != "add" or not all(isinstance(operand, fx.Node) for operand in call.values()):
+        return False
+    for x, bias in (call["input"], call["other"]), (call["other"], call["input"]):
+        examples = example_of(x), example_of(bias)
+        if editor.whole_graph:
+            is_bias = runtime.bias_axis(*examples, found.dim, found.form) is not None
+        else:
+            is_bias = examples[0] is None and examples[1] is not None
+        if is_bias:
+            editor.replace(kind, f"bias + {found.detail}", nodes, found.exact, runtime.biased, (x, bias, found.dim, found.form))
+            return True
+    return False
+
+
+def _alone(editor: Editor, found: Epilogue) -> None:
+    kind = "glu" if found.form.gated else "activate"
+    if not found.form.gated and len(found.nodes) == 1 and found.form.activation != "softsign":
+        return  # eager runs one kernel too
+    if found.second is None:
+        function: Any = runtime.biased
+        arguments: tuple[Any, ...] = (found.first, None, found.dim, found.form)
+    else:
+        function, arguments = runtime.paired, (found.first, found.second, found.form)
+        if editor.whole_graph:
+            if not runtime.are_alike(example_of(found.first), example_of(found.second)):
+                return editor.miss(kind, found.detail, found.nodes, "the value and the gate differ in shape, layout or dtype")
+        elif any(name_of(each) not in (None, "linear", "getitem") or example_of(each) is not None for each in arguments[:2]):
+            return  # most likely a broadcast, as in squeeze-and-excitation
+    if editor.allows(kind, found.detail, found.nodes, found.exact):
+        editor.replace(kind, found.detail, found.nodes, found.exact, function, arguments)
+
+
+def rewrite_epilogues(editor: Editor) -> None:
+    # Last first, so that a gate is found before the activation inside it.
+    for node in reversed(list(editor.graph.nodes)):
+        found = None if node._erased else match_epilogue(node)
+        if found and not (_with_linear(editor, found) or _with_bias(editor, found)):
+            _alone(editor, found)
+
+
+def join_chains(editor: Editor) -> None:
+    for node in list(editor.graph.nodes):
+        linear = _match_linear(node)
+        if linear:
+            later: tuple[Any, ...] = (linear.input, (form_of("identity"),), linear.weight, None, linear.bias, None)
+        elif node.target is run_chain:
+            later = node.args
+        else:
+            continue
+        earlier: Any = later[0]
+        # After a plain layer there is no derivative for the next product to take on.
+        if earlier.target is not run_chain or earlier.args[1][-1].is_identity or earlier in later[2:]:
+            continue
+        forms = (*earlier.args[1], *later[1])
+        detail = ", ".join(map(describe, forms))
+        if editor.allows("mlp", detail, [earlier, node], True):
+            editor.replace("mlp", detail, [earlier, node], True, run_chain, (earlier.args[0], forms, *earlier.args[2:], *later[2:]))
+
+
+def merge_linears(editor: Editor) -> None:
+    by_input: dict[fx.Node, list[list[fx.Node]]] = collections.defaultdict(list)
+    for node in editor.graph.nodes:
+        linear = _match_linear(node)
+        if linear is None:
+            continue
+        groups = by_input[linear.input]
+        reason = _why_apart(editor, groups[-1], node, linear) if groups else None
+        if not node.users:
+            reason = "its result is unused"
+        if reason and groups:
+            editor.miss("multi_linear", "", [node], reason)
+        if groups and not reason:
+            groups[-1].append(node)
+        elif node.users:
+            groups.append([node])
+    for group in (group for groups in by_input.values() for group in groups if len(group) > 1):
+        _merge(editor, group)
+
+
+def _why_apart(editor: Editor, group: list[fx.Node], node: fx.Node, linear: _Linear) -> str | None:
+    if any(each is not None and not each < group[0] for each in linear[1:]):
+        return "its weight or bias is made after the first linear on that input"
+    return editor.barrier_between(group[-1], node)
+
+
+def _merge(editor: Editor, group: list[fx.Node]) -> None:
+    inputs, weights, biases = zip(*(_match_linear(node) or () for node in group), strict=True)
+    with editor.graph.inserting_before(group[0]):
+        merged = editor.call(multi_linear, (inputs[0], list(weights), list(biases)), group[0])
+        results = [editor.call(operator.getitem, (merged, index), node) for index, node in enumerate(group)]
+    merged.meta["example_value"] = tuple(example_of(node) for node in group)
+    editor.rewrites[merged] = Finding("multi_linear", f"{len(group)} layers", group[0].name, scope_of(group))
+    for node, result in zip(group, results, strict=True):
+        node.replace_all_uses_with(result)
+        editor.erase(node)

@@ -1,0 +1,94 @@
+"""What rewritten graphs call. `fuse` does not know shapes, so these take whatever the operators they replace took."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from epifuse import _autocast, _definitions
+from epifuse._activations import ACTIVATIONS
+from epifuse._elementwise import run_elementwise
+from epifuse._form import Form
+from epifuse._norm_conv1d import run_norm_conv1d
+from epifuse._patterns.spelling import surely_equal
+
+_CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+
+
+def _are_compatible(a: Any, b: Any) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype and a.device == b.device
+
+
+def are_alike(value: Any, gate: Any) -> bool:
+    if not _are_compatible(value, gate) or value.dim() == 0:
+        return False
+    return surely_equal(value.shape, gate.shape) and surely_equal(value.stride(), gate.stride())
+
+
+def paired(value: Any, gate: Any, form: Form) -> Any:
+    if are_alike(value, gate):
+        return run_elementwise(value, gate, None, None, -1, form)
+    value, gate = ACTIVATIONS[form.value_activation](value), ACTIVATIONS[form.activation](gate)
+    y = gate * value if form.gate_first else value * gate
+    return y if form.clamp == math.inf else y.clamp(-form.clamp, form.clamp)
+
+
+def bias_axis(x: Any, bias: Any, dim: int, form: Form) -> int | None:
+    """The one axis of x along which `bias` lies, if our kernel can add it. A gate's bias lies along its split."""
+    if not _are_compatible(x, bias) or bias.dim() > x.dim():
+        return None
+    axes = [axis for axis in range(-bias.dim(), 0) if not surely_equal(bias.shape[axis], 1)]
+    if len(axes) != 1 or not surely_equal(bias.shape[axes[0]], x.shape[axes[0]]):
+        return None
+    return axes[0] if not form.gated or (axes[0] - dim) % x.dim() == 0 else None
+
+
+def biased(x: Tensor, bias: Tensor | None, dim: int, form: Form) -> Tensor:
+    if bias is not None:
+        axis = bias_axis(x, bias, dim, form)
+        if axis is not None:
+            return run_elementwise(x, None, bias.flatten(), None, axis, form)
+        x = x + bias
+    if x.dim() == 0:
+        return _definitions.elementwise(x, None, None, None, dim, form)
+    return run_elementwise(x, None, None, None, dim, form)
+
+
+def _adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
+    """cuDNN's path does; PyTorch's own depthwise kernel does not."""
+    if isinstance(padding, str) or torch.compiler.is_dynamo_compiling():
+        return False
+    axes = weight.dim() - 2
+    options = [[each] * axes if isinstance(each, int) else list(each) for each in (stride, padding, dilation)]
+    backend = torch._C._select_conv_backend(x, weight, None, *options, False, [0] * axes, groups, None)  # type: ignore[attr-defined]
+    return backend == torch._C._ConvBackend.Cudnn  # type: ignore[attr-defined]
+
+
+def convolved(dim: int, form: Form, exact: bool, x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:
+    """A convolution and its epilogue, with the bias added in our kernel where that is allowed."""
+    dtype, convolve = _autocast.dtype_for(x), _CONVOLUTIONS[weight.dim()]
+    if dtype is not None:
+        x, weight, bias = _autocast.cast(x, dtype), _autocast.cast(weight, dtype), _autocast.cast(bias, dtype)
+    fits = x.is_cuda and x.dim() == weight.dim() and (not form.gated or dim % x.dim() == 1)
+    if fits and (not exact or _adds_bias_after_rounding(x, weight, *options)):
+        return run_elementwise(convolve(x, weight, None, *options), None, bias, None, 1, form)
+    return run_elementwise(convolve(x, weight, bias, *options), None, None, None, dim, form)
+
+
+def normed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    norm: str | None,
+    eps: float | None,
+    with_residual: bool,
+) -> tuple[Tensor, Tensor]:
+    if eps is None:  # F.rms_norm's default
+        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    if x.dim() == 2:
+        return run_norm_conv1d(x[None], weight, bias, norm_weight, norm_bias, norm, eps)[0][0], x
+    return run_norm_conv1d(x, weight, bias, norm_weight, norm_bias, norm, eps, with_residual)

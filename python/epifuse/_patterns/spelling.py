@@ -1,0 +1,112 @@
+"""Reads a node whichever way its operator was spelt, and knows which nodes nothing may be moved across."""
+
+import inspect
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+_NEEDED = object()
+_UNARY = {"input": _NEEDED}
+_BINARY = {"input": _NEEDED, "other": _NEEDED}
+_CONV = {"input": _NEEDED, "weight": _NEEDED, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+
+# Each operator's parameters, with their defaults. A call that gives any other is not read.
+_PARAMETERS: dict[str, dict[str, Any]] = {
+    "add": _BINARY,
+    "sub": _BINARY,
+    "mul": _BINARY,
+    "div": _BINARY,
+    "floordiv": _BINARY,
+    "pow": _BINARY,
+    "logaddexp": _BINARY,
+    "getitem": _BINARY,
+    "getattr": _BINARY,
+    "gelu": {"input": _NEEDED, "approximate": "none"},
+    "glu": {"input": _NEEDED, "dim": -1},
+    "clamp": {"input": _NEEDED, "min": None, "max": None},
+    "size": {"input": _NEEDED, "dim": None},
+    "chunk": {"input": _NEEDED, "chunks": _NEEDED, "dim": 0},
+    "split": {"input": _NEEDED, "split_size_or_sections": _NEEDED, "dim": 0},
+    "transpose": {"input": _NEEDED, "dim0": _NEEDED, "dim1": _NEEDED},
+    "dropout": {"input": _NEEDED, "p": 0.5, "training": True, "inplace": False},
+    "linear": {"input": _NEEDED, "weight": _NEEDED, "bias": None},
+    "layer_norm": {"input": _NEEDED, "normalized_shape": _NEEDED, "weight": None, "bias": None, "eps": 1e-5},
+    "rms_norm": {"input": _NEEDED, "normalized_shape": _NEEDED, "weight": None, "eps": None},
+    "conv1d": _CONV,
+    "conv2d": _CONV,
+    "conv3d": _CONV,
+}
+_SYNONYMS = {"truediv": "div", "multiply": "mul", "arctan": "atan", "clip": "clamp", "expit": "sigmoid"}
+_MAKE_NEW_TENSORS = ("linear", "conv1d", "conv2d", "conv3d", "add")
+_LIBRARIES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "builtins", "math")
+_EDITING_OPERATORS = {"setitem", "delitem", "setattr", *(f"i{name}" for name in dir(operator))} - {"is_", "is_not"}
+
+
+def name_of(node: object) -> str | None:
+    """The name of a call of one of PyTorch's or Python's own functions."""
+    if not isinstance(node, fx.Node):
+        return None
+    if node.op == "call_method":
+        name = str(node.target)
+    elif node.op == "call_function" and getattr(node.target, "__module__", None) in _LIBRARIES:
+        name = getattr(node.target, "__name__", "")
+    else:
+        return None
+    return _SYNONYMS.get(name, name)
+
+
+def _is_inplace(node: fx.Node) -> bool:
+    if inspect.isfunction(node.target) and "inplace" in node.target.__code__.co_varnames:
+        return bool(inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("inplace"))
+    return False
+
+
+def _edits_unseen(node: fx.Node) -> bool:
+    """Whether an in-place call works on a new tensor that nothing else reads, so that it may as well copy."""
+    edited = node.args[0] if node.args else None
+    return isinstance(edited, fx.Node) and len(edited.users) == 1 and name_of(edited) in _MAKE_NEW_TENSORS
+
+
+def read(node: object, name: str) -> dict[str, Any] | None:
+    """The arguments by name, if `node` is a call of this operator."""
+    if name_of(node) != name or not isinstance(node, fx.Node):
+        return None
+    if _is_inplace(node) and not _edits_unseen(node):
+        return None
+    parameters = _PARAMETERS.get(name, {**_UNARY, "inplace": False})
+    given = {**dict(zip(parameters, node.args, strict=False)), **node.kwargs}
+    arguments = {**parameters, **given}
+    if len(node.args) > len(parameters) or len(arguments) > len(parameters):
+        return None
+    arguments.pop("inplace", None)
+    return None if any(value is _NEEDED for value in arguments.values()) else arguments
+
+
+def is_barrier(node: fx.Node) -> bool:
+    """Whether it may edit a tensor, or change the grad mode, autocast or stream. What is not known counts."""
+    if node.op in ("placeholder", "get_attr") or node.meta.get("epifuse_pure"):
+        return False
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target._schema.is_mutable or not node.target._schema.returns
+    name = name_of(node)
+    if not name or name.startswith("_") or name.endswith("_") or name in _EDITING_OPERATORS or "out" in node.kwargs:
+        return True
+    if name in ("embedding", "embedding_bag", "backward", "register_hook", "retain_grad", "wait_stream", "wait_event"):
+        return True
+    return _is_inplace(node) and not _edits_unseen(node)
+
+
+def example_of(node: object) -> Tensor | None:
+    """A tensor with the value's shape, where that is known. `fuse` knows only those of parameters."""
+    example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return example if isinstance(example, Tensor) else None
+
+
+def surely_equal(a: Any, b: Any) -> bool:
+    """For sizes or sequences of them. It adds no guard on a symbolic size."""
+    if isinstance(a, (tuple, list)):
+        return len(a) == len(b) and all(map(surely_equal, a, b))
+    same = a == b
+    return same if isinstance(same, bool) else torch.fx.experimental.symbolic_shapes.statically_known_true(same)
