@@ -57,8 +57,8 @@ function(epifuse_kernels name)
   target_sources(epifuse PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-epifuse_kernels(epifuse_kernels conv/convolution.cu conv/norm.cu core/column_sums.cu core/launch.cu embedding/gpu.cu
-                swoosh/gpu.cu)
+epifuse_kernels(epifuse_kernels conv/convolution.cu conv/norm.cu copy/copy.cu core/column_sums.cu core/launch.cu
+                embedding/gpu.cu swoosh/gpu.cu)
 foreach(element float Half BFloat)
   epifuse_kernels(epifuse_elementwise_${element} elementwise/gpu.cu)
   target_compile_definitions(epifuse_elementwise_${element} PRIVATE EPIFUSE_ELEMENT=${element})

@@ -1,6 +1,9 @@
 """The harness that every operation is tested with."""
 
 import contextlib
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -100,3 +103,11 @@ def check(function, inputs, *kernels, exact=True, never=()):
     with torch.no_grad():
         leaves = tree_map(lambda x: x if x is None else x.detach().requires_grad_(), list(inputs))
         assert_exact(function(*leaves), results)
+
+
+def run_python(*program, cwd=None, check=True, **environment):
+    """Runs code, or with several arguments a command line, in a new process."""
+    arguments = ["-c", *program] if len(program) == 1 else program
+    result = subprocess.run([sys.executable, *arguments], cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=900)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result

@@ -11,10 +11,10 @@ MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 def dtype_for(x: Tensor) -> torch.dtype | None:
     """The dtype to which autocast would cast x for a linear layer, if it is on."""
-    if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor):
+    if not isinstance(x, Tensor):
         return None
-    device = x.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    is_on = (device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on and x.dtype != torch.float64 else None
 
 
@@ -22,6 +22,15 @@ def cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
     if isinstance(tensor, Tensor) and tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point():
         return tensor.to(dtype)
     return tensor
+
+
+def cast_weight(weight: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
+    """A cast that autocast would cache needs a gradient even under no_grad, and that decides how eager multiplies."""
+    if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or not isinstance(weight, Tensor):
+        return cast(weight, dtype)
+    is_cached = weight.dtype == torch.float32 and weight.is_leaf and not weight._is_view() and torch.is_autocast_cache_enabled()
+    with torch.set_grad_enabled(is_cached and not torch.is_inference_mode_enabled()):
+        return cast(weight, dtype)
 
 
 def disabled(x: Tensor) -> contextlib.AbstractContextManager[object]:

@@ -1,28 +1,41 @@
 """Forward and backward of a chain of linear layers. It saves the input and the pre-activations, and nothing else."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from epifuse import _autocast, _definitions, _operators
 from epifuse._autograd import Gradients, mask_of, spread, through_definition
-from epifuse._definitions import Parameters
-from epifuse._form import Form
+from epifuse._form import FIRST_BIAS, Form, layers_of
 from epifuse._operators import call
-from epifuse._routing import AUTO, HOPPER, forced, product_route
+from epifuse._routing import AUTO, forced, is_native, needs_grad
 
 
-def run_layer(x: Tensor, layer: Parameters, form: Form, route: int) -> Tensor:
-    if form.is_identity and route < HOPPER:  # no epilogue, so cuBLAS is as good
-        return F.linear(x, layer[0], layer[2])
-    return call(_operators.linear, x, *layer, form.code, form.clamp, route)
+def run_layers(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None], route: int, dtype: torch.dtype | None = None) -> Tensor:
+    """With no gradient."""
+    return call(_operators.mlp, x, parameters, [form.code for form in forms], [form.clamp for form in forms], route, dtype)
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """A transposed sequence is copied several times faster than PyTorch does it."""
+    if is_dynamo_compiling() or tensor.is_contiguous() or needs_grad(tensor) or not is_native(tensor):
+        return tensor.contiguous()
+    return call(_operators.contiguous, tensor)
 
 
 def rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
+    return contiguous(tensor).flatten(0, -2) if tensor.dim() > 2 else torch.atleast_2d(tensor)
+
+
+def column_sums(grad: Tensor) -> Tensor:
+    """A bias's gradient, as the identity's backward gives it."""
+    if needs_grad(grad) or not (is_dynamo_compiling() or is_native(grad)):
+        return grad.sum(0)
+    return call(_operators.elementwise_backward, grad, grad, None, None, None, 1, 0, math.inf, FIRST_BIAS)[0]
 
 
 def input_gradient(grads: Sequence[Tensor | None], weights: Sequence[Tensor | None]) -> Tensor:
@@ -34,23 +47,21 @@ def input_gradient(grads: Sequence[Tensor | None], weights: Sequence[Tensor | No
     return total
 
 
-class Chain(torch.autograd.Function):
-    """Takes the forms, the first layer's route, x, and four parameters for each layer."""
+def weight_gradients(grads: Sequence[Tensor | None], x: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
+    return [grad.t() @ x if want and grad is not None else None for grad, want in zip(grads, wanted, strict=True)]
 
-    @staticmethod
-    def layers_of(flat: Sequence[Any]) -> list[Any]:
-        return [tuple(flat[first : first + 4]) for first in range(0, len(flat), 4)]
+
+class Chain(torch.autograd.Function):
+    """Takes the forms, the route, x, and four parameters for each layer."""
 
     @staticmethod
     def forward(ctx: Any, forms: tuple[Form, ...], route: int, x: Tensor, *parameters: Tensor | None) -> Tensor:
         sums: list[Tensor | None] = []
         y = x
-        for index, layer in enumerate(Chain.layers_of(parameters)):
+        for index, layer in enumerate(layers_of(parameters)):
             form = forms[index]
-            if index > 0:
-                route = product_route(y, layer[0])
             if form.is_identity:
-                y = run_layer(y, layer, form, route)
+                y = run_layers(y, [form], layer, route)
                 sums += [y if index + 1 < len(forms) else None, None]
             else:
                 y, *saved = call(_operators.linear_saving, y, *layer, form.code, form.clamp, route)
@@ -68,7 +79,7 @@ class Chain(torch.autograd.Function):
             if torch.is_grad_enabled():
 
                 def definition(x: Tensor, *parameters: Tensor | None) -> list[Tensor]:
-                    return [_definitions.mlp(x, Chain.layers_of(parameters), forms)]
+                    return [_definitions.mlp(x, layers_of(parameters), forms)]
 
                 return None, None, *through_definition(definition, inputs, needed, [grad])
             return None, None, *_backward(rows(grad), forms, inputs, sums, needed)
@@ -77,7 +88,7 @@ class Chain(torch.autograd.Function):
 def _backward(
     grad: Tensor, forms: Sequence[Form], inputs: Sequence[Any], sums: Sequence[Any], needed: Sequence[bool]
 ) -> Gradients:
-    x, layers, wants = inputs[0], Chain.layers_of(inputs[1:]), Chain.layers_of(needed[1:])
+    x, layers, wants = inputs[0], layers_of(inputs[1:]), layers_of(needed[1:])
 
     def through_epilogue(index: int, grads: Sequence[Any], weights: Sequence[Any], wants_result: bool) -> Gradients:
         """The gradients of a layer's two sums and two biases, and its result again.
@@ -98,7 +109,7 @@ def _backward(
     last = len(forms) - 1
     if forms[last].is_identity:
         grad = grad.contiguous()
-        current: Gradients = (grad, None, grad.sum(0) if wants[last][2] else None, None)
+        current: Gradients = (grad, None, column_sums(grad) if wants[last][2] else None, None)
     else:
         current = through_epilogue(last, [grad], [], False)
 
@@ -106,13 +117,11 @@ def _backward(
     for index in range(last, -1, -1):
         want, weights = wants[index], layers[index][:2]
         trains = want[0] or want[1]
+        grad_sums, grad_biases = current[:2], current[2:4]
         if index > 0:
-            before = through_epilogue(index - 1, current[:2], weights, trains)
+            current = through_epilogue(index - 1, grad_sums, weights, trains)
         else:
-            grad_x = input_gradient(current[:2], weights).view(x.shape) if needed[0] else None
-            before = (grad_x, rows(x) if trains else None)
-        grad_weights = [of.t() @ before[-1] if flag and of is not None else None for of, flag in zip(current[:2], want[:2], strict=True)]
-        results = (*grad_weights, *current[2:4], *results)
-        current = before[:-1]
-        del before  # frees the recomputed activation
+            current = (input_gradient(grad_sums, weights).view(x.shape) if needed[0] else None, rows(x) if trains else None)
+        results = (*weight_gradients(grad_sums, current[-1], want[:2]), *grad_biases, *results)
+        current = current[:-1]  # frees the recomputed activation
     return current[0], *results

@@ -5,7 +5,8 @@ Inside the package an operand is two values, `first` and `second`. Without a gat
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from epifuse._activations import ACTIVATIONS
 Operand = Tensor | tuple[Tensor, Tensor]
 OptionalOperand = Tensor | tuple[Tensor | None, Tensor | None] | None
 
+_PAIRS = (tuple, list)
 _NUMBERS = {name: _native.activation_number(name) for name in ACTIVATIONS}
 GATED, _GATE_FIRST = 1 << 16, 1 << 17
 
@@ -41,13 +43,7 @@ def _number(argument: str, name: str) -> int:
     return _NUMBERS[name]
 
 
-def form_of(
-    activation: str,
-    gated: bool = False,
-    gate_first: bool = False,
-    value_activation: str = "identity",
-    clamp: float | None = None,
-) -> Form:
+def _make_form(activation: str, gated: bool, gate_first: bool, value_activation: str, clamp: float | None) -> Form:
     code = _number("activation", activation)
     if value_activation != "identity":
         code |= _number("value_activation", value_activation) << 8
@@ -58,6 +54,25 @@ def form_of(
     elif gate_first or value_activation != "identity" or clamp is not None:
         raise ValueError("gate_first, value_activation and clamp need gated=True")
     return Form(activation, gated, gate_first, value_activation, math.inf if clamp is None else float(clamp), code)
+
+
+_COMMON_FORMS = {
+    name: [_make_form(name, gated, gate_first, "identity", None) for gated, gate_first in ((False, False), (True, False), (True, True))]
+    for name in ACTIVATIONS
+}
+
+
+def form_of(
+    activation: str,
+    gated: bool = False,
+    gate_first: bool = False,
+    value_activation: str = "identity",
+    clamp: float | None = None,
+) -> Form:
+    is_common = clamp is None and value_activation == "identity" and (gated or not gate_first)
+    if is_common and type(activation) is str and activation in _COMMON_FORMS:
+        return _COMMON_FORMS[activation][2 if gate_first else 1 if gated else 0]
+    return _make_form(activation, gated, gate_first, value_activation, clamp)
 
 
 def halves(name: str, packed: Tensor, dim: int, gate_first: bool) -> tuple[Tensor, Tensor]:
@@ -75,7 +90,7 @@ def halves(name: str, packed: Tensor, dim: int, gate_first: bool) -> tuple[Tenso
 def _pair(name: str, operand: OptionalOperand, dim: int, gate_first: bool) -> tuple[Tensor | None, Tensor | None]:
     if operand is None:
         return None, None
-    if not isinstance(operand, (tuple, list)):
+    if not isinstance(operand, _PAIRS):
         return halves(name, operand, dim, gate_first)
     if len(operand) != 2:
         raise ValueError(f"{name} has {len(operand)} items, but must be one tensor or a (value, gate) pair")
@@ -86,9 +101,14 @@ def gated_operands(
     name: str, operand: Operand, bias: OptionalOperand, dim: int, gate_first: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """First and second of the operand, then of its bias. If either is a pair, the other is split to match."""
-    if not isinstance(operand, (tuple, list)) and not isinstance(bias, (tuple, list)):
+    if not isinstance(operand, _PAIRS) and not isinstance(bias, _PAIRS):
         return operand, None, bias, None
     value, gate = _pair(name, operand, dim, gate_first)
     if value is None or gate is None:
         raise TypeError(f"{name} holds None, but must hold two tensors")
-    return value, gate, *_pair("bias", bias, 0, gate_first)
+    return (value, gate, None, None) if bias is None else (value, gate, *_pair("bias", bias, 0, gate_first))
+
+
+def layers_of(flat: Sequence[Any]) -> list[Any]:
+    """A chain's parameters travel in one list: each layer's weight, gate weight, bias and gate bias."""
+    return [tuple(flat[first : first + 4]) for first in range(0, len(flat), 4)]

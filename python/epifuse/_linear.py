@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from epifuse import _autocast, _checks, _definitions
-from epifuse._chain import Chain, run_layer
+from epifuse._chain import Chain, run_layers
 from epifuse._definitions import Parameters
-from epifuse._form import Form, Operand, OptionalOperand, form_of, gated_operands
+from epifuse._form import Form, Operand, OptionalOperand, form_of, gated_operands, layers_of
 from epifuse._routing import is_native, needs_grad, product_route, refuse_forced_hopper
 
 
@@ -75,23 +75,26 @@ def _check(x: Tensor, forms: Sequence[Form], layers: Sequence[Parameters]) -> No
 
 
 def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) -> Tensor:
-    """`parameters` has four entries for each form, as in `Parameters`."""
-    dtype = _autocast.dtype_for(x)
-    if dtype is not None:
+    """`parameters` has four entries for each form, as `layers_of` reads them."""
+    dtype, native = _autocast.dtype_for(x), is_native(x, *parameters)
+    trains = native and needs_grad(x, *parameters)
+    # The operator casts faster, but knows nothing of gradients, nor of how they bear on a strided input's product.
+    if dtype is not None and (trains or not native or not x.is_contiguous()):
         x = _autocast.cast(x, dtype)
-        parameters = tuple([_autocast.cast(parameter, dtype) for parameter in parameters])
-    layers = Chain.layers_of(parameters)
-    native = is_native(x, *parameters)
-    # The operator checks a lone layer, but would find a later layer's fault only after a launch.
-    if not native or len(forms) > 1 or forms[0].is_identity or parameters[0] is None:
-        _check(x, forms, layers)
+        parameters = tuple([_autocast.cast_weight(parameter, dtype) for parameter in parameters])
+        dtype = None
+    if native and not trains:
+        return run_layers(x, forms, parameters, product_route(dtype or x.dtype, parameters[:2]), dtype)
+
+    layers = layers_of(parameters)
+    _check(x, forms, layers)
     if not native:
         refuse_forced_hopper()
         return _definitions.mlp(x, layers, forms)
-
-    for index, layer in enumerate(layers):
-        route = product_route(x, layer[0])
-        if needs_grad(x, *layer):  # frozen layers at the front save nothing
-            return Chain.apply(forms[index:], route, x, *parameters[4 * index :])
-        x = run_layer(x, layer, forms[index], route)
-    return x
+    route = product_route(x.dtype, parameters[:2])
+    frozen = 0
+    while not needs_grad(x, *layers[frozen]):
+        frozen += 1
+    if frozen > 0:  # these save nothing
+        x = run_layers(x, forms[:frozen], parameters[: 4 * frozen], route)
+    return Chain.apply(forms[frozen:], route, x, *parameters[4 * frozen :])

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from epifuse import _autocast, _checks, _definitions, _operators
-from epifuse._autograd import Gradients, through_definition
-from epifuse._chain import input_gradient, rows
+from epifuse._autograd import Gradients
+from epifuse._chain import column_sums, input_gradient, rows, weight_gradients
 from epifuse._operators import call
 from epifuse._routing import is_native, needs_grad, product_route, refuse_forced_hopper
 
@@ -28,7 +28,7 @@ def multi_linear(
     dtype = _autocast.dtype_for(x)
     if dtype is not None:
         x = _autocast.cast(x, dtype)
-        weights = [_autocast.cast(weight, dtype) for weight in weights]
+        weights = [_autocast.cast_weight(weight, dtype) for weight in weights]
         biases = [_autocast.cast(bias, dtype) for bias in biases]
 
     if not is_native(x, *weights, *biases) or any(weight is None for weight in weights):
@@ -37,8 +37,7 @@ def multi_linear(
             _checks.layer(x, x.shape[-1], (weight, None, bias, None), False)
         refuse_forced_hopper()
         return _definitions.multi_linear(x, weights, biases)
-    frozen = [weight for weight in weights if not weight.requires_grad]
-    route = product_route(x, (frozen or weights)[0])
+    route = product_route(x.dtype, weights)
     if needs_grad(x, *weights, *biases):
         return _MultiLinear.apply(route, x, *weights, *biases)
     return tuple(call(_operators.multi_linear, x, weights, biases, route))
@@ -48,35 +47,31 @@ class _MultiLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: int, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = _split(parameters)
-        ctx.save_for_backward(x, *parameters)
+        wants_weight, wants_bias = _split(ctx.needs_input_grad[2:])
+        ctx.save_for_backward(x if any(wants_weight) else None, *weights)
         # Detached, since F.linear may give views, which could not be edited.
         results = [y.detach() for y in call(_operators.multi_linear, x, weights, biases, route)]
         if not torch.compiler.is_dynamo_compiling():
             ctx.set_materialize_grads(False)  # an unused layer's gradient stays None
-            layers = zip(results, *_split(ctx.needs_input_grad[2:]), strict=True)
+            layers = zip(results, wants_weight, wants_bias, strict=True)
             ctx.mark_non_differentiable(*(y for y, *needs in layers if not (ctx.needs_input_grad[1] or any(needs))))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if all(grad is None for grad in grads):
-            return (None,) * (1 + len(saved))
-        x, (weights, _), (wants_weight, wants_bias) = saved[0], _split(saved[1:]), _split(needed[1:])
-        with _autocast.disabled(x):
-            if torch.is_grad_enabled():
-
-                def definition(x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-                    return _definitions.multi_linear(x, *_split(parameters))
-
-                return None, *through_definition(definition, saved, needed, grads)
+        """In PyTorch's own operators where it must be differentiated again."""
+        (x, *weights), (wants_weight, wants_bias) = ctx.saved_tensors, _split(ctx.needs_input_grad[2:])
+        given = [grad for grad in grads if grad is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        with _autocast.disabled(given[0]):
             flat = [None if grad is None else rows(grad) for grad in grads]
-            x_rows = rows(x) if any(wants_weight) else x
+            shape = (*given[0].shape[:-1], weights[0].shape[1])
             return (
                 None,
-                input_gradient(flat, weights).view(x.shape) if needed[0] else None,
-                *[g.t() @ x_rows if want and g is not None else None for g, want in zip(flat, wants_weight, strict=True)],
-                *[g.sum(0) if want and g is not None else None for g, want in zip(flat, wants_bias, strict=True)],
+                input_gradient(flat, weights).view(shape) if ctx.needs_input_grad[1] else None,
+                *weight_gradients(flat, None if x is None else rows(x), wants_weight),
+                *[column_sums(g) if want and g is not None else None for g, want in zip(flat, wants_bias, strict=True)],
             )
 
 

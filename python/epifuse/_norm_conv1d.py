@@ -43,13 +43,13 @@ def run_norm_conv1d(
 ) -> tuple[Tensor, Tensor]:
     """Returns the result and x. With `with_residual`, what reaches that x in backward is added inside our kernel."""
     autocast = _autocast.dtype_for(x)
-    _check(x, weight, bias, norm_weight, norm_bias, norm, autocast is not None)
-    dtype = autocast or x.dtype
     parameters = (weight, bias, norm_weight, norm_bias)
-    has_kernel = x.is_cuda and weight.shape[2] <= MAX_TAPS and all(p is None or p.dtype in FLOATS for p in parameters)
-    if not (has_kernel and is_native(x, *parameters)):
-        return _definitions.norm_conv1d(x, *parameters, norm, eps, dtype), x
+    has_kernel = is_native(x, *parameters) and x.is_cuda and _suits_the_kernel(x, parameters, norm, autocast is not None)
+    if not has_kernel:
+        _check(x, *parameters, norm, autocast is not None)
+        return _definitions.norm_conv1d(x, *parameters, norm, eps, autocast or x.dtype), x
 
+    dtype = autocast or x.dtype
     fits = x.dtype in (dtype, torch.float32)
     arguments = (x if fits else x.float(), *parameters, _NORMS.index(norm), eps, dtype)
     if not needs_grad(x, *parameters):
@@ -57,6 +57,17 @@ def run_norm_conv1d(
     if with_residual and fits and x.requires_grad and not torch.compiler.is_dynamo_compiling():
         return _NormConv1d.apply(*arguments, True)
     return _NormConv1d.apply(*arguments, False)[0], x
+
+
+def _suits_the_kernel(x: Tensor, parameters: tuple[Any, ...], norm: str | None, autocast: bool) -> bool:
+    """The operator checks the shapes."""
+    weight, bias = parameters[:2]
+    if norm not in _NORMS or weight is None or weight.ndim != 3 or weight.shape[2] > MAX_TAPS:
+        return False
+    for parameter in parameters:
+        if parameter is not None and parameter.dtype not in FLOATS:
+            return False
+    return autocast or (weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype))
 
 
 def _check(

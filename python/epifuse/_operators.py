@@ -5,26 +5,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-from epifuse import _checks
-from epifuse._form import FIRST, FIRST_BIAS, GATED, RESULT, SECOND, SECOND_BIAS
+from epifuse import _autocast, _checks
+from epifuse._form import FIRST, FIRST_BIAS, GATED, RESULT, SECOND, SECOND_BIAS, layers_of
 
 _library = torch.library.Library("epifuse", "DEF")
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 
 _ELEMENTWISE = "Tensor x, Tensor? gate, Tensor? bias, Tensor? gate_bias, int dim, int form, float clamp"
-_LINEAR = "Tensor x, Tensor weight, Tensor? gate_weight, Tensor? bias, Tensor? gate_bias, int form, float clamp, int route"
 _CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, int norm"
 
 
 def call(operator: Any, *arguments: object) -> Any:
     """Runs an operator whose gradient the caller sees to."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return operator(*arguments)
     try:
         with _BelowAutograd():
-            return operator(*arguments)
+            return operator._op(*arguments)
     except RuntimeError as error:
         if str(error).startswith("out of memory"):
             raise torch.OutOfMemoryError(f"epifuse ran {error}") from None
@@ -101,30 +101,32 @@ def elementwise_backward(
     return _epilogue_gradients(x, gate, dim, form, wanted)
 
 
-def _linear_results(
-    x: Tensor,
-    weight: Tensor,
-    gate_weight: Tensor | None,
-    bias: Tensor | None,
-    gate_bias: Tensor | None,
-    form: int,
-    clamp: float,
-    route: int,
-) -> list[Tensor]:
+def _layer_results(x: Tensor, layer: Any, form: int) -> list[Tensor]:
     _checks.tensor("x", x)
-    width = _checks.layer(x, x.shape[-1], (weight, gate_weight, bias, gate_bias), bool(form & GATED))
-    widths = [width] + [weight.shape[0]] * (1 if gate_weight is None else 2)
-    return [x.new_empty(*x.shape[:-1], each) for each in widths]
+    widths = [_checks.layer(x, x.shape[-1], layer, bool(form & GATED))] + [layer[0].shape[0]] * (1 if layer[1] is None else 2)
+    return [x.new_empty(*x.shape[:-1], width) for width in widths]
 
 
-@_define(f"({_LINEAR}) -> Tensor")
-def linear(*arguments: Any) -> Tensor:
-    return _linear_results(*arguments)[0]
+@_define("(Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route, ScalarType? dtype) -> Tensor")
+def mlp(x: Tensor, parameters: list[Any], forms: list[int], clamps: list[float], route: int, dtype: torch.dtype | None) -> Tensor:
+    if dtype is not None:
+        x, *parameters = (_autocast.cast(each, dtype) for each in (x, *parameters))
+    for layer, form in zip(layers_of(parameters), forms, strict=True):
+        x = _layer_results(x, layer, form)[0]
+    return x
 
 
-@_define(f"({_LINEAR}) -> Tensor[]")
-def linear_saving(*arguments: Any) -> list[Tensor]:
-    return _linear_results(*arguments)
+@_define(
+    "(Tensor x, Tensor weight, Tensor? gate_weight, Tensor? bias, Tensor? gate_bias, int form, float clamp, int route)"
+    " -> Tensor[]"
+)
+def linear_saving(x: Tensor, *arguments: Any) -> list[Tensor]:
+    return _layer_results(x, arguments[:4], arguments[4])
+
+
+@_define("(Tensor x) -> Tensor")
+def contiguous(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 @_define(
@@ -147,7 +149,7 @@ def linear_backward(
 @_define("(Tensor x, Tensor[] weights, Tensor?[] biases, int route) -> Tensor[]")
 def multi_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], route: int) -> list[Tensor]:
     layers = zip(weights, biases, strict=True)
-    return [_linear_results(x, weight, None, bias, None, 0, 0, route)[0] for weight, bias in layers]
+    return [_layer_results(x, (weight, None, bias, None), 0)[0] for weight, bias in layers]
 
 
 @_define(f"({_CONV}, float eps, ScalarType dtype) -> (Tensor, Tensor)")

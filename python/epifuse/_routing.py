@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -16,12 +16,15 @@ from torch.autograd import forward_ad
 from epifuse import _native
 
 # The codes that src/torch/route.hpp reads. From FIRST_TILING on they force one tiling of the Hopper kernel.
-REFERENCE, AUTO, PORTABLE, HOPPER, FIRST_TILING = -1, 0, 1, 2, 3
+# BATCHED is AUTO where eager would multiply a strided input batch by batch.
+REFERENCE, AUTO, BATCHED, PORTABLE, HOPPER, FIRST_TILING = range(-1, 5)
 _CODES = {"auto": AUTO, "hopper": HOPPER, "portable": PORTABLE, "reference": REFERENCE}
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _MAX_RANK = 8
+# Looked up once, since a small call's time goes in the host.
+_STRIDED, _are_transforms_active = torch.strided, torch._C._are_functorch_transforms_active
 _FLATTENS_EVERY_INPUT = os.environ.get("TORCH_LINEAR_FLATTEN_3D") == "1"
 
 
@@ -79,11 +82,11 @@ def _has_kernels(device: int) -> bool:
 
 
 def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
+    return torch._C._is_tracing() or torch.compiler.is_exporting()
 
 
 def _sums_in_half() -> bool:
-    return torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch._C._get_cublas_allow_fp16_accumulation()
 
 
 # torch.compiler.assume_constant_result does this too, but importing it takes a second.
@@ -93,27 +96,15 @@ for _function in (_has_kernels, _is_exporting, _sums_in_half):
 
 def is_native(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
     """Whether our operators take these operands. They refuse, themselves, those that do not fit together."""
-    if type(x) not in PLAIN_TYPES or x.dtype not in dtypes or x.layout != torch.strided or x.is_nested:
+    if type(x) not in PLAIN_TYPES or x.dtype not in dtypes or x.layout != _STRIDED or x.is_nested or x.ndim > _MAX_RANK:
         return False
     for other in others:
-        if other is not None and (type(other) not in PLAIN_TYPES or other.layout != torch.strided):
+        if other is not None and (type(other) not in PLAIN_TYPES or other.layout != _STRIDED):
             return False
-    return (
-        forced.code != REFERENCE
-        and x.dim() <= _MAX_RANK
-        and not is_transforming()
-        and (_has_kernels(x.device.index) if x.is_cuda else x.is_cpu and _has_kernels(-1))
-    )
-
-
-def is_transforming() -> bool:
-    """Whether an exporter or a function transform is watching, which knows only PyTorch's own operators."""
-    return (
-        torch.jit.is_tracing()
-        or _is_exporting()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+    # Exporters and function transforms know only PyTorch's own operators.
+    if forced.code == REFERENCE or _is_exporting() or _are_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    return _has_kernels(x.get_device()) if x.is_cuda else x.is_cpu and _has_kernels(-1)
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -124,14 +115,16 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
-def product_route(x: Tensor, weight: Tensor) -> int:
-    """The route code for x times weight. Where eager would not run one plain float32-summing GEMM, nor do we."""
+def product_route(dtype: torch.dtype, weights: Sequence[Tensor | None]) -> int:
+    """The route code for an input times these. Where eager would not run one float32-summing GEMM, nor do we."""
     if forced.code != AUTO:
         return forced.code
-    if x.dtype == torch.float16 and _sums_in_half():
+    if dtype == torch.float16 and _sums_in_half():
         return PORTABLE
-    is_batched = x.dim() > 2 and (not weight.requires_grad or _FLATTENS_EVERY_INPUT) and not x.is_contiguous()
-    return PORTABLE if is_batched else AUTO
+    for weight in weights:
+        if weight is not None and not weight.requires_grad:
+            return BATCHED
+    return BATCHED if _FLATTENS_EVERY_INPUT else AUTO
 
 
 def refuse_forced_hopper() -> None:

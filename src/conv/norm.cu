@@ -72,7 +72,6 @@ __global__ __launch_bounds__(32 * kRowsPerBlock) void norm_backward(const __grid
     for_each_run<kWidth>(p.channels, [&](int channel) {
       const auto xs = Run<X, kWidth>::load(x + channel);
       const auto grads = Run<T, kWidth>::load(grad + channel);
-      if (residual != nullptr) asm volatile("prefetch.global.L1 [%0];" ::"l"(residual + channel));
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) along_ones += grads[i], along_x += grads[i] * (xs[i] - mean);
     });

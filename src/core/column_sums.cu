@@ -5,7 +5,7 @@ namespace epifuse::cuda {
 namespace {
 
 constexpr int kColumns = 8;  // one 32-byte sector
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 512, kBatch = 16;
 
 __global__ __launch_bounds__(kMaxThreads) void column_sums(const __grid_constant__ ColumnSums p) {
   const ColumnSums::Destination& to = p.destinations[blockIdx.y];
@@ -16,13 +16,16 @@ __global__ __launch_bounds__(kMaxThreads) void column_sums(const __grid_constant
   float total = 0;
   if (column < p.columns) {
     const float* from = static_cast<const float*>(p.partial) + (blockIdx.y * p.outer * p.columns + column) * p.inner;
-    if (p.inner == 1) {
-#pragma unroll 8
-      for (std::int64_t row = first; row < p.outer; row += step) total += from[row * p.columns];
-    } else {
-      for (std::int64_t i = first; i < p.outer * p.inner; i += step) {
-        total += from[i / p.inner * p.columns * p.inner + i % p.inner];
+    const unsigned inner = p.inner, terms = p.outer * p.inner;
+    for (unsigned start = first; start < terms; start += kBatch * step) {
+      float loaded[kBatch];  // all in flight at once
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const unsigned term = start + i * step, row = inner == 1 ? term : term / inner;
+        loaded[i] = term < terms ? __ldg(from + row * p.columns * inner + (term - row * inner)) : 0.F;
       }
+#pragma unroll
+      for (const float term : loaded) total += term;
     }
   }
 
@@ -32,7 +35,8 @@ __global__ __launch_bounds__(kMaxThreads) void column_sums(const __grid_constant
   if (threadIdx.x % 32 < kColumns) of_warp[threadIdx.x / 32][threadIdx.x % 32] = total;
   __syncthreads();
   if (threadIdx.x < kColumns && column < p.columns) {
-    for (int warp = 1; warp < blockDim.x / 32; ++warp) total += of_warp[warp][threadIdx.x];
+#pragma unroll
+    for (int warp = 1; warp < kMaxThreads / 32; ++warp) total += warp < blockDim.x / 32 ? of_warp[warp][threadIdx.x] : 0.F;
     to.sums.set(column, to.offset, total);
   }
 }
@@ -41,7 +45,7 @@ __global__ __launch_bounds__(kMaxThreads) void column_sums(const __grid_constant
 
 void add_up(const ColumnSums& sums, const Context& context) {
   int threads = 32;
-  while (threads < kMaxThreads && threads < sums.outer * sums.inner) threads *= 2;  // about 8 terms a thread
+  while (threads < kMaxThreads && threads / kColumns * kBatch < sums.outer * sums.inner) threads *= 2;
   launch(column_sums, context, dim3(blocks_for(sums.columns, kColumns).x, sums.jobs), threads, sums);
 }
 

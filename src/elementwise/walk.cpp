@@ -89,9 +89,6 @@ ThreadPlan plan_threads(const Walk& walk, const Gpu& gpu) {
   const std::int64_t resident = std::int64_t{gpu.processors} * kBackwardBlocksPerProcessor * kElementwiseBlock;
   // A small call spreads over as many threads as it can.
   if (accesses > resident) lanes = ceil_div(length, batch_of(walk.gated()));
-  // Backward fetches ahead, which takes several batches to pay.
-  const int kBatches = std::getenv("EF_B") ? std::atoi(std::getenv("EF_B")) : 2;
-  if (walk.data[kGradOut] != nullptr && accesses > 64 * resident) lanes = ceil_div(lanes, kBatches);
   // One wave of long-lived threads leaves the fewest partial sums.
   const std::int64_t most_threads = walk.sums ? resident : std::int64_t{1} << 30;
   lanes = std::clamp<std::int64_t>(most_threads / across, 1, lanes);

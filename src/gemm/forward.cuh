@@ -7,17 +7,16 @@
 
 namespace epifuse::gemm {
 
-enum class Mode : std::uint8_t { plain, gated, multi };
+inline constexpr int kChunkRows = 16;
 
-// A warp stores 16 x 32 values at a time, which is 8 pairs a lane.
-inline constexpr int kChunkRows = 16, kChunkColumns = 32, kChunkPairs = 8;
-inline constexpr int kChunkBytes = 2 * kChunkRows * kChunkColumns;
-
-// Each warp stores through its own ring of buffers, so that warps never wait for each other.
-template <int kBuffers>
+// A warp stores a chunk of 16 x kColumns values at a time, through its own ring of buffers, so that warps never wait
+// for each other.
+template <int kBuffers, int kColumns>
 class StoreRing {
  public:
-  __device__ StoreRing(char* buffers, std::uint64_t policy) : buffers_(buffers), policy_(policy) {}
+  static constexpr int kChunkPairs = kColumns / 4, kChunkBytes = 2 * kChunkRows * kColumns;
+
+  __device__ explicit StoreRing(char* buffers) : buffers_(buffers) {}
 
   template <class Pair>
   __device__ __forceinline__ void store(const CUtensorMap& map, const Pair (&pairs)[kChunkPairs], int row, int column) {
@@ -27,14 +26,14 @@ class StoreRing {
     if (lane == 0) cute::tma_store_wait<kBuffers - 1>();
     __syncwarp();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      store_matrix(pairs + 4 * half, buffer + line * 64 + 16 * ((2 * half + lane / 16) ^ (line / 2 % 4)));  // 64-byte swizzle
+    for (int block = 0; block < kColumns / 16; ++block) {
+      constexpr int kCells = kColumns / 8;  // of 16 bytes, swizzled as the tensor map expects
+      store_matrix(pairs + 4 * block, buffer + 16 * (line * kCells + ((2 * block + lane / 16) ^ (line * kCells / 8 % kCells))));
     }
     cute::tma_store_fence();
     __syncwarp();
     if (lane == 0) {
-      asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4;" ::"l"(&map),
-                   "r"(cute::cast_smem_ptr_to_uint(buffer)), "r"(column), "r"(row), "l"(policy_) : "memory");
+      cute::SM90_TMA_STORE_2D::copy(&map, buffer, column, row);
       cute::tma_store_arrive();
     }
   }
@@ -45,7 +44,6 @@ class StoreRing {
 
  private:
   char* buffers_;
-  std::uint64_t policy_;
   int next_ = 0;
 };
 
@@ -66,9 +64,11 @@ struct Forward {
   using Element = T;
   static constexpr Tiling kTiling = kTilings[kIndex];
   static constexpr bool kWeightsByRows = false;
-  static constexpr int kScratchBytes = kTiling.ring * kChunkBytes;
   static constexpr int kLayers = kMode == Mode::multi ? kMostLayersPerLaunch : (kMode == Mode::gated ? 2 : 1);
-  static constexpr int kPanel = kTiling.panel(), kRing = kTiling.ring, kSlabs = kTiling.rows / kSlabRows;
+  static constexpr int kPanel = kTiling.panel(), kSlabs = kTiling.rows / kSlabRows;
+  static constexpr int kChunkColumns = kPanel % 32 == 0 ? 32 : 16;
+  using Ring = StoreRing<kTiling.ring, kChunkColumns>;
+  static constexpr int kScratchBytes = kTiling.ring * Ring::kChunkBytes, kChunkPairs = Ring::kChunkPairs;
 
   struct Layer {
     const T* bias;
@@ -81,7 +81,6 @@ struct Forward {
   Layer layers[kLayers];
   Schedule schedule;
   epifuse::Epilogue epilogue;
-  std::uint64_t store_policy;
   int layer_count;
   bool saves, late_bias;
 
@@ -114,7 +113,7 @@ struct Forward {
     static_assert(kPanel % kChunkColumns == 0);
 
    public:
-    __device__ Epilogue(const Forward& job, char* scratch, int warp) : job_(job), ring_(scratch, job.store_policy), warp_(warp) {}
+    __device__ Epilogue(const Forward& job, char* scratch, int warp) : job_(job), ring_(scratch), warp_(warp) {}
 
     // The warp's lanes share out the tile's biases, which arrive during the products. A missing one is -0, which
     // changes no sum.
@@ -168,6 +167,7 @@ struct Forward {
       }
     }
 
+    __device__ void begin(Corner) const {}
     __device__ void drain() const { ring_.drain(); }
 
    private:
@@ -197,7 +197,7 @@ struct Forward {
     }
 
     const Forward& job_;
-    StoreRing<kRing> ring_;
+    Ring ring_;
     int warp_;
     Panel panels_[2];
     T biases_[2][kBiasPairs][2];
@@ -210,17 +210,16 @@ void launch_forward(const View& x, std::span<const Projection> layers, const Vie
   cuda::enter(context);
   Job job{.x = tensor_map(x, Job::kTiling.tile_rows(), kDepth),
           .epilogue = epilogue,
-          .store_policy = static_cast<std::uint64_t>(std::getenv("EF_EVICT") ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL),
           .layer_count = static_cast<int>(layers.size()),
           .saves = static_cast<bool>(layers[0].out),
           .late_bias = late_bias};
-  if (out) job.out = tensor_map(out, kChunkRows, kChunkColumns);
+  if (out) job.out = tensor_map(out, kChunkRows, Job::kChunkColumns);
   int panels = 0;
   for (int i = 0; i < job.layer_count; ++i) {
     const auto& [weight, bias, sums] = layers[i];
     const auto width = static_cast<int>(weight.shape[0]);
     job.weights[i] = tensor_map(weight, Job::kPanel, kDepth);
-    if (sums) job.sums[i] = tensor_map(sums, kChunkRows, kChunkColumns);
+    if (sums) job.sums[i] = tensor_map(sums, kChunkRows, Job::kChunkColumns);
     job.layers[i] = {bias ? static_cast<const typename Job::Element*>(bias.data) : nullptr, bias.strides[0], width, panels};
     panels += (width + Job::kPanel - 1) / Job::kPanel;
   }

@@ -137,10 +137,17 @@ const char* obstacle(const Epilogue& epilogue) {
   return has_fast_value(epilogue) ? nullptr : "value_activation is not identity or softsign";
 }
 
+Shape shape_of(const MultiLinear& call) {
+  const auto layers = static_cast<int>(call.layers.size());
+  std::int64_t width = 0;
+  for (const Projection& layer : call.layers) width += layer.weight.shape[0];
+  return {call.x.shape[0], call.x.shape[1], ceil_div(width, layers), Mode::multi, layers};
+}
+
 Status run(const Linear& call, const Context& context, int tiling) {
   return answer([&] {
     const Gpu gpu = check(call, context);
-    tiling = resolve(tiling, {call.x.shape[0], call.x.shape[1], call.out.shape[1], call.value.weight ? 2 : 1}, gpu);
+    tiling = resolve(tiling, {call.x.shape[0], call.x.shape[1], call.out.shape[1], call.value.weight ? Mode::gated : Mode::plain}, gpu);
     if constexpr (kHasHopper) {
       with_hopper_element(call.x.dtype, [&]<class T>(T) { launch_linear<T>(call, tiling, gpu, context); });
     }
@@ -154,10 +161,7 @@ Status run(const MultiLinear& call, const Context& context, int tiling) {
     const std::size_t share = ceil_div(call.layers.size(), ceil_div(call.layers.size(), kMostLayersPerLaunch));
     for (std::size_t first = 0; first < call.layers.size(); first += share) {
       const MultiLinear part{call.x, call.layers.subspan(first, std::min(share, call.layers.size() - first)), call.late_bias};
-      const auto layers = static_cast<int>(part.layers.size());
-      std::int64_t width = 0;
-      for (const Projection& layer : part.layers) width += layer.weight.shape[0];
-      const int chosen = resolve(tiling, {call.x.shape[0], call.x.shape[1], ceil_div(width, layers), layers}, gpu);
+      const int chosen = resolve(tiling, shape_of(part), gpu);
       if constexpr (kHasHopper) {
         with_hopper_element(call.x.dtype, [&]<class T>(T) { launch_multi_linear<T>(part, chosen, gpu, context); });
       }

@@ -11,6 +11,8 @@ const char* obstacle(const Gpu& gpu);
 const char* obstacle(const View& matrix);
 const char* obstacle(const Epilogue& epilogue);
 
+Shape shape_of(const MultiLinear& call);
+
 inline constexpr int kChooseTiling = -1;
 
 Status run(const Linear& call, const Context& context, int tiling);

@@ -33,6 +33,7 @@ struct Backward {
   float* partial;
   int m, n;
   epifuse::Epilogue epilogue;
+  int knob;
 
   __device__ Source source(int tile_column, int side) const { return {&weight, tile_column * kColumns + side * kColumns / 2}; }
 
@@ -49,16 +50,21 @@ struct Backward {
 
     // The saved tile travels to L2 during the products, and its first rows on to registers.
     __device__ __forceinline__ void prepare(Corner at) {
+      if ((job_.knob & 3) == 1) early(at);
+      fetch(at, 0);
+    }
+    __device__ __forceinline__ void begin(Corner at) { if ((job_.knob & 3) == 3 && threadIdx.x % 32 >= 8) early(at); }
+    __device__ __forceinline__ void early(Corner at) {
       const int row = row_of(at, threadIdx.x % 32), column = at.tile_column * kColumns;
       if (row < job_.m) {
         const int bytes = 2 * min(kColumns, job_.n - column);
         prefetch(job_.gates.at(row, column), bytes);
         if constexpr (kGated) prefetch(job_.values.at(row, column), bytes);
       }
-      fetch(at, 0);
     }
 
     __device__ __forceinline__ void finish(Corner at, const float (&sums)[kSlabs][kColumns / 2]) {
+      if ((job_.knob & 3) == 2 && threadIdx.x % 32 >= 8) early(at);
       stage(sums);
       const int column = column_of(at);
       float gate_sums[8] = {}, value_sums[8] = {};
@@ -91,8 +97,8 @@ struct Backward {
       for (int i = 0; i < kBatch; ++i) {
         const int row = row_of(at, first) + 2 * i + half();
         if (row >= job_.m || column >= job_.n) continue;
-        next_.gates[i] = Vec::load(job_.gates.at(row, column));
-        if constexpr (kGated) next_.values[i] = Vec::load(job_.values.at(row, column));
+        next_.gates[i] = ld(job_.gates.at(row, column));
+        if constexpr (kGated) next_.values[i] = ld(job_.values.at(row, column));
       }
     }
 
@@ -126,15 +132,19 @@ struct Backward {
           float grad_gate[8], grad_value[8];
           Vec::of(*reinterpret_cast<const uint4*>(cell(line, threadIdx.x % 16))).widen_to(grad_gate);
           epilogue_backward<kGated, activations::FastValues, Chosen<A>>(job_.epilogue, gate.lanes, value.lanes, job_.out.data != nullptr, out.lanes, grad_gate, grad_value);
-          if (job_.out.data != nullptr) out.store(job_.out.at(row, column));
+          if (job_.out.data != nullptr) st(out, job_.out.at(row, column));
           put(job_.grad_gates, row, column, grad_gate, gate_sums);
           if constexpr (kGated) put(job_.grad_values, row, column, grad_value, value_sums);
         }
       }
     }
 
-    static __device__ __forceinline__ void put(const Matrix<T>& to, int row, int column, const float (&grad)[8], float (&sums)[8]) {
-      if (to.data != nullptr) Vec::from(grad).store(to.at(row, column));
+    __device__ __forceinline__ Vec ld(const T* from) const { uint4 b; std::uint64_t pol = job_.knob & 4 ? 0x12F0000000000000 : 0x1000000000000000;
+      asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;" : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w) : "l"(from), "l"(pol)); return Vec::of(b); }
+    __device__ __forceinline__ void st(const Vec& v, T* to) const { uint4 b; memcpy(&b, &v, 16); std::uint64_t pol = job_.knob & 8 ? 0x12F0000000000000 : 0x1000000000000000;
+      asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.u32 [%4], {%0,%1,%2,%3}, %5;" :: "r"(b.x), "r"(b.y), "r"(b.z), "r"(b.w), "l"(to), "l"(pol)); }
+    __device__ __forceinline__ void put(const Matrix<T>& to, int row, int column, const float (&grad)[8], float (&sums)[8]) const {
+      if (to.data != nullptr) st(Vec::from(grad), to.at(row, column));
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i] += grad[i];
     }
@@ -174,7 +184,7 @@ void launch_backward(const LinearBackward& call, float* partial, const Gpu& gpu,
              .partial = partial,
              .m = static_cast<int>(m),
              .n = static_cast<int>(n),
-             .epilogue = forward.epilogue},
+             .epilogue = forward.epilogue, .knob = std::getenv("EF_K") ? std::atoi(std::getenv("EF_K")) : 1},
          context);
 }
 

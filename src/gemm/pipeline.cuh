@@ -8,6 +8,8 @@
 //   Epilogue                           per-warp state, with prepare() before a tile's products and finish() after
 #pragma once
 
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for 160 columns
+
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -111,6 +113,9 @@ class Pipeline : Layout<Job> {
       epilogue.prepare(at);
       // Zeroed, not left to the first wgmma to ignore: ptxas would keep them alive through the epilogue, and spill.
       float sums[L::kSlabs][L::kColumns / 2] = {};
+      pin(sums);
+      if (L::kPingpong) Barrier::wait(turn(team), (round / 2 + (team == 0)) % 2);
+      epilogue.begin(at);
       multiply(round, team, sums);
       epilogue.finish(at, sums);
     }
@@ -152,8 +157,6 @@ class Pipeline : Layout<Job> {
     const unsigned before = round % (2U * L::kStages) * (steps % (2U * L::kStages));
     int stage = before % L::kStages, phase = before / L::kStages % 2, previous = 0;
 
-    pin(sums);
-    if (L::kPingpong) Barrier::wait(turn(team), (round / 2 + (team == 0)) % 2);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const char* from = shared_ + stage * L::kStageBytes;

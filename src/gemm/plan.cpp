@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "core/views.hpp"
 
@@ -15,11 +14,11 @@ bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n) {
 }
 
 bool forward_pays(const Shape& /*shape*/, const Gpu& /*gpu*/) { return true; }
-bool backward_pays(const Shape& shape, const Gpu& gpu) { return ceil_div(shape.m, 128) * ceil_div(shape.n, 128) >= gpu.processors / 2; }
+bool backward_pays(std::int64_t, std::int64_t, std::int64_t, const Gpu&) { return true; }
 bool merging_pays(const Shape& /*shape*/, const Gpu& /*gpu*/) { return true; }
 
 int choose_tiling(const Shape& shape, const Gpu& gpu) {
-  return ceil_div(shape.m, 128) * ceil_div(shape.n * shape.layers, 128) >= gpu.processors ? 2 : 5;
+  return ceil_div(shape.m, 128) * ceil_div(shape.n * shape.layers, 128) < 4 * gpu.processors ? 5 : shape.k > 1024 ? 1 : 0;
 }
 
 Schedule plan_schedule(const Tiling& tiling, std::int64_t m, std::int64_t k, std::int64_t panels, const Gpu& gpu) {
@@ -32,7 +31,6 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t m, std::int64_t k, std
   if (panels * tiling.panel() * k > kWeightsKeptInL2) {
     // A square wave reads the least.
     schedule.group = std::min(schedule.down, 2048 / (2 * tiling.tile_rows()));
-    if (const char* g = std::getenv("EPIFUSE_GROUP")) schedule.group = std::min(schedule.down, std::max(1, std::atoi(g) / (2 * tiling.tile_rows())));
   }
   schedule.clusters = static_cast<int>(std::min<std::int64_t>(schedule.clusters, std::int64_t{schedule.down} * schedule.across));
   return schedule;

@@ -26,19 +26,22 @@ struct Tiling {
 inline constexpr std::array<Tiling, 8> kTilings = {{
     {192, 128, true, 5, 3},
     {128, 192, true, 5, 3},
+    {128, 160, true, 6, 2},
     {128, 128, true, 6, 4},
     {64, 256, false, 4, 4},
     {64, 128, false, 6, 4},
     {64, 64, false, 8, 4},
     {64, 64, true, 12, 4},
-    {64, 192, false, 5, 3},
 }};
 
 inline constexpr Tiling kBackwardTiling = {128, 128, true, 5, 0};
 
-// x is [m, k], and each of `layers` weights is [n, k].
+enum class Mode : std::uint8_t { plain, gated, multi };
+
+// x is [m, k]. The result is [m, n], or for `multi` there are `layers` results that are n wide on average.
 struct Shape {
   std::int64_t m, k, n;
+  Mode mode = Mode::plain;
   int layers = 1;
 };
 
@@ -47,7 +50,7 @@ bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n);
 
 // Whether our kernel is faster than cuBLAS and an elementwise pass.
 bool forward_pays(const Shape& shape, const Gpu& gpu);
-bool backward_pays(const Shape& shape, const Gpu& gpu);
+bool backward_pays(std::int64_t m, std::int64_t k, std::int64_t n, const Gpu& gpu);
 // Whether one launch is faster than one of cuBLAS for each layer.
 bool merging_pays(const Shape& shape, const Gpu& gpu);
 

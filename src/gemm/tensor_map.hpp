@@ -7,7 +7,7 @@
 
 namespace epifuse::gemm {
 
-// For boxes of a 16-bit matrix, swizzled over the box's whole row, which is 64 or 128 bytes.
+// For boxes of a 16-bit matrix, swizzled over the box's whole row, which is 32, 64 or 128 bytes.
 // Loads past the edge give zeros, and stores there are dropped.
 CUtensorMap tensor_map(const View& matrix, int box_rows, int box_columns);
 

@@ -1,4 +1,4 @@
-// The GPU kernels of k2's Swoosh. They work on quads: four elements fill a float32 access and use one Philox call.
+// The GPU kernels of k2's Swoosh. They work on quads, since four elements fill a float32 access.
 #include "core/launch.cuh"
 #include "swoosh/philox.hpp"
 #include "swoosh/swoosh.hpp"
@@ -52,6 +52,7 @@ __device__ void forward(const SwooshParameters& p, Access<kWhole> access) {
 #pragma unroll
   for (int step = 0; step < kQuadsPerThread; ++step) x[step] = access.load(static_cast<const T*>(p.narrow), step);
   const std::uint64_t key = p.codes != nullptr ? *p.seed : 0;
+  RandomWords random{};
 #pragma unroll
   for (int step = 0; step < kQuadsPerThread; ++step) {
     SwooshRule::Point points[4];
@@ -64,10 +65,10 @@ __device__ void forward(const SwooshParameters& p, Access<kWhole> access) {
       access.store(p.derivative, step, floats);
     }
     if (p.codes != nullptr) {
-      const RandomWords random = philox(key, access.quad(step));
+      if (step % 2 == 0) random = philox(key, access.quad(step));
       Quad<std::uint8_t> codes;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) codes.items[i] = p.rule.train(points[i], random.words[i]);
+      for (int i = 0; i < 4; ++i) codes.items[i] = p.rule.train(points[i], random.half(step % 2 * 4 + i));
       access.store(p.codes, step, codes);
     }
 #pragma unroll

@@ -30,7 +30,10 @@ EPIFUSE_VECTORISED void forward(const SwooshParameters& p, std::int64_t first, i
   if (p.codes != nullptr) {
     std::uint32_t random[kBatch];
     const auto key = static_cast<std::uint64_t>(*p.seed);
-    for (int i = 0; i < kBatch; i += 4) std::ranges::copy(philox(key, (first + i) / 4).words, random + i);
+    for (int i = 0; i < kBatch; i += 8) {
+      const RandomWords words = philox(key, (first + i) / 8);
+      for (int j = 0; j < 8; ++j) random[i + j] = words.half(j);
+    }
     std::uint8_t* codes = p.codes + first;
     for (int i = 0; i < length; ++i) {
       SwooshRule::Point point{y[i], sigmoid[i]};
@@ -79,7 +82,7 @@ SwooshRule rule_for(bool right, float dropout) {
   using activations::SwooshL, activations::SwooshR;
   require(dropout >= 0 && dropout < 1, "dropout_prob is %g, but must be in [0, 1)", static_cast<double>(dropout));
   return {right ? SwooshR::kShift : SwooshL::kShift, right ? SwooshR::kOffset : SwooshL::kOffset, 1 / (1 - dropout),
-          static_cast<std::uint32_t>(dropout * 0x1p24F)};
+          static_cast<std::uint32_t>(std::lround(dropout * 0x1p16F))};
 }
 
 }  // namespace

@@ -44,9 +44,9 @@ struct SwooshRule {
     return {y, M::divide(z >= 0.F ? 1.F : small, 1.F + small)};
   }
 
-  // The low byte of `random` rounds the code, and the rest decides dropout.
+  // `random` has 16 bits. They decide dropout, and the low 8, still uniform among those kept, round the code.
   EPIFUSE_INLINE std::uint8_t train(Point& point, std::uint32_t random) const {
-    const bool dropped = random >> 8 < drop_below;
+    const bool dropped = random < drop_below;
     const float noise = static_cast<float>(static_cast<int>(random & 0xffU)) * 0x1p-8F + 0x1p-9F;
     const float level = point.sigmoid * kCodesPerUnit + noise;
     point.y *= dropped ? 0.F : kept_scale;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "copy/copy.hpp"
 #include "torch/platform.hpp"
 
 namespace epifuse::binding {
@@ -102,7 +103,15 @@ Tensor Call::empty_like(const Tensor& tensor) const {
 
 Tensor Call::contiguous(const Tensor& tensor) const {
   if (tensor.is_contiguous()) return tensor;
-  return eager(dtype_of("x", tensor.scalar_type()), tensor.numel(), [&] { return torch::stable::contiguous(tensor); });
+  const View from = view("x", tensor);
+  if constexpr (kHasCuda) {
+    if (context_.device != kCpu && from.rank == 3 && from.strides[1] == 1 && size_of(from.dtype) == 2) {
+      Tensor result = empty(from);
+      cuda::untranspose(from, result.data_ptr(), context_);
+      return result;
+    }
+  }
+  return eager(from.dtype, count(from), [&] { return torch::stable::contiguous(tensor); });
 }
 
 Tensor Call::linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) const {

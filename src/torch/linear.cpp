@@ -1,183 +1,140 @@
-// The linear operators. Each takes the hopper route, or PyTorch's GEMM and then our elementwise kernel.
+// Linear layers going forward. Each takes the hopper route, or PyTorch's GEMM and then our elementwise kernel.
+#include "copy/copy.hpp"
 #include "torch/form.hpp"
-#include "torch/route.hpp"
+#include "torch/product.hpp"
 
 namespace epifuse::binding {
 namespace {
 
-// A tensor's rows, if it were contiguous or a matrix.
-View as_matrix(const View& view) {
-  if (view.rank == 2 || !view) return view;
-  std::int64_t rows = 1;
-  for (int axis = 0; axis < view.rank - 1; ++axis) rows *= view.shape[axis];
-  return dense(view.data, view.dtype, {rows, view.shape[view.rank - 1]});
-}
+constexpr std::size_t kTensorsPerLayer = 4;
 
-// The input of a product. Unless it is a matrix or contiguous, eager copies it and adds the bias after rounding.
-class Input {
- public:
-  Input(const Call& call, const Tensor& x) : call_(call), tensor_(x), whole_(call.view("x", x)) {
-    require_floats({"x", whole_});
-    late_bias = whole_.rank != 2 && !x.is_contiguous();
-    matrix = as_matrix(whole_);
-    if (late_bias) matrix.data = nullptr;  // the copy will be aligned
+// A layer whose tensors fit an input of this dtype and width.
+struct Layer {
+  Layer(const Call& call, DType dtype, std::int64_t depth, std::span<const MaybeTensor> tensors, const Form& layer_form)
+      : weight(present(tensors[0])), gate_weight(tensors[1]), bias(tensors[2]), gate_bias(tensors[3]), form(layer_form),
+        first(projection_of(call, dtype, depth, weight, bias)),
+        second(gate_weight ? projection_of(call, dtype, depth, *gate_weight, gate_bias) : Projection{.bias = call.view("bias", gate_bias)}),
+        weights(split(first.weight, second.weight, 0)),
+        biases(form.split("bias", first.bias, second.bias, 0, gate_weight.has_value())) {
+    if (gate_weight) require_like({"weight's gate", second.weight}, first.weight);
   }
 
-  [[nodiscard]] Projection layer(const Tensor& weight, const MaybeTensor& bias) const {
-    const Projection layer{call_.view("weight", weight), call_.view("bias", bias)};
-    require_floats({"weight", layer.weight}, 2);
-    require_shape({"weight", layer.weight}, whole_.dtype, {layer.weight.shape[0], matrix.shape[1]});
-    if (layer.bias) require_shape({"bias", layer.bias}, whole_.dtype, {layer.weight.shape[0]});
-    return layer;
+  [[nodiscard]] Halves split(const View& one, const View& other, int axis) const { return form.split("weight", one, other, axis, gate_weight.has_value()); }
+  [[nodiscard]] std::int64_t width() const { return weights.x.shape[0]; }
+
+  static const Tensor& present(const MaybeTensor& weight) {
+    if (!weight) refuse(Code::invalid_argument, "weight is None, but must be a tensor");
+    return *weight;
   }
 
-  void weigh(Route& route, const Projection& layer) const {
-    route.consider(layer.weight);
-    route.prefer([&] { return !layer.bias || (layer.bias.strides[0] == 1 && aligned(layer.bias.data, 16)); }, "cuBLAS sums in another order when a bias is strided or misaligned");
-    route.prefer([&] { return gemm::matches_cublas(matrix.shape[0], matrix.shape[1], layer.weight.shape[0]); },
-                 "cuBLAS may sum in another order at this shape");
-  }
-
-  void make_contiguous() {
-    if (!late_bias) return;
-    tensor_ = call_.contiguous(tensor_);
-    matrix.data = tensor_.data_ptr();
-  }
-
-  // Appends a result of this width, and returns its rows.
-  View allocate(std::int64_t width, Tensors& results) const {
-    return as_matrix(call_.view("out", results.emplace_back(call_.empty(whole_, width))));
-  }
-
-  View matrix;
-  bool late_bias;
-
- private:
-  const Call& call_;
-  Tensor tensor_;
-  View whole_;
+  const Tensor& weight;
+  const MaybeTensor &gate_weight, &bias, &gate_bias;
+  Form form;
+  Projection first, second;
+  Halves weights, biases;
 };
 
+Tensors run_on_hopper(const Call& call, Input& input, const Layer& layer, int tiling, bool saves) {
+  Tensors results;
+  input.gather();
+  const View out = input.allocate(layer.width(), results);
+  const View saved = saves ? input.allocate(layer.first.weight.shape[0], results) : View{};
+  const Halves sums = layer.split(saved, saves && layer.gate_weight ? input.allocate(layer.width(), results) : View{}, 1);
+  const Linear product{input.matrix, {layer.weights.x, layer.biases.x, sums.x}, {layer.weights.value, layer.biases.value, sums.value},
+                       out, layer.form.epilogue, input.late_bias};
+  raise_unless_ok(gemm::run(product, call.context(), tiling));
+  return results;
+}
+
 // The result, then with `saves` one pre-activation for each weight.
-Tensors run_linear(const Tensor& x, const Tensor& weight, const MaybeTensor& gate_weight, const MaybeTensor& bias,
-                   const MaybeTensor& gate_bias, const Form& form, std::int64_t route_code, bool saves) {
-  const Call call(x);
+Tensors run_layer(const Call& call, const Tensor& x, const Layer& layer, std::int64_t route_code, bool saves) {
+  const Form& form = layer.form;
+  const bool has_epilogue = form.gated || form.epilogue.activation != Activation{} || saves;
+  if (!has_epilogue && !Route::forces_hopper(route_code)) return {call.linear(x, layer.weight, layer.bias)};
+
   const Gpu gpu = gpu_of(call.context());
   Input input(call, x);
-  const bool paired = gate_weight.has_value();
-  const Projection first = input.layer(weight, bias);
-  const Projection second = paired ? input.layer(*gate_weight, gate_bias) : Projection{.bias = call.view("bias", gate_bias)};
-  if (paired) require_like({"weight's gate", second.weight}, first.weight);
-  const Halves weights = form.split("weight", first.weight, second.weight, 0, paired);
-  const Halves biases = form.split("bias", first.bias, second.bias, 0, paired);
-  const gemm::Shape shape{input.matrix.shape[0], input.matrix.shape[1], weights.x.shape[0], form.gated ? 2 : 1};
-
-  Route route(route_code, gpu);
-  route.consider(input.matrix);
+  const gemm::Shape shape{input.matrix.shape[0], input.matrix.shape[1], layer.width(), form.gated ? gemm::Mode::gated : gemm::Mode::plain};
+  Route route(route_code, gpu, input.late_bias);
+  input.weigh(route, layer.first);
+  if (layer.gate_weight) input.weigh(route, layer.second);
   route.consider(dense(nullptr, input.matrix.dtype, {shape.m, shape.n}));
   route.consider(gemm::obstacle(form.epilogue));
-  input.weigh(route, first);
-  if (paired) input.weigh(route, second);
   route.prefer([&] { return gemm::forward_pays(shape, gpu); }, "cuBLAS is faster at this shape");
+  if (route.takes_hopper()) return run_on_hopper(call, input, layer, route.tiling(), saves);
 
-  Tensors results;
-  if (route.takes_hopper()) {
-    input.make_contiguous();
-    const View out = input.allocate(shape.n, results);
-    const View saved = saves ? input.allocate(first.weight.shape[0], results) : View{};
-    const Halves sums = form.split("weight", saved, saves && paired ? input.allocate(shape.n, results) : View{}, 1, paired);
-    const Linear product{input.matrix, {weights.x, biases.x, sums.x}, {weights.value, biases.value, sums.value}, out, form.epilogue, input.late_bias};
-    raise_unless_ok(gemm::run(product, call.context(), route.tiling()));
-    return results;
-  }
-
-  const Tensor sum = call.linear(x, weight, bias);
-  const MaybeTensor gate_sum = paired ? MaybeTensor(call.linear(x, *gate_weight, gate_bias)) : std::nullopt;
+  const Tensor sum = call.linear(x, layer.weight, layer.bias);
+  const MaybeTensor gate_sum = layer.gate_weight ? MaybeTensor(call.linear(x, *layer.gate_weight, layer.gate_bias)) : std::nullopt;
   Operands operands(call, form, sum, gate_sum, -1);
-  results.push_back(operands.allocate_result());
+  Tensors results{operands.allocate_result()};
   call.run(operands.forward);
   if (saves) results.push_back(sum);
   if (saves && gate_sum) results.push_back(*gate_sum);
   return results;
 }
 
-Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& gate_weight, const MaybeTensor& bias,
-              const MaybeTensor& gate_bias, std::int64_t code, double clamp, std::int64_t route) {
-  return run_linear(x, weight, gate_weight, bias, gate_bias, Form(code, clamp), route, false).front();
+// Autocast. Float32 tensors get their new memory now, and their values from `casts`.
+Tensor cast(const Call& call, const Tensor& tensor, ScalarType type, cuda::Casts& casts) {
+  const View from = call.view("a tensor", tensor);
+  if (tensor.scalar_type() == type || !computes_in(from.dtype)) return tensor;
+  View model = from;
+  model.dtype = dtype_of("dtype", type);
+  const bool is_simple = tensor.is_cuda() && from.dtype == DType::float32 && size_of(model.dtype) == 2 && tensor.is_contiguous() &&
+                         aligned(from.data, 16) && count(from) % 4 == 0;
+  if (!is_simple || casts.size == cuda::Casts::kMost) {
+    return call.eager(model.dtype, count(from), [&] { return torch::stable::to(tensor, type); });
+  }
+  Tensor result = call.empty(model);
+  casts.jobs[casts.size++] = {static_cast<const float*>(from.data), result.data_ptr(), count(from)};
+  return result;
+}
+
+// A whole chain in one call, since at small sizes the host is the limit. Each layer has a weight, gate weight, bias and
+// gate bias in `parameters`. With a `dtype`, all operands are cast to it.
+Tensor mlp(Tensor x, std::vector<MaybeTensor> parameters, const std::vector<std::int64_t>& forms, const std::vector<double>& clamps,
+           std::int64_t route, std::optional<ScalarType> dtype) {
+  const Call call(x);
+  require(!forms.empty() && clamps.size() == forms.size() && parameters.size() == kTensorsPerLayer * forms.size(),
+          "each layer needs a form, a clamp and four parameters");
+  cuda::Casts casts;
+  Tensors originals;  // kept until the casts are queued
+  if (dtype) {
+    x = cast(call, originals.emplace_back(x), *dtype, casts);
+    for (MaybeTensor& parameter : parameters) {
+      if (parameter) parameter = cast(call, originals.emplace_back(*parameter), *dtype, casts);
+    }
+  }
+  const View input = call.view("x", x);
+  require_floats({"x", input});
+  std::vector<Layer> layers;
+  layers.reserve(forms.size());
+  for (std::size_t i = 0; i < forms.size(); ++i) {
+    const std::int64_t depth = i == 0 ? input.shape[input.rank - 1] : layers.back().width();
+    layers.emplace_back(call, input.dtype, depth, std::span(parameters).subspan(kTensorsPerLayer * i), Form(forms[i], clamps[i]));
+  }
+  if constexpr (kHasCuda) cuda::cast(casts, input.dtype, call.context());
+  for (const Layer& layer : layers) x = run_layer(call, x, layer, route, false).front();
+  return x;
 }
 
 Tensors linear_saving(const Tensor& x, const Tensor& weight, const MaybeTensor& gate_weight, const MaybeTensor& bias,
                       const MaybeTensor& gate_bias, std::int64_t code, double clamp, std::int64_t route) {
-  return run_linear(x, weight, gate_weight, bias, gate_bias, Form(code, clamp), route, true);
-}
-
-// elementwise_backward of the pre-activations, for the gradient grad_next * next_weight. All are matrices.
-Tensors linear_backward(const Tensor& grad_next, const Tensor& next_weight, const Tensor& sum, const MaybeTensor& gate_sum,
-                        std::int64_t code, double clamp, std::int64_t route_code, std::int64_t wanted) {
-  const Call call(sum);
-  const Gpu gpu = gpu_of(call.context());
-  const Form form(code, clamp);
-  Operands operands(call, form, sum, gate_sum, 1);
-  const View& x = operands.forward.x;
-  const View left = call.view("grad_next", grad_next);
-  const View right = call.view("next_weight", next_weight);
-  require_floats({"x", x}, 2);
-  require_shape({"next_weight", right}, x.dtype, {right.shape[0], x.shape[1]});
-  require_shape({"grad_next", left}, x.dtype, {x.shape[0], right.shape[0]});
-
-  Route route(route_code, gpu);
-  for (const View& matrix : {x, form.gated ? operands.forward.value : x, left, right}) route.consider(matrix);
-  route.consider(gemm::obstacle(form.epilogue));
-  route.prefer([&] { return gemm::backward_pays({x.shape[0], right.shape[0], x.shape[1]}, gpu); }, "cuBLAS is faster at this shape");
-  const bool hopper = route.takes_hopper();
-
-  EpilogueGradients grads;
-  Tensors results = operands.allocate_gradients(wanted, grads);
-  if (hopper) {
-    call.run_with_workspace(LinearBackward{operands.forward, left, right, grads});
-  } else {
-    const Tensor grad = call.eager(x.dtype, count(x), [&] { return torch::stable::matmul(grad_next, next_weight); });
-    call.run_with_workspace(ElementwiseBackward{operands.forward, call.view("grad", grad), grads});
-  }
-  return results;
-}
-
-Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<MaybeTensor>& biases, std::int64_t route_code) {
   const Call call(x);
-  const Gpu gpu = gpu_of(call.context());
-  require(!weights.empty() && biases.size() == weights.size(), "there are %zu weights and %zu biases, but they must be as many, and not 0", weights.size(), biases.size());
-  Input input(call, x);
-  const std::int64_t m = input.matrix.shape[0];
-  Route route(route_code, gpu);
-  route.consider(input.matrix);
-  std::vector<Projection> layers;
-  std::int64_t width = 0;
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    const Projection& layer = layers.emplace_back(input.layer(weights[i], biases[i]));
-    route.consider(dense(nullptr, input.matrix.dtype, {m, layer.weight.shape[0]}));
-    input.weigh(route, layer);
-    width += layer.weight.shape[0];
-  }
-  const auto count = static_cast<int>(layers.size());
-  route.prefer([&] { return gemm::merging_pays({m, input.matrix.shape[1], ceil_div(width, count), count}, gpu); }, "cuBLAS is faster at this shape");
+  const View input = call.view("x", x);
+  const MaybeTensor tensors[] = {weight, gate_weight, bias, gate_bias};
+  return run_layer(call, x, Layer(call, input.dtype, input.shape[input.rank - 1], tensors, Form(code, clamp)), route, true);
+}
 
-  Tensors results;
-  if (route.takes_hopper()) {
-    input.make_contiguous();
-    for (Projection& layer : layers) layer.out = input.allocate(layer.weight.shape[0], results);
-    raise_unless_ok(gemm::run(MultiLinear{input.matrix, layers, input.late_bias}, call.context(), route.tiling()));
-  } else {
-    for (std::size_t i = 0; i < weights.size(); ++i) results.push_back(call.linear(x, weights[i], biases[i]));
-  }
-  return results;
+Tensor contiguous(const Tensor& x) {
+  require(!x.is_contiguous(), "x is contiguous already");
+  return Call(x).contiguous(x);
 }
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("linear", TORCH_BOX(&linear));
+  library.impl("mlp", TORCH_BOX(&mlp));
   library.impl("linear_saving", TORCH_BOX(&linear_saving));
-  library.impl("linear_backward", TORCH_BOX(&linear_backward));
-  library.impl("multi_linear", TORCH_BOX(&multi_linear));
+  library.impl("contiguous", TORCH_BOX(&contiguous));
 }
 
 }  // namespace

@@ -14,11 +14,14 @@ inline thread_local const char* last_obstacle = nullptr;
 // Collects the first reason against hopper. The codes are those of python/epifuse/_routing.py.
 class Route {
  public:
-  Route(std::int64_t code, const Gpu& gpu) : code_(code) {
+  Route(std::int64_t code, const Gpu& gpu, bool is_strided) : code_(code) {
     require(code >= kAutomatic && code < kFirstTiling + std::ssize(gemm::kTilings), "route is unknown");
     consider(gemm::obstacle(gpu));
-    if (code == kPortable) consider("it was asked for, or eager would multiply in another way");
+    if (code == kPortable) consider("portable was asked for, or eager sums in float16");
+    if (code == kBatched && is_strided) consider("eager multiplies batch by batch, as x is strided and the weight frozen");
   }
+
+  static bool forces_hopper(std::int64_t code) { return code >= kHopper; }
 
   void consider(const char* obstacle) {
     if (obstacle_ == nullptr) obstacle_ = obstacle;
@@ -29,11 +32,11 @@ class Route {
   // A reason that forcing the route overrules.
   template <class Holds>
   void prefer(Holds holds, const char* otherwise) {
-    if (obstacle_ == nullptr && code_ == kAutomatic && !holds()) obstacle_ = otherwise;
+    if (obstacle_ == nullptr && !forces_hopper(code_) && !holds()) obstacle_ = otherwise;
   }
 
   [[nodiscard]] bool takes_hopper() const {
-    if (obstacle_ != nullptr && code_ >= kHopper) refuse(Code::unsupported, "the hopper route cannot run this call: %s", obstacle_);
+    if (obstacle_ != nullptr && forces_hopper(code_)) refuse(Code::unsupported, "the hopper route cannot run this call: %s", obstacle_);
     last_obstacle = obstacle_;
     return obstacle_ == nullptr;
   }
@@ -41,7 +44,7 @@ class Route {
   [[nodiscard]] int tiling() const { return code_ >= kFirstTiling ? static_cast<int>(code_ - kFirstTiling) : gemm::kChooseTiling; }
 
  private:
-  static constexpr int kAutomatic = 0, kPortable = 1, kHopper = 2, kFirstTiling = 3;
+  static constexpr int kAutomatic = 0, kBatched = 1, kPortable = 2, kHopper = 3, kFirstTiling = 4;
 
   std::int64_t code_;
   const char* obstacle_ = nullptr;

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import epifuse
-from epifuse import Layer
+from epifuse import Layer, _routing
 from epifuse._compare import every_value
 from support import (
     TILINGS,
@@ -127,8 +127,8 @@ def test_ten_thousand_repeats_beside_a_busy_stream(tiling):
     }
     if tiling == 0:  # backward has one tiling
         backward = torch.ops.epifuse.linear_backward
-        kernels["gated backward"] = lambda: backward(grad, weight, sums, None, 1 << 16 | 2, clamp, 2, 21)
-        kernels["plain backward"] = lambda: backward(grad, weight, sums[:, :200], None, 2, clamp, 2, 21)
+        kernels["gated backward"] = lambda: backward(grad, weight, sums, None, 1 << 16 | 2, clamp, _routing.HOPPER, 21)
+        kernels["plain backward"] = lambda: backward(grad, weight, sums[:, :200], None, 2, clamp, _routing.HOPPER, 21)
 
     busy, noise = torch.cuda.Stream(), torch.randn(2**21, device="cuda")
     for name, kernel in kernels.items():

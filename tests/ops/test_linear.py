@@ -56,6 +56,8 @@ def test_misaligned(device, operand, offset):
 
 STRIDED = {
     "transposed": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "one transposed": lambda x: x[:1].transpose(1, 2).contiguous().transpose(1, 2),
+    "time first": lambda x: x.transpose(0, 1),
     "later steps": lambda x: x[:, 10:],
     "columns": lambda x: torch.cat([x, x], -1)[..., :128],
     "every other": lambda x: torch.cat([x, x], -1)[..., ::2],
@@ -78,6 +80,19 @@ def test_strided_input(device, arrangement, frozen):
             check(lambda x: function(x, weight.to(x.dtype), bias.to(x.dtype)), [x])
         else:
             check(function, (x, weight, bias))
+
+
+@pytest.mark.parametrize("arrangement", ["contiguous", *STRIDED])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("x_dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_autocast_keeps_eagers_bits_in_every_grad_mode(device, arrangement, mode, x_dtype):
+    x = STRIDED.get(arrangement, torch.clone)(randn(3, 333, 128, device=device, dtype=x_dtype))
+    weight, bias = (tensor.requires_grad_() for tensor in layer(256, 128, device, torch.float32))
+    with epifuse.route("auto"), mode(), torch.autocast(device, torch.bfloat16):
+        expected = torch.nn.functional.linear(x, weight, bias).relu()
+        with runs() as ran:
+            assert_exact(epifuse.linear(x, weight, bias, activation="relu"), expected)
+    assert ran
 
 
 def lynxnet(x, *p):
@@ -139,7 +154,7 @@ def test_only_what_is_needed_is_differentiated(device, trained):
     inputs[trained].requires_grad_()
     with runs() as ran:
         (grad,) = torch.autograd.grad(lynxnet(*inputs).sum(), inputs[trained])
-    assert ran["elementwise_backward"] == [2, 2, 2, 1, 1, 0, 0][trained]
+    assert ran["elementwise_backward"] == [2, 2, 2, 1, 1, 0, 1][trained]  # the last is the plain layer's bias
     torch.testing.assert_close(grad, torch.autograd.grad(eager(lynxnet, *inputs).sum(), inputs[trained])[0], rtol=1e-4, atol=1e-4)
 
 

@@ -97,7 +97,7 @@ def _report(
         elif module in sites:
             covered.update(plan.inlined_modules(module))
             for each in plan.rewrites:
-                inner = outcomes.get(module.get_submodule(".".join(each.scope)), outcome)
+                inner = outcomes.get(module.get_submodule(_join("", each.scope)), outcome)
                 fused.append(Fused(_join(name, each.scope), f"{each.kind}({each.detail})", each.exact, inner.route))
         elif plan.failure and _looks_like_a_site(module):
             skipped.append(Skipped(name, plan.failure, "" if "host" in plan.failure or "autograd" in plan.failure else _BACKEND))
@@ -108,4 +108,4 @@ def _report(
 
 
 def _join(name: str, scope: tuple[str, ...]) -> str:
-    return ".".join(part for part in (name, *scope) if part)
+    return ".".join(part for part in (name, *scope[-1:]) if part)

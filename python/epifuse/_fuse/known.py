@@ -152,5 +152,5 @@ def record(place: Place, x: "Symbol") -> Any:
         return _definitions.elementwise(x, None, None, None, dim, form)
     if not (tracer.half and follows_linear):
         return None
-    tracer.inexact_scopes.append(place.path)
+    tracer.inexact_scopes.append(tracer.recording.scope)
     return None if tracer.exact else _definitions.elementwise(x, None, None, None, dim, _HALF_SWIGLU)

@@ -49,7 +49,7 @@ class Plan:
         inlined = []
         for variant in filter(None, self.variants):
             modules = variant.guards.modules(site) or []
-            inlined += [modules[index] for index, _ in variant.guards.inlined if modules]
+            inlined += [module for index, module in enumerate(modules) if index not in variant.guards.called]
         return inlined
 
 
@@ -148,7 +148,7 @@ class Planner:
 
 def _children_left(tracer: Tracer) -> list[Finding]:
     layers = [(place, reason) for place, reason in tracer.called_as_is if is_product(place.module)]
-    misses = [Finding("child", "", "", place.path, reason=f"it is called as it is: {reason}") for place, reason in layers]
+    misses = [Finding("child", "", "", (place.name,), reason=f"it is called as it is: {reason}") for place, reason in layers]
     if tracer.exact:
         misses += [Finding("glu", "SwiGLU in float16", "", scope, reason=INEXACT) for scope in tracer.inexact_scopes]
     return misses

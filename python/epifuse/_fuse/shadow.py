@@ -23,8 +23,8 @@ def is_constant(value: object) -> bool:
 class Place:
     """A module within the site that is being recorded."""
 
-    def __init__(self, tracer: "Tracer", module: nn.Module, index: int, path: tuple[str, ...]) -> None:
-        self.tracer, self.module, self.index, self.path = tracer, module, index, path
+    def __init__(self, tracer: "Tracer", module: nn.Module, index: int, name: str) -> None:
+        self.tracer, self.module, self.index, self.name = tracer, module, index, name
         self.kind = original_class(module)
         self.shadow: Any = _Shadow(self)
 

@@ -26,6 +26,11 @@ _PYTHON_OPERATORS = {
     "__truediv__": operator.truediv,
     "__pow__": operator.pow,
 }
+_CHANGES_MODE = "it runs its own autograd.Function, or changes the grad mode or autocast"
+_TELLTALES = {
+    **dict.fromkeys(("item", "tolist", "__bool__", "__float__", "__int__"), "it reads a value on the host"),
+    **dict.fromkeys(("view_as", "_set_grad_enabled"), _CHANGES_MODE),  # a Function makes a view of an input it returns
+}
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, type(Ellipsis))
 
 
@@ -82,7 +87,7 @@ class Recording(TorchFunctionMode):
 
     def add(self, target: Callable[..., Any] | str, *arguments: Any, **options: Any) -> fx.Node:
         if (*_modes(), torch.get_autocast_dtype("cuda")) != self._modes:
-            raise Untraceable("it runs its own autograd.Function, or changes the grad mode or autocast")
+            raise Untraceable(_CHANGES_MODE)
         op = "call_method" if isinstance(target, str) else "call_function"
         node = self.graph.create_node(op, target, self.lower(arguments), self.lower(options))
         node.meta["scope"] = self.scope
@@ -104,6 +109,8 @@ class Recording(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name == "__get__":
             return self._property(function.__self__.__name__, args[0])
+        if name in _TELLTALES:
+            raise Untraceable(_TELLTALES[name])
         if name == "size":
             return Size(self, self.add("size", *args, **kwargs))
         if name in ("tensor", "zeros", "new_zeros") and isinstance(args[-1], (float, tuple)) and not args[-1]:
@@ -122,8 +129,6 @@ class Recording(TorchFunctionMode):
             return self._parts(name, self.add(target, *args, **kwargs))
         if name.removesuffix("_") in _TENSOR_OPERATORS | operators_of_patterns():
             return self.symbol(self.add(target, *args, **kwargs))
-        if name in ("item", "tolist", "__bool__", "__float__", "__int__"):
-            raise Untraceable("it reads a value on the host")
         raise Untraceable(f"it calls {name}, which fuse does not follow")
 
     def _property(self, name: str, symbol: Any) -> Any:

@@ -110,7 +110,7 @@ class Tracer:
         with probe.modes():
             self.recording = Recording(probe.dtype, torch.device(probe.device))
             self.graph = self.recording.graph
-            self._record(Place(self, site, 0, ()), inputs)
+            self._record(Place(self, site, 0, ""), inputs)
         if any(symbol() is not None for symbol in self.recording.symbols):
             raise Untraceable("it keeps a tensor after it returns")
 
@@ -136,7 +136,7 @@ class Tracer:
         if (parent.index, name) not in self.guards.children:
             self.guards.children.append((parent.index, name))
             module: Any = parent.module._modules[name]
-            self._places.append(Place(self, module, len(self.guards.children), (*parent.path, name)))
+            self._places.append(Place(self, module, len(self.guards.children), f"{parent.name}.{name}".lstrip(".")))
         return self._places[self.guards.children.index((parent.index, name))]
 
     def _slot(self, kind: str, entry: Any) -> fx.Node:
@@ -165,13 +165,13 @@ class Tracer:
                 self.guard("inlined", place.index, place.kind)
                 return result
         if not (piped or _gives_a_tensor(place.module)):
-            raise Untraceable(f"it calls {'.'.join(place.path)}, a {place.kind.__name__} that fuse does not know")
+            raise Untraceable(f"it calls {place.name}, a {place.kind.__name__} that fuse does not know")
         return self._call_as_is(place, arguments, options, reason)
 
     def _call_as_is(self, place: Place, arguments: tuple[Any, ...], options: dict[str, Any], reason: str) -> Symbol:
         self.called_as_is.append((place, reason))
         node = self.recording.add(call_child, self._slot("called", place.index), *arguments, **options)
-        node.meta.update(scope=place.path, is_product=is_product(place.module))
+        node.meta.update(scope=self._scope_inside(place), is_product=is_product(place.module))
         if why_called_as_is(place.module) is None and known.is_layer_norm(place.module) and len(arguments) == 1:
             self.guard("inlined", place.index, place.kind)
             place.read("forward")
@@ -194,11 +194,14 @@ class Tracer:
             self.recording.asked = asked
             raise
 
+    def _scope_inside(self, place: Place) -> tuple[str, ...]:
+        return (*self.recording.scope, place.name) if place.name else ()
+
     def _follow(self, place: Place, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        outer, self.recording.scope = self.recording.scope, place.path
+        outer, self.recording.scope = self.recording.scope, self._scope_inside(place)
         try:
             # The site's own forward is the patch, so only its class's is guarded.
-            forward = place.read("forward").__func__ if place.path else place.kind.forward
+            forward = place.read("forward").__func__ if place.name else place.kind.forward
             if forward is nn.Sequential.forward and len(arguments) == 1:
                 return self._pipe(place, arguments[0])
             with self._undone_on_failure(), _refusing_chance():
@@ -233,6 +236,6 @@ class Tracer:
             else:
                 x = self._call_as_is(child, (x,), {}, "its input may not be a tensor")
             is_tensor = not (isinstance(x, Symbol) and x.node.target is call_child) or _gives_a_tensor(child.module)
-        if place.path and not is_tensor:
+        if place.name and not is_tensor:
             raise Untraceable("its last child is not known")
         return x

@@ -1,4 +1,4 @@
-"""Rewrites a depthwise convolution between two transposes, with the norm before it and the residual round it."""
+"""Rewrites, none of them exact, of what sequence models do between their linear layers."""
 
 import operator
 from typing import Any
@@ -52,6 +52,39 @@ def _hides_layout(node: fx.Node) -> bool:
 
 
 def rewrite_convolutions(editor: Editor) -> None:
+    _rewrite_depthwise(editor)
+    if not editor.whole_graph:  # a compiler does better on these
+        _rewrite_pointwise(editor)
+        _rewrite_norms(editor)
+
+
+def _rewrite_pointwise(editor: Editor) -> None:
+    """A convolution of one tap, transposed and added to something, is a linear layer."""
+    for node in list(editor.graph.nodes):
+        convolution = _transposed(node)
+        call = read(convolution, "conv1d")
+        weight = example_of(call["weight"]) if call else None
+        if convolution is None or call is None or weight is None or weight.shape[2] != 1:
+            continue
+        is_plain = [_single(call[option]) for option in ("stride", "padding", "groups")] == [1, 0, 1]
+        # A sum takes its first operand's layout.
+        sums = [read(user, "add") for user in node.users]
+        if is_plain and all(each and each["input"] is not node for each in sums) and editor.allows("linear", "1-tap convolution", [convolution, node], False):
+            editor.replace("linear", "1-tap convolution", [convolution, node], False, runtime.pointwise, (call["input"], call["weight"], call["bias"]))
+
+
+def _rewrite_norms(editor: Editor) -> None:
+    """Under autocast a layer norm gives float32, which a linear layer casts back: three passes where one will do."""
+    for node in list(editor.graph.nodes):
+        norm = _match_norm(node) if name_of(node) == "layer_norm" else None
+        linears = [read(user, "linear") for user in node.users] if norm else []
+        if norm and linears and all(each and each["input"] is node for each in linears) and editor.allows("norm_conv1d", "layer norm alone", [node], False):
+            new = editor.replace("norm_conv1d", "layer norm alone", [node], False, runtime.normed_for_linear, (*norm[:3], norm[4]))
+            editor.rewrites[new].scope = scope_of([new, *new.users])
+
+
+def _rewrite_depthwise(editor: Editor) -> None:
+    """One between two transposes, with the norm before it and the residual round it."""
     for node in list(editor.graph.nodes):
         convolution = None if node._erased else _transposed(node)
         call = read(convolution, "conv1d")

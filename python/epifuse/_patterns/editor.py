@@ -17,7 +17,10 @@ _LEFTOVERS = ("getitem", "getattr", "size", "floordiv", "chunk", "split", "zeros
 
 @dataclasses.dataclass
 class Finding:
-    """A rewrite, or with a `reason` a near miss. `scope` is the innermost module that holds all of it, for `fuse`."""
+    """A rewrite, or with a `reason` a near miss.
+
+    For `fuse`, `scope` names the children, outermost first, whose forwards were running during all of it.
+    """
 
     kind: str
     detail: str

@@ -12,7 +12,7 @@ from epifuse._multi_linear import multi_linear
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Finding, scope_of
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
-from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
+from epifuse._patterns.spelling import example_of, is_barrier, name_of, read, surely_equal
 
 
 class _Linear(NamedTuple):
@@ -43,6 +43,9 @@ def _with_linear(editor: Editor, found: Epilogue) -> bool:
             return False
         nodes, parameters = [*nodes, found.second], [first.weight, second.weight, first.bias, second.bias]
     kind = "linear_glu" if found.form.gated else "linear"
+    if any(user > max(nodes) and user.args[:1] == (first.input,) and is_barrier(user) for user in first.input.users):
+        editor.miss(kind, found.detail, nodes, "its input, which we would save for backward, may be edited later")
+        return False
     if not editor.allows(kind, found.detail, nodes, found.exact):
         return False
     editor.replace(kind, found.detail, nodes, found.exact, run_chain, (first.input, (found.form,), *parameters))
@@ -86,7 +89,7 @@ def _alone(editor: Editor, found: Epilogue) -> None:
         if editor.whole_graph:
             if not runtime.are_alike(example_of(found.first), example_of(found.second)):
                 return editor.miss(kind, found.detail, found.nodes, "the value and the gate differ in shape, layout or dtype")
-        elif any(name_of(each) not in (None, "linear", "getitem") or example_of(each) is not None for each in arguments[:2]):
+        elif any(name_of(each) in ("conv1d", "conv2d", "conv3d", "unsqueeze") or example_of(each) is not None for each in arguments[:2]):
             return  # most likely a broadcast, as in squeeze-and-excitation
     if editor.allows(kind, found.detail, found.nodes, found.exact):
         editor.replace(kind, found.detail, found.nodes, found.exact, function, arguments)

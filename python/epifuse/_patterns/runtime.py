@@ -9,10 +9,12 @@ from torch import Tensor
 
 from epifuse import _autocast, _definitions
 from epifuse._activations import ACTIVATIONS
+from epifuse._chain import contiguous
 from epifuse._elementwise import run_elementwise
-from epifuse._form import Form
+from epifuse._form import Form, form_of
+from epifuse._linear import run_chain
 from epifuse._norm_conv1d import run_norm_conv1d
-from epifuse._patterns.spelling import surely_equal
+from epifuse._patterns.spelling import surely, surely_equal
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 
@@ -21,10 +23,16 @@ def _are_compatible(a: Any, b: Any) -> bool:
     return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype and a.device == b.device
 
 
+def _is_row_major(x: Tensor) -> bool:
+    strides = x.stride()
+    return surely(strides[-1] == 1) and all(surely(strides[axis - 1] >= strides[axis]) for axis in range(1, x.dim()))
+
+
 def are_alike(value: Any, gate: Any) -> bool:
-    if not _are_compatible(value, gate) or value.dim() == 0:
+    """Whether their product needs no broadcast or promotion, and has one layout whichever comes first."""
+    if not _are_compatible(value, gate) or value.dim() == 0 or not surely_equal(value.shape, gate.shape):
         return False
-    return surely_equal(value.shape, gate.shape) and surely_equal(value.stride(), gate.stride())
+    return surely_equal(value.stride(), gate.stride()) or (_is_row_major(value) and _is_row_major(gate))
 
 
 def paired(value: Any, gate: Any, form: Form) -> Any:
@@ -92,3 +100,16 @@ def normed_convolution(
     if x.dim() == 2:
         return run_norm_conv1d(x[None], weight, bias, norm_weight, norm_bias, norm, eps)[0][0], x
     return run_norm_conv1d(x, weight, bias, norm_weight, norm_bias, norm, eps, with_residual)
+
+
+def normed_for_linear(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    if not x.is_cuda or _autocast.dtype_for(x) is None or x.numel() == 0:
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    one_tap = x.new_ones(x.shape[-1], 1, 1)
+    return run_norm_conv1d(x.reshape(1, -1, x.shape[-1]), one_tap, None, weight, bias, "layer", eps)[0].view(x.shape)
+
+
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.conv1d(x, weight, bias).mT`, but contiguous."""
+    x = contiguous(_autocast.cast(x, _autocast.dtype_for(x) or x.dtype).mT)
+    return run_chain(x, (form_of("identity"),), weight[..., 0], None, bias, None)

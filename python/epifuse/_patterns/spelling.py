@@ -86,7 +86,7 @@ def read(node: object, name: str) -> dict[str, Any] | None:
 
 def is_barrier(node: fx.Node) -> bool:
     """Whether it may edit a tensor, or change the grad mode, autocast or stream. What is not known counts."""
-    if node.op in ("placeholder", "get_attr") or node.meta.get("epifuse_pure"):
+    if node.op in ("placeholder", "get_attr", "output") or node.meta.get("epifuse_pure"):
         return False
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target._schema.is_mutable or not node.target._schema.returns
@@ -108,5 +108,8 @@ def surely_equal(a: Any, b: Any) -> bool:
     """For sizes or sequences of them. It adds no guard on a symbolic size."""
     if isinstance(a, (tuple, list)):
         return len(a) == len(b) and all(map(surely_equal, a, b))
-    same = a == b
-    return same if isinstance(same, bool) else torch.fx.experimental.symbolic_shapes.statically_known_true(same)
+    return surely(a == b)
+
+
+def surely(holds: Any) -> bool:
+    return holds if isinstance(holds, bool) else torch.fx.experimental.symbolic_shapes.statically_known_true(holds)

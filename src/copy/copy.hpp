@@ -1,0 +1,28 @@
+// Two copies that PyTorch makes slowly, on a GPU. They serve the operators, and are not in the public API.
+#pragma once
+
+#include "epifuse/context.hpp"
+#include "epifuse/view.hpp"
+
+namespace epifuse::cuda {
+
+// Autocast's casts of several contiguous float32 tensors to a 16-bit dtype, in one launch. Pointers are aligned to 16
+// bytes, and each count is a multiple of 4.
+struct Casts {
+  static constexpr int kMost = 16;
+  struct Job {
+    const float* from;
+    void* to;
+    std::int64_t count;
+  };
+
+  Job jobs[kMost]{};
+  int size = 0;
+};
+
+void cast(const Casts& casts, DType dtype, const Context& context);
+
+// Copies a 16-bit [B, R, C], whose axis R has stride 1, to a dense one.
+void untranspose(const View& from, void* to, const Context& context);
+
+}  // namespace epifuse::cuda

@@ -1,0 +1,132 @@
+"""Our operators, fused models and the pass, inside PyTorch's own compiler."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import epifuse
+from epifuse import _routing
+from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
+from epifuse.compat import k2
+from epifuse.compiler import Pass, backend, record
+from models import GatedMLP, assert_same, module_of, results
+from operations import every_operation
+from support import assert_exact, randn, runs
+
+GATED_SILU, INF = 1 << 16 | 2, math.inf
+
+
+def samples(t):
+    image = t(2, 8, 3, 4).contiguous(memory_format=torch.channels_last)
+    parameters = (t(8, 1, 5), t(8), t(8), None)
+    return {
+        "elementwise": [(image, None, t(8), None, 1, GATED_SILU, INF), (t(3, 16)[:, 8:], t(3, 8), None, None, -1, GATED_SILU, 2.0), (t(4, 6).t(), None, None, None, 0, 2, INF)],
+        "elementwise_out": [(t(3, 8), None, None, None, -1, GATED_SILU, INF, t(3, 4))],
+        "elementwise_backward": [(t(2, 4, 3, 4), image, None, t(8), None, 1, GATED_SILU, INF, 21)],
+        "mlp": [(t(2, 8, 5).mT, [t(16, 8), None, t(16), None, t(24, 8), None, None, None], [GATED_SILU, 0], [INF, INF], 0, None), (t(5, 8), [t(16, 8).float(), None, None, None], [2], [INF], 0, torch.bfloat16)],
+        "linear_saving": [(t(2, 5, 8), t(16, 8), t(16, 8), None, t(16), GATED_SILU, INF, 0)],
+        "linear_backward": [(t(5, 24), t(24, 8), t(5, 16), None, GATED_SILU, INF, 0, 21)],
+        "multi_linear": [(t(2, 5, 8), [t(16, 8), t(8, 8)], [None, t(8)], 0)],
+        "contiguous": [(t(2, 8, 5).mT,)],
+        "norm_conv1d": [(t(2, 8, 9).mT, *parameters, 1, 1e-5, torch.bfloat16)],
+        "norm_conv1d_backward": [(t(2, 9, 8), None, t(2, 9, 2).float(), t(2, 9, 8), *parameters, 1, 15)],
+        "timestep_embedding": [(t(5), 7, True, 0.0, 1.0, 10000.0, torch.float16)],
+        "k2_swoosh": [(t(3, 5).t(), t(1).long(), True, 0.1, True)],
+        "k2_swoosh_backward": [(t(3, 5).float(), t(3, 5).abs().byte(), 0.1, torch.bfloat16)],
+    }
+
+
+@pytest.mark.parametrize("name", [name[9:] for name in sorted(torch._C._dispatch_get_all_op_names()) if name.startswith("epifuse::")])
+def test_opcheck(device, name):
+    if device == "cpu" and name.startswith("norm_conv1d"):
+        pytest.skip("needs a CUDA GPU")
+    for arguments in samples(lambda *shape: randn(*shape, device=device, dtype=torch.bfloat16))[name]:
+        operator = getattr(torch.ops.epifuse, name).default
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@every_operation
+@pytest.mark.parametrize("grad", [False, True])
+def test_every_operation_in_one_dynamic_graph(device, operation, grad):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(operation.function, backend=counter, fullgraph=True, dynamic=True)
+    for length in (400, 777, 3000):
+        inputs = operation.inputs(device, length=length, grad=grad)
+
+        def run(function, inputs=inputs):
+            with torch.autocast(device, torch.bfloat16), runs() as ran:
+                y = function(*inputs)
+            return ran, [y, *(torch.autograd.grad(y, inputs, torch.ones_like(y)) if grad else ())]
+
+        (ran, actual), (expected_ran, expected) = run(compiled), run(operation)
+        assert ran == expected_ran
+        assert_same(actual, expected)
+    assert counter.frame_count == 1
+
+
+def test_the_other_functions_have_no_graph_break(device):
+    def function(x, t, out):
+        epifuse.glu(x.detach(), "silu", out=out)
+        return k2.swoosh_l(x), k2.swoosh_r_forward_and_deriv(x), epifuse.timestep_embedding(t, 8), out
+
+    x, t = randn(4, 8, device=device).requires_grad_(), torch.arange(6, device=device).view(2, 3)
+    with runs("swoosh", "timestep_embedding", "elementwise"):
+        actual = torch.compile(function, backend="aot_eager", fullgraph=True)(x, t, torch.zeros(4, 4, device=device))
+    assert_exact(actual, function(x, t, torch.zeros(4, 4, device=device)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
+@pytest.mark.parametrize("how", ["fuse", "backend"])
+def test_a_whole_model(device, options, how):
+    original = LYNXNet2(64, 16, 1).to(device).train(how == "fuse")
+    model = copy.deepcopy(original)
+    if how == "fuse":
+        epifuse.fuse(model, exact=False)
+    compiled = torch.compile(model, fullgraph=True, backend="inductor" if how == "fuse" else "epifuse", **options)
+    with runs("elementwise", "elementwise_backward"):
+        for step, frames in enumerate((50, 77, 130) if "dynamic" in options else (50, 50, 50)):
+            inputs = denoising_batch(16, 3, frames, device, seed=step)[0]
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                torch.compiler.cudagraph_mark_step_begin()
+                assert_same(results(compiled, *inputs), results(original, *inputs), exact=False)
+
+
+def test_a_change_after_compiling_a_fused_model_is_obeyed():
+    model, x = GatedMLP(), torch.randn(4, 32)
+    epifuse.fuse(model)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with runs("elementwise"):
+        compiled(x)
+    with epifuse.route("reference"), runs(never=["elementwise"]):
+        compiled(x)
+    model.act = nn.Tanh()
+    assert_exact(compiled(x), model.down(model.gate(x).tanh() * model.up(x)))
+
+
+@pytest.mark.slow
+def test_the_pass_alone_and_no_stale_cache(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    model = module_of(lambda self, x: nn.functional.glu(self.a(x)) + self.b(x)[..., :32] * self.out(x)).to(device)
+    x = randn(3, 9, 32, device=device)
+    for graph_pass, launches in ((None, 0), (Pass(), 1), (Pass(exact=True), 0), (Pass(), 1)):
+        torch.compiler.reset()
+        with torch._inductor.config.patch(pre_grad_custom_pass=graph_pass), runs() as ran:
+            assert_same(results(torch.compile(model, fullgraph=True), x), results(model, x), exact=False)
+        assert ran["elementwise"] == launches
+    torch.compiler.reset()
+    with record() as log, runs("elementwise"):
+        torch.compile(model, backend=backend)(x)
+    assert log.rewrites == {"linear_glu": 1, "multi_linear": 1}
+
+
+def test_the_cache_key_follows_the_source_the_options_and_the_route(monkeypatch):
+    keys = [Pass().uuid(), Pass(exact=True).uuid()]
+    with _routing.route("portable"):
+        keys.append(Pass().uuid())
+    monkeypatch.setattr(epifuse.compiler, "_source_digest", lambda: "another release")
+    assert len({*keys, Pass().uuid()}) == 4

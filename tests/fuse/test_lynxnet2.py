@@ -1,0 +1,106 @@
+import copy
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import epifuse
+from epifuse._cli import demo
+from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, denoising_batch
+from models import fuse_and_compare, replacements, results
+from support import assert_close, assert_exact, randn, runs
+
+
+class DdspBlock(LYNXNet2Block):
+    """DDSP-SVC's layout: nine entries, after a norm with no weight."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.net = nn.Sequential(*self.net[1:])
+
+    def forward(self, x):
+        return x + self.net(F.rms_norm(x, (x.size(-1),)))
+
+
+class CastingLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+
+class TaggedConv1d(nn.Conv1d):
+    pass
+
+
+class NewerBlock(LYNXNet2Block):
+    """Subclasses of the layers, and children called one by one."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.net[0].__class__, self.net[2].__class__ = CastingLayerNorm, TaggedConv1d
+
+    def forward(self, x):
+        y = self.net[3](self.net[2](self.net[1](self.net[0](x))))
+        for index in range(4, 10):
+            y = self.net[index](y)
+        return x + y
+
+
+@pytest.mark.parametrize("kind", [LYNXNet2Block, DdspBlock, NewerBlock])
+@pytest.mark.parametrize("glu_type", GLUS)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("exact", [True, False])
+def test_every_block(device, kind, glu_type, training, exact):
+    block = kind(64, glu_type).to(device).train(training)
+    with torch.autocast(device, torch.bfloat16):
+        report, ran = fuse_and_compare(block, randn(3, 77, 64, device=device).requires_grad_(), exact=exact)
+    kinds = [each.partition("(")[0] for each in replacements(report)]
+    assert kinds == (["mlp"] if exact else ["norm_conv1d", "mlp"])
+    assert "no norm" not in str(report.fused)
+    assert ran["linear"] + ran["elementwise"] == 2
+    assert ran["norm_conv1d"] == ran["norm_conv1d_backward"] == (device == "cuda" and not exact)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_swiglu_in_half_is_rewritten_only_as_inexact(device, autocast):
+    block = LYNXNet2Block(64, "swiglu").to(device, torch.float32 if autocast else torch.float16)
+    block.net[4].weight.data *= 60  # so that the product passes 1000
+    original, x = copy.deepcopy(block), randn(2, 40, 64, device=device, dtype=block.net[4].weight.dtype)
+    with torch.autocast(device, torch.float16, enabled=autocast):
+        assert "SwiGLU in float16" in str(epifuse.fuse(block))
+        with runs(never=["linear", "elementwise"]):
+            assert_exact(block(x), original(x))
+        report, ran = fuse_and_compare(block, x, exact=False)
+    assert not any(site.exact for site in report.fused)
+    assert ran["linear"] + ran["elementwise"] == 2
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("glu_type", ["atanglu", "softsign_glu"])
+def test_every_gradient_of_the_backbone_is_close_and_repeats(device, exact, glu_type):
+    channels, frames, dtype = (256, 1041, torch.float16) if device == "cuda" else (64, 70, torch.bfloat16)
+    original = LYNXNet2(channels, 64, 2, glu_type).to(device)
+    model, inputs = copy.deepcopy(original), denoising_batch(64, 6, frames, device, seed=0)[0]
+    epifuse.fuse(model, exact=exact)
+    with torch.autocast(device, dtype), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        with runs() as ran:
+            actual = results(model, *inputs)
+        assert_exact(results(model, *inputs), actual)
+        expected = results(original, *inputs)
+    assert ran["linear"] + ran["elementwise"] == 5
+    if exact and device == "cuda":
+        assert_exact(actual[0], expected[0])
+    assert_close(actual, expected, results(original.double(), *(each.double() for each in inputs)))
+
+
+@pytest.mark.slow
+def test_training_follows_the_eager_loss_curve(device):
+    size = dataclasses.replace(demo.ACOUSTIC, channels=256, batch=8, frames=500) if device == "cuda" else demo.SMALL
+    runs_by_title = demo.compare(size)
+    eager = torch.tensor(runs_by_title.pop("eager").losses)
+    assert eager[-5:].mean() < 0.8 * eager[0]
+    for run in runs_by_title.values():
+        assert run.route != "PyTorch"
+        torch.testing.assert_close(torch.tensor(run.losses), eager, rtol=0.01, atol=0)

@@ -1,0 +1,94 @@
+"""Small models, and the comparison of a fused one with its original."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import epifuse
+from epifuse._compare import distance
+from support import assert_exact, runs
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, width=32, hidden=48):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(width, hidden), nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.act = nn.SiLU()
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+def sequential():
+    return nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32))
+
+
+def module_of(forward, **attributes):
+    """A user's own module, with `a` and `b` of 32 -> 64 and `out` of 32 -> 32."""
+    module = type("Custom", (nn.Module,), {"forward": forward})()
+    for name, value in {"a": nn.Linear(32, 64), "b": nn.Linear(32, 64), "out": nn.Linear(32, 32), **attributes}.items():
+        setattr(module, name, value)
+    return module
+
+
+def swoosh(x):
+    zero = torch.tensor(0.0, dtype=x.dtype, device=x.device)
+    return torch.logaddexp(zero, x - 4.0) - 0.08 * x - 0.035
+
+
+def swiglu(z):
+    value, gate = z.chunk(2, -1)
+    return value * F.silu(gate)
+
+
+def results(model, *inputs, **options):
+    """The output, then the gradients of the parameters, from a fixed seed."""
+    torch.manual_seed(1)
+    output = model(*inputs, **options)
+    output = output[0] if isinstance(output, tuple) else output
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not (parameters and output.requires_grad):
+        return [output]
+    weights = torch.randn(output.shape, device=output.device).to(output.dtype)
+    return [output, *torch.autograd.grad(output, parameters, weights, allow_unused=True)]
+
+
+def assert_same(actual, expected, exact=True):
+    """For lists from `results`: the output has eager's bits on CUDA and its strides, and the gradients are near."""
+    if exact and expected[0].is_cuda:
+        assert_exact(actual[0], expected[0])
+    assert actual[0].stride() == expected[0].stride()
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None and ours.dtype == torch.float32 and not torch.is_autocast_enabled(ours.device.type):
+            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * max(1, theirs.abs().max().item()))
+        elif ours is not None:
+            assert distance(ours, theirs) is None
+
+
+def fuse_and_compare(model, *inputs, exact=True, **options):
+    """Fuses `model`, and returns the report and the kernels that then ran."""
+    original = copy.deepcopy(model)
+    report = epifuse.fuse(model, exact=exact)
+    with runs() as ran:
+        actual = results(model, *inputs, **options)
+    assert_same(actual, results(original, *inputs, **options), exact)
+    assert bool(ran) == bool(report.fused), report
+    return report, ran
+
+
+def replacements(report):
+    return [site.replacement for site in report.fused]
+
+
+def compile_and_compare(model, *inputs, inductor=False, **options):
+    """Returns the pass's log, and the kernels that ran."""
+    from epifuse.compiler import record
+
+    compiled = torch.compile(model, backend="epifuse", fullgraph=True, options={"inductor": inductor})
+    with record() as log, runs() as ran:
+        actual = results(compiled, *inputs, **options)
+    assert_same(actual, results(model, *inputs, **options), exact=not inductor)
+    return log, ran
