@@ -12,12 +12,19 @@ from epifuse import _autocast, _definitions, _operators
 from epifuse._autograd import Gradients, mask_of, spread, through_definition
 from epifuse._form import FIRST_BIAS, Form, layers_of
 from epifuse._operators import call
-from epifuse._routing import AUTO, forced, is_native, needs_grad
+from epifuse._routing import AUTO, forced, is_native, is_strided_batch, needs_grad
 
 
 def run_layers(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None], route: int, dtype: torch.dtype | None = None) -> Tensor:
     """With no gradient."""
     return call(_operators.mlp, x, parameters, [form.code for form in forms], [form.clamp for form in forms], route, dtype)
+
+
+def as_eager_sees(x: Tensor, parameters: Sequence[Any]) -> Sequence[Any]:
+    """Inside a Function, a view needs a gradient only if its base does, which would change how x is multiplied."""
+    if is_dynamo_compiling() or not is_strided_batch(x):
+        return parameters
+    return [each if each is None else each.detach().requires_grad_(each.requires_grad) for each in parameters]
 
 
 def contiguous(tensor: Tensor) -> Tensor:
@@ -58,7 +65,7 @@ class Chain(torch.autograd.Function):
     def forward(ctx: Any, forms: tuple[Form, ...], route: int, x: Tensor, *parameters: Tensor | None) -> Tensor:
         sums: list[Tensor | None] = []
         y = x
-        for index, layer in enumerate(layers_of(parameters)):
+        for index, layer in enumerate(layers_of(as_eager_sees(x, parameters))):
             form = forms[index]
             if form.is_identity:
                 y = run_layers(y, [form], layer, route)

@@ -103,7 +103,7 @@ def gated_operands(
     """First and second of the operand, then of its bias. If either is a pair, the other is split to match."""
     if not isinstance(operand, _PAIRS) and not isinstance(bias, _PAIRS):
         return operand, None, bias, None
-    value, gate = _pair(name, operand, dim, gate_first)
+    value, gate = operand if type(operand) is tuple and len(operand) == 2 else _pair(name, operand, dim, gate_first)
     if value is None or gate is None:
         raise TypeError(f"{name} holds None, but must hold two tensors")
     return (value, gate, None, None) if bias is None else (value, gate, *_pair("bias", bias, 0, gate_first))

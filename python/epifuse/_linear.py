@@ -84,14 +84,14 @@ def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) ->
         parameters = tuple([_autocast.cast_weight(parameter, dtype) for parameter in parameters])
         dtype = None
     if native and not trains:
-        return run_layers(x, forms, parameters, product_route(dtype or x.dtype, parameters[:2]), dtype)
+        return run_layers(x, forms, parameters, product_route(x, dtype or x.dtype, parameters[:2]), dtype)
 
     layers = layers_of(parameters)
     _check(x, forms, layers)
     if not native:
         refuse_forced_hopper()
         return _definitions.mlp(x, layers, forms)
-    route = product_route(x.dtype, parameters[:2])
+    route = product_route(x, x.dtype, parameters[:2])
     frozen = 0
     while not needs_grad(x, *layers[frozen]):
         frozen += 1

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from epifuse import _autocast, _checks, _definitions, _operators
 from epifuse._autograd import Gradients
-from epifuse._chain import column_sums, input_gradient, rows, weight_gradients
+from epifuse._chain import as_eager_sees, column_sums, input_gradient, rows, weight_gradients
 from epifuse._operators import call
 from epifuse._routing import is_native, needs_grad, product_route, refuse_forced_hopper
 
@@ -37,7 +37,7 @@ def multi_linear(
             _checks.layer(x, x.shape[-1], (weight, None, bias, None), False)
         refuse_forced_hopper()
         return _definitions.multi_linear(x, weights, biases)
-    route = product_route(x.dtype, weights)
+    route = product_route(x, x.dtype, weights)
     if needs_grad(x, *weights, *biases):
         return _MultiLinear.apply(route, x, *weights, *biases)
     return tuple(call(_operators.multi_linear, x, weights, biases, route))
@@ -50,7 +50,7 @@ class _MultiLinear(torch.autograd.Function):
         wants_weight, wants_bias = _split(ctx.needs_input_grad[2:])
         ctx.save_for_backward(x if any(wants_weight) else None, *weights)
         # Detached, since F.linear may give views, which could not be edited.
-        results = [y.detach() for y in call(_operators.multi_linear, x, weights, biases, route)]
+        results = [y.detach() for y in call(_operators.multi_linear, x, as_eager_sees(x, weights), biases, route)]
         if not torch.compiler.is_dynamo_compiling():
             ctx.set_materialize_grads(False)  # an unused layer's gradient stays None
             layers = zip(results, wants_weight, wants_bias, strict=True)

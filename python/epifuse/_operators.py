@@ -12,7 +12,7 @@ from epifuse import _autocast, _checks
 from epifuse._form import FIRST, FIRST_BIAS, GATED, RESULT, SECOND, SECOND_BIAS, layers_of
 
 _library = torch.library.Library("epifuse", "DEF")
-_BelowAutograd = torch._C._AutoDispatchBelowAutograd
+_BelowAutograd, _call_boxed = torch._C._AutoDispatchBelowAutograd, torch._C._dispatch_call_boxed
 
 _ELEMENTWISE = "Tensor x, Tensor? gate, Tensor? bias, Tensor? gate_bias, int dim, int form, float clamp"
 _CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, int norm"
@@ -24,7 +24,7 @@ def call(operator: Any, *arguments: object) -> Any:
         return operator(*arguments)
     try:
         with _BelowAutograd():
-            return operator._op(*arguments)
+            return _call_boxed(operator._handle, *arguments)
     except RuntimeError as error:
         if str(error).startswith("out of memory"):
             raise torch.OutOfMemoryError(f"epifuse ran {error}") from None

@@ -24,7 +24,8 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _MAX_RANK = 8
 # Looked up once, since a small call's time goes in the host.
-_STRIDED, _are_transforms_active = torch.strided, torch._C._are_functorch_transforms_active
+_STRIDED, _is_tracing = torch.strided, torch._C._is_tracing
+_are_transforms_active = torch._C._are_functorch_transforms_active
 _FLATTENS_EVERY_INPUT = os.environ.get("TORCH_LINEAR_FLATTEN_3D") == "1"
 
 
@@ -82,7 +83,7 @@ def _has_kernels(device: int) -> bool:
 
 
 def _is_exporting() -> bool:
-    return torch._C._is_tracing() or torch.compiler.is_exporting()
+    return _is_tracing() or torch.compiler._is_exporting_flag
 
 
 def _sums_in_half() -> bool:
@@ -115,16 +116,21 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
-def product_route(dtype: torch.dtype, weights: Sequence[Tensor | None]) -> int:
-    """The route code for an input times these. Where eager would not run one float32-summing GEMM, nor do we."""
+def is_strided_batch(x: Tensor) -> bool:
+    """Eager multiplies such an input in one product only if the weight needs a gradient, and else batch by batch."""
+    return x.ndim > 2 and not x.is_contiguous()
+
+
+def product_route(x: Tensor, dtype: torch.dtype, weights: Sequence[Tensor | None]) -> int:
+    """The route code for x times these. Where eager would not run one float32-summing GEMM, nor do we."""
     if forced.code != AUTO:
         return forced.code
     if dtype == torch.float16 and _sums_in_half():
         return PORTABLE
-    for weight in weights:
-        if weight is not None and not weight.requires_grad:
-            return BATCHED
-    return BATCHED if _FLATTENS_EVERY_INPUT else AUTO
+    if not is_strided_batch(x):
+        return AUTO
+    folds = all(weight is None or (weight.ndim == 2 and weight.t().requires_grad) for weight in weights)
+    return AUTO if folds and not _FLATTENS_EVERY_INPUT else BATCHED
 
 
 def refuse_forced_hopper() -> None:

@@ -91,9 +91,15 @@ struct Math<Half> {
 };
 #endif
 
-// Gradients need only be close, so both 16-bit formats take the faster functions.
+// For results that need only be close: good to a few float32 ulps, and zero where a quotient is below 2^-126 of a.
+struct RoughMath : Math<BFloat> {
+#if defined(__CUDA_ARCH__)
+  static __device__ __forceinline__ float divide(float a, float b) { return a * rough_reciprocal(b); }
+#endif
+};
+
 template <class T>
-using GradientMath = Math<std::conditional_t<sizeof(T) == 2, BFloat, float>>;
+using GradientMath = std::conditional_t<sizeof(T) == 2, RoughMath, Math<float>>;
 
 template <class M>
 EPIFUSE_INLINE float logistic(float x) {

@@ -167,7 +167,6 @@ struct Forward {
       }
     }
 
-    __device__ void begin(Corner) const {}
     __device__ void drain() const { ring_.drain(); }
 
    private:

@@ -18,6 +18,25 @@ struct Matrix {
   __device__ T* at(int row, int column) const { return data + row * pitch + column; }
 };
 
+// Saved rows and gradients pass through once, so they should not push the product's operands out of the caches.
+inline constexpr auto kEvictFirst = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+
+template <class T>
+__device__ __forceinline__ cuda::Vector<T, 8> load_once(const T* from) {
+  uint4 bits;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(from), "l"(kEvictFirst));
+  return cuda::Vector<T, 8>::of(bits);
+}
+
+template <class T>
+__device__ __forceinline__ void store_once(const cuda::Vector<T, 8>& vector, T* to) {
+  const auto& [a, b, c, d] = vector.lanes;
+  asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.u32 [%4], {%0, %1, %2, %3}, %5;" ::"r"(a.bits), "r"(b.bits),
+               "r"(c.bits), "r"(d.bits), "l"(to), "l"(kEvictFirst));
+}
+
 template <class T, bool kGated>
 struct Backward {
   using Element = T;
@@ -25,7 +44,7 @@ struct Backward {
   static constexpr bool kWeightsByRows = true;
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns, kSlabs = kRows / kSlabRows;
   static constexpr int kWarpRows = kRows / 4, kScratchBytes = 2 * kWarpRows * kColumns;
-  static_assert(kColumns == 128 && kWarpRows == 32, "sixteen lanes span a row, and one lane prefetches it");
+  static_assert(kColumns == 128 && kWarpRows == 32, "sixteen lanes span a row");
 
   CUtensorMap x, weight;
   Schedule schedule;
@@ -33,7 +52,6 @@ struct Backward {
   float* partial;
   int m, n;
   epifuse::Epilogue epilogue;
-  int knob;
 
   __device__ Source source(int tile_column, int side) const { return {&weight, tile_column * kColumns + side * kColumns / 2}; }
 
@@ -48,28 +66,22 @@ struct Backward {
    public:
     __device__ Epilogue(const Backward& job, char* scratch, int warp) : job_(job), scratch_(scratch), warp_(warp) {}
 
-    // The saved tile travels to L2 during the products, and its first rows on to registers.
-    __device__ __forceinline__ void prepare(Corner at) {
-      if ((job_.knob & 3) == 1) early(at);
-      fetch(at, 0);
-    }
-    __device__ __forceinline__ void begin(Corner at) { if ((job_.knob & 3) == 3 && threadIdx.x % 32 >= 8) early(at); }
-    __device__ __forceinline__ void early(Corner at) {
-      const int row = row_of(at, threadIdx.x % 32), column = at.tile_column * kColumns;
-      if (row < job_.m) {
-        const int bytes = 2 * min(kColumns, job_.n - column);
-        prefetch(job_.gates.at(row, column), bytes);
-        if constexpr (kGated) prefetch(job_.values.at(row, column), bytes);
-      }
-    }
+    // The first saved rows arrive during the products. Prefetching the rest to L2 measured slower.
+    __device__ __forceinline__ void prepare(Corner at) { fetch(at, 0); }
 
     __device__ __forceinline__ void finish(Corner at, const float (&sums)[kSlabs][kColumns / 2]) {
-      if ((job_.knob & 3) == 2 && threadIdx.x % 32 >= 8) early(at);
       stage(sums);
       const int column = column_of(at);
       float gate_sums[8] = {}, value_sums[8] = {};
-      // One warp to a scheduler cannot hide branches, so the activation is chosen outside the loops.
-      visit(activations::All{}, job_.epilogue.activation, [&]<class A>(A) { pull_back_rows<A>(at, gate_sums, value_sums); });
+      // One warp to a scheduler cannot hide branches, so for the common gates all is decided outside the loops.
+      const epifuse::Epilogue& epilogue = job_.epilogue;
+      if (kGated && (clamps(epilogue) || epilogue.value_activation != Activation{})) {
+        pull_back_rows<activations::FastValues, activations::All>(epilogue, at, gate_sums, value_sums);
+      } else {
+        visit(activations::All{}, epilogue.activation, [&]<class A>(A) {
+          pull_back_rows<Chosen<activations::Identity>, Chosen<A>>({}, at, gate_sums, value_sums);
+        });
+      }
       __syncwarp();
       if (job_.partial == nullptr || at.row >= job_.m) return;
       const int partial_row = at.row / kRows * kPartialRowsPerTile + warp_;
@@ -87,18 +99,14 @@ struct Backward {
     // The 16-byte cells of a line are swizzled, so that neither the stores nor the loads meet in a bank.
     __device__ char* cell(int line, int index) const { return scratch_ + line * 2 * kColumns + 16 * (index ^ line % 8); }
 
-    static __device__ void prefetch(const T* from, int bytes) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-    }
-
     __device__ __forceinline__ void fetch(Corner at, int first) {
       const int column = column_of(at);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int row = row_of(at, first) + 2 * i + half();
         if (row >= job_.m || column >= job_.n) continue;
-        next_.gates[i] = ld(job_.gates.at(row, column));
-        if constexpr (kGated) next_.values[i] = ld(job_.values.at(row, column));
+        next_.gates[i] = load_once<T>(job_.gates.at(row, column));
+        if constexpr (kGated) next_.values[i] = load_once<T>(job_.values.at(row, column));
       }
     }
 
@@ -116,8 +124,8 @@ struct Backward {
       __syncwarp();
     }
 
-    template <class A>
-    __device__ __forceinline__ void pull_back_rows(Corner at, float (&gate_sums)[8], float (&value_sums)[8]) {
+    template <class Values, class Gates>
+    __device__ __forceinline__ void pull_back_rows(const epifuse::Epilogue& epilogue, Corner at, float (&gate_sums)[8], float (&value_sums)[8]) {
       const int column = column_of(at);
 #pragma unroll 1
       for (int first = 0; first < kWarpRows; first += 2 * kBatch) {
@@ -131,20 +139,16 @@ struct Backward {
           Vec out;
           float grad_gate[8], grad_value[8];
           Vec::of(*reinterpret_cast<const uint4*>(cell(line, threadIdx.x % 16))).widen_to(grad_gate);
-          epilogue_backward<kGated, activations::FastValues, Chosen<A>>(job_.epilogue, gate.lanes, value.lanes, job_.out.data != nullptr, out.lanes, grad_gate, grad_value);
-          if (job_.out.data != nullptr) st(out, job_.out.at(row, column));
+          epilogue_backward<kGated, Values, Gates>(epilogue, gate.lanes, value.lanes, job_.out.data != nullptr, out.lanes, grad_gate, grad_value);
+          if (job_.out.data != nullptr) store_once(out, job_.out.at(row, column));
           put(job_.grad_gates, row, column, grad_gate, gate_sums);
           if constexpr (kGated) put(job_.grad_values, row, column, grad_value, value_sums);
         }
       }
     }
 
-    __device__ __forceinline__ Vec ld(const T* from) const { uint4 b; std::uint64_t pol = job_.knob & 4 ? 0x12F0000000000000 : 0x1000000000000000;
-      asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;" : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w) : "l"(from), "l"(pol)); return Vec::of(b); }
-    __device__ __forceinline__ void st(const Vec& v, T* to) const { uint4 b; memcpy(&b, &v, 16); std::uint64_t pol = job_.knob & 8 ? 0x12F0000000000000 : 0x1000000000000000;
-      asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.u32 [%4], {%0,%1,%2,%3}, %5;" :: "r"(b.x), "r"(b.y), "r"(b.z), "r"(b.w), "l"(to), "l"(pol)); }
-    __device__ __forceinline__ void put(const Matrix<T>& to, int row, int column, const float (&grad)[8], float (&sums)[8]) const {
-      if (to.data != nullptr) st(Vec::from(grad), to.at(row, column));
+    static __device__ __forceinline__ void put(const Matrix<T>& to, int row, int column, const float (&grad)[8], float (&sums)[8]) {
+      if (to.data != nullptr) store_once(Vec::from(grad), to.at(row, column));
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i] += grad[i];
     }
@@ -184,7 +188,7 @@ void launch_backward(const LinearBackward& call, float* partial, const Gpu& gpu,
              .partial = partial,
              .m = static_cast<int>(m),
              .n = static_cast<int>(n),
-             .epilogue = forward.epilogue, .knob = std::getenv("EF_K") ? std::atoi(std::getenv("EF_K")) : 1},
+             .epilogue = forward.epilogue},
          context);
 }
 

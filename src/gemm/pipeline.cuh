@@ -113,9 +113,6 @@ class Pipeline : Layout<Job> {
       epilogue.prepare(at);
       // Zeroed, not left to the first wgmma to ignore: ptxas would keep them alive through the epilogue, and spill.
       float sums[L::kSlabs][L::kColumns / 2] = {};
-      pin(sums);
-      if (L::kPingpong) Barrier::wait(turn(team), (round / 2 + (team == 0)) % 2);
-      epilogue.begin(at);
       multiply(round, team, sums);
       epilogue.finish(at, sums);
     }
@@ -157,6 +154,8 @@ class Pipeline : Layout<Job> {
     const unsigned before = round % (2U * L::kStages) * (steps % (2U * L::kStages));
     int stage = before % L::kStages, phase = before / L::kStages % 2, previous = 0;
 
+    pin(sums);
+    if (L::kPingpong) Barrier::wait(turn(team), (round / 2 + (team == 0)) % 2);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const char* from = shared_ + stage * L::kStageBytes;

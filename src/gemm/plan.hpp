@@ -48,11 +48,9 @@ struct Shape {
 // Whether cuBLAS sums K in one piece for this product, as our kernel does. Only then are the bits the same.
 bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n);
 
-// Whether our kernel is faster than cuBLAS and an elementwise pass.
+// Whether our kernel is faster than cuBLAS: with an elementwise pass, or for `multi` once for each layer.
 bool forward_pays(const Shape& shape, const Gpu& gpu);
-bool backward_pays(std::int64_t m, std::int64_t k, std::int64_t n, const Gpu& gpu);
-// Whether one launch is faster than one of cuBLAS for each layer.
-bool merging_pays(const Shape& shape, const Gpu& gpu);
+bool backward_pays(const Shape& shape, const Gpu& gpu);
 
 // An index into kTilings.
 int choose_tiling(const Shape& shape, const Gpu& gpu);

@@ -35,9 +35,8 @@ struct SwooshRule {
     float y, sigmoid;
   };
 
-  // The faster functions are good to a few float32 ulps.
   [[nodiscard]] EPIFUSE_INLINE Point at(float x) const {
-    using M = Math<BFloat>;
+    using M = RoughMath;
     const float z = x - shift;
     const float small = M::exp(-fabsf(z));
     const float y = (z > 0.F ? z : 0.F) + M::log1p(small) - activations::kSwooshLeak * x - offset;

@@ -21,7 +21,7 @@ Tensors linear_backward(const Tensor& grad_next, const Tensor& next_weight, cons
   Route route(route_code, gpu, false);
   for (const View& matrix : {x, form.gated ? operands.forward.value : x, left, right}) route.consider(matrix);
   route.consider(gemm::obstacle(form.epilogue));
-  route.prefer([&] { return gemm::backward_pays(x.shape[0], right.shape[0], x.shape[1], gpu); }, "cuBLAS is faster at this shape");
+  route.prefer([&] { return gemm::backward_pays({x.shape[0], right.shape[0], x.shape[1]}, gpu); }, "cuBLAS is faster at this shape");
   const bool hopper = route.takes_hopper();
 
   EpilogueGradients grads;

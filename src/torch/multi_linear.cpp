@@ -16,7 +16,7 @@ Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<
     route.consider(dense(nullptr, input.matrix.dtype, {m, layer.weight.shape[0]}));
     input.weigh(route, layer);
   }
-  route.prefer([&] { return gemm::merging_pays(gemm::shape_of({input.matrix, layers}), gpu); }, "cuBLAS is faster at this shape");
+  route.prefer([&] { return gemm::forward_pays(gemm::shape_of({input.matrix, layers}), gpu); }, "cuBLAS is faster at this shape");
 
   Tensors results;
   if (route.takes_hopper()) {

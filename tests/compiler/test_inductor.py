@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import epifuse
 from epifuse import _routing
@@ -52,8 +51,7 @@ def test_opcheck(device, name):
 @every_operation
 @pytest.mark.parametrize("grad", [False, True])
 def test_every_operation_in_one_dynamic_graph(device, operation, grad):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(operation.function, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(operation.function, backend="aot_eager", fullgraph=True, dynamic=True)
     for length in (400, 777, 3000):
         inputs = operation.inputs(device, length=length, grad=grad)
 
@@ -62,10 +60,10 @@ def test_every_operation_in_one_dynamic_graph(device, operation, grad):
                 y = function(*inputs)
             return ran, [y, *(torch.autograd.grad(y, inputs, torch.ones_like(y)) if grad else ())]
 
-        (ran, actual), (expected_ran, expected) = run(compiled), run(operation)
+        with torch.compiler.set_stance("default" if length == 400 else "fail_on_recompile"):
+            (ran, actual), (expected_ran, expected) = run(compiled), run(operation)
         assert ran == expected_ran
         assert_same(actual, expected)
-    assert counter.frame_count == 1
 
 
 def test_the_other_functions_have_no_graph_break(device):

@@ -68,7 +68,8 @@ def test_swiglu_in_half_is_rewritten_only_as_inexact(device, autocast):
     block = LYNXNet2Block(64, "swiglu").to(device, torch.float32 if autocast else torch.float16)
     block.net[4].weight.data *= 60  # so that the product passes 1000
     original, x = copy.deepcopy(block), randn(2, 40, 64, device=device, dtype=block.net[4].weight.dtype)
-    with torch.autocast(device, torch.float16, enabled=autocast):
+    # No gradients: they jump at the clamp, which the least rounding moves.
+    with torch.autocast(device, torch.float16, enabled=autocast), torch.no_grad():
         assert "SwiGLU in float16" in str(epifuse.fuse(block))
         with runs(never=["linear", "elementwise"]):
             assert_exact(block(x), original(x))

@@ -35,9 +35,9 @@ class Quantised(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def add_lora(model):
+def add_lora(model, targets=("gate",)):
     torch.manual_seed(2)
-    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["gate"], init_lora_weights=False), model)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=list(targets), init_lora_weights=False), model)
 
 
 def wrap(module):
@@ -83,9 +83,10 @@ def test_changes_are_obeyed(change, when):
     assert_same(results(model, X), results(original, X))
 
 
-def test_a_gate_after_an_adapter_is_still_fused():
+@pytest.mark.parametrize("targets", [["gate"], ["gate", "up", "down"]], ids=len)
+def test_a_gate_after_an_adapter_is_still_fused(targets):
     model = GatedMLP()
-    add_lora(model)
+    add_lora(model, targets)
     report, ran = fuse_and_compare(model, X)
     assert replacements(report) == ["glu(silu gate)"]
     assert ran["elementwise_backward"] == 1

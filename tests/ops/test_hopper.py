@@ -93,7 +93,7 @@ def test_signed_zeros(dtype, bias, shape):
 @pytest.mark.parametrize("options", [{}, {"gated": True}, {"gated": True, "clamp": 0.7, "value_activation": "softsign"}], ids=str)
 def test_fused_backward(activation, dtype, options):
     width = 200 if options else 400
-    inputs = (randn(777, 72, device="cuda", dtype=dtype), *layer(400, 72, "cuda", dtype), *layer(136, width, "cuda", dtype))
+    inputs = (randn(777, 72, device="cuda", dtype=dtype), *layer(400, 72, "cuda", dtype), layer(136, width, "cuda", dtype)[0])
 
     def function(x, *p):
         return epifuse.mlp(x, [Layer(*p[:2], activation=activation, **options), Layer(*p[2:])])

@@ -3,7 +3,7 @@ import torch
 
 import epifuse
 from epifuse import Layer
-from support import assert_exact, check, eager, every_activation, every_float, layer, misaligned, randn, runs
+from support import assert_exact, check, differentiate, eager, every_activation, every_float, layer, misaligned, randn, runs
 
 PORTABLE = ("elementwise", "elementwise_backward")
 
@@ -135,9 +135,13 @@ def test_chains(device, dtype, chain):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("chain", CHAINS)
 def test_chains_on_hopper(dtype, chain):
+    inputs = chain_inputs(chain, "cuda", dtype)
     with epifuse.route("hopper"):
-        never = [] if chain is mixed else PORTABLE
-        check(chain, chain_inputs(chain, "cuda", dtype), "linear", "linear_backward", never=never)
+        check(chain, inputs, "linear", "linear_backward", never=["elementwise"])
+        with runs() as ran:
+            differentiate(chain, inputs)
+    # What is left is a plain last layer's bias; in `mixed`, the last activation and what precedes separate weights.
+    assert ran["elementwise_backward"] == {lynxnet: 1, llama: 0, gelu: 1, mixed: 2}[chain]
 
 
 def test_a_chain_saves_only_its_input_and_pre_activations(device):

@@ -63,7 +63,7 @@ def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _try(module: nn.Module, plan: Plan, inputs: tuple[Any, ...]) -> Outcome:
     variant = choose(plan, module, inputs)
-    arguments = variant.guards.bind(module) if variant else None
+    arguments = variant.bind(module) if variant else None
     if variant is None or arguments is None:
         return Outcome("reference: its inputs or weights are not ones that the kernels take")
     with _native.launches() as ran:

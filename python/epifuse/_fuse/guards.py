@@ -1,6 +1,7 @@
 """What a recorded forward relied on. It is checked at every call, so that later changes to a model are obeyed."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,10 @@ from epifuse._routing import PLAIN_TYPES
 
 ORIGINAL_CLASS = "_epifuse_original"
 MISSING = "<epifuse: no such attribute>"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# Gives a graph's further arguments, or None if the site is no longer as it was recorded.
+Binder = Callable[[nn.Module], list[Any] | None]
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -17,7 +22,7 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+    return any(getattr(module, table) for table in _HOOKS)
 
 
 def _has_global_hooks() -> bool:
@@ -55,38 +60,42 @@ class Guards:
             modules.append(child)
         return modules
 
-    def bind(self, site: nn.Module) -> list[Any] | None:
-        """The graph's further arguments, or None if the site is no longer as it was recorded."""
-        modules = self.modules(site)
-        if modules is None or (self.inlined and _has_global_hooks()):
-            return None
+    def compile(self) -> Binder:
+        """Straight-line code, since at one row a loop over these lists would cost what fusing saves."""
+        names: dict[str, Any] = {"PLAIN": PLAIN_TYPES, "MISSING": MISSING, "has_global_hooks": _has_global_hooks}
+
+        def constant(value: Any) -> str:
+            names[f"c{len(names)}"] = value
+            return f"c{len(names) - 1}"
+
+        def refuse(*conditions: str) -> None:
+            lines.append(f"if {' or '.join(conditions)}: return None")
+
+        lines = ["d0 = m0.__dict__"]
+        for index, (parent, name) in enumerate(self.children, 1):
+            lines.append(f"m{index} = d{parent}['_modules'].get({name!r})")
+            refuse(f"m{index} is None")
+            lines.append(f"d{index} = m{index}.__dict__")
+        if self.inlined:
+            refuse("has_global_hooks()")
         for index, kind in self.inlined:
-            child = modules[index]
-            if type(child) is not kind and getattr(type(child), ORIGINAL_CLASS, None) is not kind:
-                return None
-            if has_hooks(child) or child._compiled_call_impl is not None:
-                return None
+            known = constant(kind)
+            refuse(f"type(m{index}) is not {known} and getattr(type(m{index}), {ORIGINAL_CLASS!r}, None) is not {known}")
+            refuse(*(f"d{index}[{table!r}]" for table in _HOOKS), f"d{index}.get('_compiled_call_impl') is not None")
         for index, kind, name, function in self.methods:
-            if getattr(kind, name) is not function or name in modules[index].__dict__:
-                return None
+            refuse(f"getattr({constant(kind)}, {name!r}) is not {constant(function)}", f"{name!r} in d{index}")
         for index, name, value in self.attributes:
-            now = getattr(modules[index], name, MISSING)
-            if type(now) is not type(value) or now != value:
-                return None
-        for index, names in self.containers:
-            if list(modules[index]._modules) != names:
-                return None
+            lines.append(f"now = getattr(m{index}, {name!r}, MISSING)")
+            refuse(f"type(now) is not {constant(type(value))}", f"now != {constant(value)}")
+        for index, keys in self.containers:
+            refuse(f"list(d{index}['_modules']) != {constant(keys)}")
         for index, name in self.absent:
-            if modules[index]._parameters.get(name, MISSING) is not None:
-                return None
-        arguments = []
-        for index, name in self.tensors:
-            tensor = modules[index]._parameters.get(name)
-            if tensor is None:
-                tensor = getattr(modules[index], name, None)
-            if type(tensor) not in PLAIN_TYPES:
-                return None
-            arguments.append(tensor)
-        for index in self.called:
-            arguments.append(modules[index])
-        return arguments
+            refuse(f"d{index}['_parameters'].get({name!r}, MISSING) is not None")
+        for slot, (index, name) in enumerate(self.tensors):
+            lines.append(f"t{slot} = d{index}['_parameters'].get({name!r})")
+            lines.append(f"if t{slot} is None: t{slot} = getattr(m{index}, {name!r}, None)")
+            refuse(f"type(t{slot}) not in PLAIN")
+        arguments = [*(f"t{slot}" for slot in range(len(self.tensors))), *(f"m{index}" for index in self.called)]
+        lines.append(f"return [{', '.join(arguments)}]")
+        exec(compile("\n    ".join(["def bind(m0):", *lines]), "<epifuse guards>", "exec"), names)
+        return names["bind"]

@@ -42,7 +42,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
     def forward(self: nn.Module, *inputs: Any, **options: Any) -> Any:
         plan = getattr(self, _PLAN, None)
         variant = None if plan is None or options else choose(plan, self, inputs)
-        arguments = None if variant is None else variant.guards.bind(self)
+        arguments = None if variant is None else variant.bind(self)
         if variant is None or arguments is None or kind.forward is not recorded:
             return kind.forward(self, *inputs, **options)
         return variant.function(None, *inputs, *arguments)

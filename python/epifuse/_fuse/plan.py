@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 from epifuse._fuse import known
-from epifuse._fuse.guards import Guards, original_class
+from epifuse._fuse.guards import Binder, Guards, original_class
 from epifuse._fuse.symbols import Untraceable
 from epifuse._fuse.tracer import Probe, Tracer, is_product
 from epifuse._patterns import rewrite
@@ -25,6 +25,7 @@ class Exactness(NamedTuple):
 @dataclasses.dataclass
 class Variant:
     guards: Guards
+    bind: Binder
     function: Callable[..., Any]
 
 
@@ -87,12 +88,12 @@ class Planner:
     def __init__(self, exactness: Exactness) -> None:
         self.exactness = exactness
         self._verdicts: dict[Any, bool] = {}
-        self._sites: dict[type, list[tuple[Plan, Guards, Any]]] = {}
+        self._sites: dict[type, list[tuple[Plan, Binder, Any]]] = {}
 
     def plan(self, module: nn.Module) -> Plan:
         kind = original_class(module)
-        for plan, guards, layout in self._sites.get(kind, []):
-            if guards.bind(module) is not None and layout == _layout(module):
+        for plan, bind, layout in self._sites.get(kind, []):
+            if bind(module) is not None and layout == _layout(module):
                 return plan
         plan = Plan(self.exactness)
         for training in (module.training, not module.training):
@@ -108,7 +109,7 @@ class Planner:
         current = plan.variants[2 * module.training]
         # Guards say nothing of why a child was called as it is, nor of what only another variant reads.
         if current and not any(variant.guards.called for variant in plan.variants if variant):
-            self._sites.setdefault(kind, []).append((plan, current.guards, _layout(module)))
+            self._sites.setdefault(kind, []).append((plan, current.bind, _layout(module)))
         return plan
 
     def _variant(self, module: nn.Module, plan: Plan, probe: Probe) -> Variant | None:
@@ -128,7 +129,7 @@ class Planner:
             return None
         self._confirm(module, plan.inputs, probe, tracer, recorded)
         _extend(plan.rewrites, rewrites)
-        return Variant(tracer.guards, _function_of(tracer.graph))
+        return Variant(tracer.guards, tracer.guards.compile(), _function_of(tracer.graph))
 
     def _confirm(self, module: nn.Module, inputs: int, probe: Probe, first: Tracer, recorded: object) -> None:
         """One probe misses a branch, so every other must give the same graph."""

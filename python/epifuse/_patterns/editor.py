@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from epifuse._patterns.spelling import is_barrier, name_of
+from epifuse._patterns.spelling import example_of, is_barrier, name_of
 
 Path = tuple[str, ...]
 INEXACT = "it would round differently"
@@ -43,10 +43,14 @@ class Editor:
     def miss(self, kind: str, detail: str, nodes: Sequence[fx.Node], reason: str) -> None:
         self.misses.append(Finding(kind, detail, max(nodes).name, scope_of(nodes), reason=reason))
 
-    def barrier_between(self, first: fx.Node, last: fx.Node) -> str | None:
+    def barrier_between(self, first: fx.Node, last: fx.Node, moved: Sequence[fx.Node] = ()) -> str | None:
+        """A layer that is called as it is may move any weight, but reaches no other tensor unless it is given it."""
+        read = {each for node in moved for each in node.all_input_nodes}
+        reads_no_weight = bool(read) and all(example_of(each) is None for each in read)
         node = first.next
         while node < last:
-            if is_barrier(node):
+            is_harmless = reads_no_weight and node.meta.get("is_product") and read.isdisjoint(node.all_input_nodes)
+            if is_barrier(node) and not is_harmless:
                 return f"{node.name} lies between its parts, and may edit a tensor or change a mode"
             node = node.next
         return None
@@ -57,7 +61,7 @@ class Editor:
         for node in nodes:
             if node is not last and any(user not in nodes for user in node.users):
                 return f"{node.name} is also used elsewhere"
-        return self.barrier_between(min(nodes), last)
+        return self.barrier_between(min(nodes), last, nodes)
 
     def allows(self, kind: str, detail: str, nodes: Sequence[fx.Node], exact: bool) -> bool:
         reason = self.obstacle(nodes) or (INEXACT if self.exact and not exact else None)
