@@ -40,6 +40,10 @@ unset(CMAKE_REQUIRED_LIBRARIES)
 if(EPIFUSE_HAS_LIBMVEC)
   target_compile_definitions(epifuse_internal INTERFACE EPIFUSE_HAS_LIBMVEC)
   target_link_libraries(epifuse PRIVATE mvec)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Else short vector loops become string instructions, which are slow to start.
+    set_source_files_properties(elementwise/cpu.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-loop-distribute-patterns)
+  endif()
 endif()
 
 if(NOT EPIFUSE_HAS_CUDA)

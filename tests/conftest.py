@@ -1,6 +1,7 @@
 import pytest
-import torch
 from hypothesis import settings
+
+import torch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 import pytest
-import torch
 
 import epifuse
+import torch
 from epifuse import Layer
 from support import layer, randn
 
@@ -36,7 +36,9 @@ OPERATIONS = {
     "activate": Operation(lambda x, b: epifuse.activate(x, "swoosh_r", bias=b), _bias),
     "glu": Operation(lambda x, b: epifuse.glu(x, "silu", bias=b, clamp=50.0), _bias),
     "linear": Operation(lambda *args: epifuse.linear(*args, activation="gelu"), lambda *kind: layer(48, 64, *kind)),
-    "linear_glu": Operation(lambda *args: epifuse.linear_glu(*args, activation="atan"), lambda *kind: layer(48, 64, *kind)),
+    "linear_glu": Operation(
+        lambda *args: epifuse.linear_glu(*args, activation="atan"), lambda *kind: layer(48, 64, *kind)
+    ),
     "mlp": Operation(
         lambda x, *p: epifuse.mlp(x, [Layer(*p[:2], activation="silu", gated=True), Layer(*p[2:])]),
         lambda *kind: (*layer(96, 64, *kind), *layer(32, 48, *kind)),

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import epifuse
+import torch
 from epifuse import _native, _routing
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import inexactness, remoteness
@@ -64,7 +64,9 @@ def randn(*shape, device, dtype=torch.float32, scale=1.0):
 
 def layer(width, depth, device, dtype):
     """A weight and a bias that keep the size of their input."""
-    return randn(width, depth, device=device, dtype=dtype, scale=max(depth, 1) ** -0.5), randn(width, device=device, dtype=dtype)
+    return randn(width, depth, device=device, dtype=dtype, scale=max(depth, 1) ** -0.5), randn(
+        width, device=device, dtype=dtype
+    )
 
 
 def misaligned(tensor, offset):
@@ -83,7 +85,9 @@ def differentiate(function, inputs, dtype=None):
     leaves = tree_map(lambda x: x if x is None else x.detach().to(dtype or x.dtype).requires_grad_(), list(inputs))
     results = tree_leaves(function(*leaves))
     generator = torch.Generator(results[0].device).manual_seed(1)
-    grads = [(torch.randn(y.shape, device=y.device, generator=generator) * 16).round().div(16).to(y.dtype) for y in results]
+    grads = [
+        (torch.randn(y.shape, device=y.device, generator=generator) * 16).round().div(16).to(y.dtype) for y in results
+    ]
     return results, torch.autograd.grad(results, [x for x in tree_leaves(leaves) if x is not None], grads)
 
 
@@ -108,6 +112,8 @@ def check(function, inputs, *kernels, exact=True, never=()):
 def run_python(*program, cwd=None, check=True, **environment):
     """Runs code, or with several arguments a command line, in a new process."""
     arguments = ["-c", *program] if len(program) == 1 else program
-    result = subprocess.run([sys.executable, *arguments], cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=900
+    )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

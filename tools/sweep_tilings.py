@@ -1,7 +1,7 @@
 """Measures what src/gemm/plan.cpp is fitted to, on a Hopper GPU, and writes it as CSV.
 
-    python tools/sweep_tilings.py exactness > exactness.csv    where the Hopper kernel has cuBLAS's bits
-    python tools/sweep_tilings.py speed > speed.csv            the time of each tiling and route
+python tools/sweep_tilings.py exactness > exactness.csv    where the Hopper kernel has cuBLAS's bits
+python tools/sweep_tilings.py speed > speed.csv            the time of each tiling and route
 """
 
 import argparse
@@ -12,10 +12,10 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 
-import torch
 import torch.nn.functional as F
 
 import epifuse
+import torch
 from epifuse import _native, _routing
 from epifuse._cli.bench.case import layer, randn
 from epifuse._cli.bench.timing import graph_replay
@@ -47,7 +47,15 @@ def exactness(count: int) -> Iterator[Row]:
             epifuse.linear(*operands, activation="relu")
             chosen.append(_native.ask("last_obstacle") is None)
         for (m, n, biased), exact, hopper in zip(shapes, torch.stack(same).tolist(), chosen, strict=True):
-            yield {"dtype": dtype, "m": m, "k": k, "n": n, "bias": int(biased), "exact": int(exact), "chosen": int(hopper)}
+            yield {
+                "dtype": dtype,
+                "m": m,
+                "k": k,
+                "n": n,
+                "bias": int(biased),
+                "exact": int(exact),
+                "chosen": int(hopper),
+            }
 
 
 def _forcing(code: int, function: Callable[[], object]) -> object:
@@ -65,13 +73,22 @@ def speed(count: int) -> Iterator[Row]:
         count -= 1
         kind, activation = random.choice([("gated", "silu"), ("gated", "atan"), ("plain", "gelu"), ("multi", "")])
         x, (weight, bias) = randn(m, k), layer(n if kind == "plain" else 2 * n, k)
-        function = functools.partial(epifuse.linear_glu if kind == "gated" else epifuse.linear, x, weight, bias, activation=activation)
+        function = functools.partial(
+            epifuse.linear_glu if kind == "gated" else epifuse.linear, x, weight, bias, activation=activation
+        )
         if kind == "multi":
             function = functools.partial(epifuse.multi_linear, x, weight.chunk(2), bias.chunk(2))  # type: ignore[arg-type]
         candidates = {name: functools.partial(_forcing, code, function) for name, code in routes.items()}
         candidates["floor"] = functools.partial(F.linear, x, weight, bias)
         times = graph_replay(candidates, rounds=3, span=300, rest=0)
-        yield {"kind": kind, "activation": activation, "m": m, "k": k, "n": n, **{name: round(time, 2) for name, time in times.items()}}
+        yield {
+            "kind": kind,
+            "activation": activation,
+            "m": m,
+            "k": k,
+            "n": n,
+            **{name: round(time, 2) for name, time in times.items()},
+        }
 
 
 def main() -> None:

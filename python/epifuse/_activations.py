@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
+
+import torch
 from torch import Tensor
 
 SWOOSH_LEAK = 0.08

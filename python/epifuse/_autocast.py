@@ -28,7 +28,9 @@ def cast_weight(weight: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
     """A cast that autocast would cache needs a gradient even under no_grad, and that decides how eager multiplies."""
     if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or not isinstance(weight, Tensor):
         return cast(weight, dtype)
-    is_cached = weight.dtype == torch.float32 and weight.is_leaf and not weight._is_view() and torch.is_autocast_cache_enabled()
+    is_cached = (
+        weight.dtype == torch.float32 and weight.is_leaf and not weight._is_view() and torch.is_autocast_cache_enabled()
+    )
     with torch.set_grad_enabled(is_cached and not torch.is_inference_mode_enabled()):
         return cast(weight, dtype)
 

@@ -4,20 +4,24 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+import torch
 from epifuse import _autocast, _definitions, _operators
 from epifuse._autograd import Gradients, mask_of, spread, through_definition
 from epifuse._form import FIRST_BIAS, Form, layers_of
 from epifuse._operators import call
 from epifuse._routing import AUTO, forced, is_native, is_strided_batch, needs_grad
+from torch import Tensor
 
 
-def run_layers(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None], route: int, dtype: torch.dtype | None = None) -> Tensor:
+def run_layers(
+    x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None], route: int, dtype: torch.dtype | None = None
+) -> Tensor:
     """With no gradient."""
-    return call(_operators.mlp, x, parameters, [form.code for form in forms], [form.clamp for form in forms], route, dtype)
+    return call(
+        _operators.mlp, x, parameters, [form.code for form in forms], [form.clamp for form in forms], route, dtype
+    )
 
 
 def as_eager_sees(x: Tensor, parameters: Sequence[Any]) -> Sequence[Any]:
@@ -47,7 +51,9 @@ def column_sums(grad: Tensor) -> Tensor:
 
 def input_gradient(grads: Sequence[Tensor | None], weights: Sequence[Tensor | None]) -> Tensor:
     """The sum of grad @ weight, over the pairs that are there."""
-    pairs = [(grad, weight) for grad, weight in zip(grads, weights, strict=True) if grad is not None and weight is not None]
+    pairs = [
+        (grad, weight) for grad, weight in zip(grads, weights, strict=True) if grad is not None and weight is not None
+    ]
     total = pairs[0][0] @ pairs[0][1]
     for grad, weight in pairs[1:]:
         total.addmm_(grad, weight)
@@ -128,7 +134,10 @@ def _backward(
         if index > 0:
             current = through_epilogue(index - 1, grad_sums, weights, trains)
         else:
-            current = (input_gradient(grad_sums, weights).view(x.shape) if needed[0] else None, rows(x) if trains else None)
+            current = (
+                input_gradient(grad_sums, weights).view(x.shape) if needed[0] else None,
+                rows(x) if trains else None,
+            )
         results = (*weight_gradients(grad_sums, current[-1], want[:2]), *grad_biases, *results)
         current = current[:-1]  # frees the recomputed activation
     return current[0], *results

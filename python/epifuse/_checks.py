@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-
 from epifuse._definitions import Parameters
+from torch import Tensor
 
 
 def tensor(name: str, value: Tensor, rank: int | None = None) -> None:

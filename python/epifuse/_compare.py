@@ -53,6 +53,8 @@ def distance(actual: Tensor, expected: Tensor) -> str | None:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return inexactness(actual, expected)
     finite = expected.isfinite()
-    error, size = (torch.where(finite, each, 0).norm().item() for each in (actual.float() - expected.float(), expected.float()))
+    error, size = (
+        torch.where(finite, each, 0).norm().item() for each in (actual.float() - expected.float(), expected.float())
+    )
     # The coarsest honest result is the gradient of k2's Swoosh, whose one-byte derivative is off by some 3%.
     return None if error <= 0.04 * size else f"the error has norm {error:.3g}, and the result {size:.3g}"

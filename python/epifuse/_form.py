@@ -8,10 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from epifuse import _native
 from epifuse._activations import ACTIVATIONS
+from torch import Tensor
 
 Operand = Tensor | tuple[Tensor, Tensor]
 OptionalOperand = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -57,7 +56,10 @@ def _make_form(activation: str, gated: bool, gate_first: bool, value_activation:
 
 
 _COMMON_FORMS = {
-    name: [_make_form(name, gated, gate_first, "identity", None) for gated, gate_first in ((False, False), (True, False), (True, True))]
+    name: [
+        _make_form(name, gated, gate_first, "identity", None)
+        for gated, gate_first in ((False, False), (True, False), (True, True))
+    ]
     for name in ACTIVATIONS
 }
 

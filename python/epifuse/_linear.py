@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from torch import Tensor
-
 from epifuse import _autocast, _checks, _definitions
 from epifuse._chain import Chain, run_layers
 from epifuse._definitions import Parameters
 from epifuse._form import Form, Operand, OptionalOperand, form_of, gated_operands, layers_of
 from epifuse._routing import is_native, needs_grad, product_route, refuse_forced_hopper
+from torch import Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from epifuse import _autocast, _checks, _definitions, _operators
 from epifuse._autograd import Gradients
 from epifuse._chain import as_eager_sees, column_sums, input_gradient, rows, weight_gradients
 from epifuse._operators import call
 from epifuse._routing import is_native, needs_grad, product_route, refuse_forced_hopper
+from torch import Tensor
 
 
 def multi_linear(

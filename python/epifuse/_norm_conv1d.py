@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from epifuse import _autocast, _checks, _definitions, _operators
 from epifuse._autograd import Gradients, mask_of, spread, through_definition
 from epifuse._operators import call
 from epifuse._routing import FLOATS, is_native, needs_grad
+from torch import Tensor
 
 _NORMS = (None, "layer", "rms")
 MAX_TAPS = 31
@@ -44,7 +43,9 @@ def run_norm_conv1d(
     """Returns the result and x. With `with_residual`, what reaches that x in backward is added inside our kernel."""
     autocast = _autocast.dtype_for(x)
     parameters = (weight, bias, norm_weight, norm_bias)
-    has_kernel = is_native(x, *parameters) and x.is_cuda and _suits_the_kernel(x, parameters, norm, autocast is not None)
+    has_kernel = (
+        is_native(x, *parameters) and x.is_cuda and _suits_the_kernel(x, parameters, norm, autocast is not None)
+    )
     if not has_kernel:
         _check(x, *parameters, norm, autocast is not None)
         return _definitions.norm_conv1d(x, *parameters, norm, eps, autocast or x.dtype), x
@@ -116,5 +117,7 @@ class _NormConv1d(torch.autograd.Function):
             with _autocast.disabled(grads[0]):
                 return *through_definition(definition, inputs, needed, grads), None, None, None, None
         residual = grads[1] if len(grads) > 1 else None
-        results = call(_operators.norm_conv1d_backward, grads[0], residual, statistics, *inputs, ctx.norm, mask_of(needed))
+        results = call(
+            _operators.norm_conv1d_backward, grads[0], residual, statistics, *inputs, ctx.norm, mask_of(needed)
+        )
         return *spread(results, needed), None, None, None, None

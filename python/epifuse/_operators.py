@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
+import torch
 from epifuse import _autocast, _checks
 from epifuse._form import FIRST, FIRST_BIAS, GATED, RESULT, SECOND, SECOND_BIAS, layers_of
+from torch import Tensor
 
 _library = torch.library.Library("epifuse", "DEF")
 _BelowAutograd, _call_boxed = torch._C._AutoDispatchBelowAutograd, torch._C._dispatch_call_boxed
@@ -41,7 +41,9 @@ def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
         operator = getattr(torch.ops.epifuse, name).default
 
         def refuse_gradients(*arguments: object) -> Any:
-            if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(arguments)):
+            if torch.is_grad_enabled() and any(
+                getattr(leaf, "requires_grad", False) for leaf in tree_leaves(arguments)
+            ):
                 raise RuntimeError(f"{operator} has no derivative: call epifuse's public functions instead")
             return call(operator, *arguments)
 
@@ -103,12 +105,16 @@ def elementwise_backward(
 
 def _layer_results(x: Tensor, layer: Any, form: int) -> list[Tensor]:
     _checks.tensor("x", x)
-    widths = [_checks.layer(x, x.shape[-1], layer, bool(form & GATED))] + [layer[0].shape[0]] * (1 if layer[1] is None else 2)
+    widths = [_checks.layer(x, x.shape[-1], layer, bool(form & GATED))] + [layer[0].shape[0]] * (
+        1 if layer[1] is None else 2
+    )
     return [x.new_empty(*x.shape[:-1], width) for width in widths]
 
 
 @_define("(Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route, ScalarType? dtype) -> Tensor")
-def mlp(x: Tensor, parameters: list[Any], forms: list[int], clamps: list[float], route: int, dtype: torch.dtype | None) -> Tensor:
+def mlp(
+    x: Tensor, parameters: list[Any], forms: list[int], clamps: list[float], route: int, dtype: torch.dtype | None
+) -> Tensor:
     if dtype is not None:
         x, *parameters = (_autocast.cast(each, dtype) for each in (x, *parameters))
     for layer, form in zip(layers_of(parameters), forms, strict=True):
@@ -159,7 +165,9 @@ def norm_conv1d(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 @_define(f"(Tensor grad, Tensor? grad_residual, Tensor statistics, {_CONV}, int wanted) -> Tensor[]")
-def norm_conv1d_backward(grad: Tensor, grad_residual: Tensor | None, statistics: Tensor, *arguments: Any) -> list[Tensor]:
+def norm_conv1d_backward(
+    grad: Tensor, grad_residual: Tensor | None, statistics: Tensor, *arguments: Any
+) -> list[Tensor]:
     *operands, _, wanted = arguments
     return [of.new_empty(of.shape) for bit, of in enumerate(operands) if wanted >> bit & 1]
 

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+import torch
 from epifuse import _native
+from torch import Tensor
 
 # The codes that src/torch/route.hpp reads. From FIRST_TILING on they force one tiling of the Hopper kernel.
 # BATCHED is AUTO where eager would multiply a strided input batch by batch.

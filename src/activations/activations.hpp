@@ -166,8 +166,7 @@ template <class... Members>
 struct List {};
 
 // An activation's number is its place here, and compiled graphs store it: add at the end.
-using All =
-    List<Identity, Relu, Silu, Sigmoid, Tanh, Gelu, GeluTanh, QuickGelu, Softsign, Atan, SwooshL, SwooshR>;
+using All = List<Identity, Relu, Silu, Sigmoid, Tanh, Gelu, GeluTanh, QuickGelu, Softsign, Atan, SwooshL, SwooshR>;
 
 // What the fast kernels take on the value side. Each member makes all of them larger.
 using FastValues = List<Identity, Softsign>;

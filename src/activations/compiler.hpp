@@ -1,6 +1,9 @@
 // The spellings that differ between compilers.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #if defined(__CUDACC__)
 #define EPIFUSE_INLINE __host__ __device__ __forceinline__
 #else
@@ -30,3 +33,14 @@ EPIFUSE_VECTOR_MATH(atanf);
 #else
 #define EPIFUSE_VECTORISED
 #endif
+
+namespace epifuse {
+
+// A hint, which may point past the end of an operand.
+inline void prefetch([[maybe_unused]] const void* base, [[maybe_unused]] std::size_t bytes_on) {
+#if defined(__GNUC__)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes_on));  // NOLINT
+#endif
+}
+
+}  // namespace epifuse

@@ -57,12 +57,14 @@ EPIFUSE_INLINE void pull_back(Activation id, const V (&z)[N], float (&grad)[N * 
 
 EPIFUSE_INLINE bool clamps(const Epilogue& epilogue) { return epilogue.clamp < INFINITY; }
 
-// Comparisons, not min and max, so that NaN comes through.
+// A comparison, not min and max, so that NaN comes through.
+EPIFUSE_INLINE float bounded(float x, float limit) { return fabsf(x) > limit ? copysignf(limit, x) : x; }
+
 template <class V, int N>
 EPIFUSE_INLINE void clamp(float limit, V (&y)[N]) {
   EPIFUSE_UNROLL
   for (int i = 0; i < N; ++i) {
-    y[i] = each([=](float x) { return fabsf(x) > limit ? copysignf(limit, x) : x; }, y[i]);
+    y[i] = each([=](float x) { return bounded(x, limit); }, y[i]);
   }
 }
 

@@ -20,7 +20,8 @@ struct Chunk {
       for (int i = 0; i < kSteps; ++i, from += stride) values[i] = *from;
     } else {
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i, from += stride) values[i] = static_cast<unsigned>(first + i) < length ? *from : T{};
+      for (int i = 0; i < kSteps; ++i, from += stride)
+        values[i] = static_cast<unsigned>(first + i) < length ? *from : T{};
     }
   }
 };
@@ -41,7 +42,8 @@ struct Input {
   }
 
   __device__ __forceinline__ float standardised(int step) const {
-    return (widen(x.values[step]) - __shfl_sync(kAllLanes, statistics.x, step)) * __shfl_sync(kAllLanes, statistics.y, step);
+    return (widen(x.values[step]) - __shfl_sync(kAllLanes, statistics.x, step)) *
+           __shfl_sync(kAllLanes, statistics.y, step);
   }
 };
 
@@ -59,7 +61,8 @@ struct Channel {
     gain = p.norm_weight.get(index, 0, 1.F);
     shift = p.norm_bias.get(index);
     with_element(p.weight.dtype, [&](auto stored) {
-      const auto* centre = static_cast<const decltype(stored)*>(p.weight.data) + index * p.weight.stride + p.reach * p.tap_stride;
+      const auto* centre =
+          static_cast<const decltype(stored)*>(p.weight.data) + index * p.weight.stride + p.reach * p.tap_stride;
 #pragma unroll
       for (int d = -kReach; d <= kReach; ++d) {
         taps[kReach + d] = abs(d) <= p.reach ? round_to<T>(widen(centre[d * p.tap_stride])) : 0.F;
@@ -70,7 +73,8 @@ struct Channel {
   __device__ __forceinline__ float normed(float standardised) const { return round_to<T>(standardised * gain + shift); }
 
   template <int kSteps>
-  __device__ __forceinline__ void store(const Sequences& to, std::int64_t batch, int first, int length, const float (&values)[kSteps]) const {
+  __device__ __forceinline__ void store(const Sequences& to, std::int64_t batch, int first, int length,
+                                        const float (&values)[kSteps]) const {
     if (!real) return;
     T* at = to.at<T>(batch, first) + index;
     if (first + kSteps <= length) {
@@ -170,7 +174,8 @@ __global__ __launch_bounds__(kBlock, kForwardPace.blocks) void convolution(const
 
 // One window of the result's gradient serves both the input's gradient and the taps'.
 template <class X, class T>
-__global__ __launch_bounds__(kBlock, kBackwardPace.blocks) void convolution_backward(const __grid_constant__ Problem p) {
+__global__ __launch_bounds__(kBlock,
+                             kBackwardPace.blocks) void convolution_backward(const __grid_constant__ Problem p) {
   constexpr int kSteps = kBackwardPace.steps;
   const Channel<T> channel(p);
   float totals[kFirstTapSum] = {}, tap_totals[kMaxTaps] = {};
@@ -229,11 +234,14 @@ dim3 grid_of(const Problem& p) { return dim3(ceil_div(p.channels, kBlock), p.sli
 }  // namespace
 
 void launch_convolution(const Problem& p, DType x, DType convolved, const Context& context) {
-  with_elements(x, convolved, [&]<class X, class T>(X, T) { cuda::launch(convolution<X, T>, context, grid_of(p), kBlock, p); });
+  with_elements(x, convolved,
+                [&]<class X, class T>(X, T) { cuda::launch(convolution<X, T>, context, grid_of(p), kBlock, p); });
 }
 
 void launch_convolution_backward(const Problem& p, DType x, DType convolved, const Context& context) {
-  with_elements(x, convolved, [&]<class X, class T>(X, T) { cuda::launch(convolution_backward<X, T>, context, grid_of(p), kBlock, p); });
+  with_elements(x, convolved, [&]<class X, class T>(X, T) {
+    cuda::launch(convolution_backward<X, T>, context, grid_of(p), kBlock, p);
+  });
 }
 
 }  // namespace epifuse::conv

@@ -26,7 +26,9 @@ struct Row {
   std::int64_t index, batch, time;
 
   __device__ explicit Row(const Problem& p)
-      : index(std::int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / 32), batch(index / p.length), time(index - batch * p.length) {}
+      : index(std::int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / 32),
+        batch(index / p.length),
+        time(index - batch * p.length) {}
 };
 
 template <int kWidth, class Body>
@@ -96,7 +98,8 @@ void launch_by_rows(void (*wide)(Problem), void (*narrow)(Problem), const Proble
   for (const Sequences& operand : {p.x, p.grad_normed, p.grad_residual, p.grad_x}) {
     whole = whole && aligned(operand.data, 16) && operand.batch_stride % kWide == 0 && operand.time_stride % kWide == 0;
   }
-  cuda::launch(whole ? wide : narrow, context, cuda::blocks_for(p.batches * p.length, kRowsPerBlock), 32 * kRowsPerBlock, p);
+  cuda::launch(whole ? wide : narrow, context, cuda::blocks_for(p.batches * p.length, kRowsPerBlock),
+               32 * kRowsPerBlock, p);
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ void allow_parameters(const NormConv1dParameters& parameters, const NormConv1d& 
   allow_floats({"bias", parameters.bias}, {channels});
   allow_floats({"norm_weight", parameters.norm_weight}, {channels});
   allow_floats({"norm_bias", parameters.norm_bias}, {channels});
-  require(call.norm != Norm::none || !(parameters.norm_weight || parameters.norm_bias), "norm_weight and norm_bias need a norm");
+  require(call.norm != Norm::none || !(parameters.norm_weight || parameters.norm_bias),
+          "norm_weight and norm_bias need a norm");
 }
 
 // `result` is out, or its gradient.
@@ -45,7 +46,8 @@ Problem check(const NormConv1d& call, Operand result, Pace pace, const Context& 
   if (call.norm != Norm::none) {
     const View& statistics = call.statistics;
     require_shape({"statistics", statistics}, DType::float32, {x.shape[0], x.shape[1], 2});
-    require(count(x) == 0 || (statistics.strides[2] == 1 && aligned(statistics.data, 8) && (x.shape[1] == 1 || statistics.strides[1] == 2) &&
+    require(count(x) == 0 || (statistics.strides[2] == 1 && aligned(statistics.data, 8) &&
+                              (x.shape[1] == 1 || statistics.strides[1] == 2) &&
                               (x.shape[0] == 1 || statistics.strides[0] == 2 * x.shape[1])),
             "statistics must be dense and aligned to 8 bytes");
   }
@@ -74,7 +76,9 @@ Problem check(const NormConv1d& call, Operand result, Pace pace, const Context& 
 
 void require_apart_from(const NormConv1d& call, std::initializer_list<Operand> outputs) {
   const auto& [weight, bias, norm_weight, norm_bias] = call.parameters;
-  require_apart(outputs, {{"x", call.x}, {"weight", weight}, {"bias", bias}, {"norm_weight", norm_weight}, {"norm_bias", norm_bias}});
+  require_apart(
+      outputs,
+      {{"x", call.x}, {"weight", weight}, {"bias", bias}, {"norm_weight", norm_weight}, {"norm_bias", norm_bias}});
 }
 
 Problem check(const NormConv1d& call, const Context& context) {
@@ -99,14 +103,20 @@ BackwardPlan check(const NormConv1dBackward& call, const Context& context) {
   allow_parameters(grads, call.forward);
   if (call.grad_x) require_sequences({"grad_x", call.grad_x}, x.dtype, x);
   if (call.grad_residual) require_sequences({"grad_residual", call.grad_residual}, x.dtype, x);
-  const std::initializer_list<Operand> outputs = {{"grad_x", call.grad_x}, {"grads.weight", grads.weight}, {"grads.bias", grads.bias},
-                                                  {"grads.norm_weight", grads.norm_weight}, {"grads.norm_bias", grads.norm_bias}};
+  const std::initializer_list<Operand> outputs = {{"grad_x", call.grad_x},
+                                                  {"grads.weight", grads.weight},
+                                                  {"grads.bias", grads.bias},
+                                                  {"grads.norm_weight", grads.norm_weight},
+                                                  {"grads.norm_bias", grads.norm_bias}};
   require_apart_from(call.forward, outputs);
-  require_apart(outputs, {{"grad_out", call.grad_out}, {"grad_residual", call.grad_residual}, {"statistics", call.forward.statistics}});
+  require_apart(
+      outputs,
+      {{"grad_out", call.grad_out}, {"grad_residual", call.grad_residual}, {"statistics", call.forward.statistics}});
 
   plan.sums = {.outer = plan.problem.slicing.slices, .columns = x.shape[2]};
   for (const View* sum : {&grads.bias, &grads.norm_weight, &grads.norm_bias}) plan.sums.add_job(*sum);
-  for (int tap = 0; tap <= 2 * plan.problem.reach; ++tap) plan.sums.add_job(grads.weight, tap * grads.weight.strides[1]);
+  for (int tap = 0; tap <= 2 * plan.problem.reach; ++tap)
+    plan.sums.add_job(grads.weight, tap * grads.weight.strides[1]);
   plan.grad_normed_at = ceil_div(plan.sums.partial_bytes(context), 256) * 256;
   plan.bytes = plan.grad_normed_at + (call.grad_x ? count(x) * size_of(call.grad_out.dtype) : 0);
   return plan;
@@ -118,7 +128,8 @@ Slicing plan_slices(const View& x, Pace pace, const Gpu& gpu) {
   if (count(x) == 0) return {};
   const std::int64_t per_sequence = ceil_div(x.shape[1], pace.steps);
   const std::int64_t chunks = x.shape[0] * per_sequence;
-  const std::int64_t room = std::max<std::int64_t>(std::int64_t{gpu.processors} * pace.blocks / ceil_div(x.shape[2], kBlock), 1);
+  const std::int64_t room =
+      std::max<std::int64_t>(std::int64_t{gpu.processors} * pace.blocks / ceil_div(x.shape[2], kBlock), 1);
   const std::int64_t per_slice = ceil_div(chunks, room);
   return {static_cast<int>(per_sequence), chunks, per_slice, static_cast<int>(ceil_div(chunks, per_slice))};
 }
@@ -154,7 +165,8 @@ Status run(const NormConv1dBackward& call, const Context& context) {
     if (count(x) > 0) {
       if (call.grad_x) {
         const char* grad_normed = static_cast<char*>(context.workspace) + grad_normed_at;
-        problem.grad_normed = conv::Sequences(dense(grad_normed, call.grad_out.dtype, {x.shape[0], x.shape[1], x.shape[2]}));
+        problem.grad_normed =
+            conv::Sequences(dense(grad_normed, call.grad_out.dtype, {x.shape[0], x.shape[1], x.shape[2]}));
         problem.grad_residual = conv::Sequences(call.grad_residual);
         problem.grad_x = conv::Sequences(call.grad_x);
       }

@@ -32,7 +32,8 @@ struct Transposition {
 __global__ __launch_bounds__(kBlock) void transpose_tiles(const Transposition p) {
   __shared__ std::uint16_t tile[kTile][kTile + 2];  // padded, so that a column meets every bank
   const std::int64_t batch = blockIdx.x / (p.down * p.across);
-  const std::int64_t top = std::int64_t{blockIdx.x % p.down} * kTile, left = std::int64_t{blockIdx.x / p.down % p.across} * kTile;
+  const std::int64_t top = std::int64_t{blockIdx.x % p.down} * kTile,
+                     left = std::int64_t{blockIdx.x / p.down % p.across} * kTile;
   const int inner = threadIdx.x % kTile, first = threadIdx.x / kTile;
   const int rows = min(p.rows - top, std::int64_t{kTile}), columns = min(p.columns - left, std::int64_t{kTile});
 
@@ -64,8 +65,9 @@ void cast(const Casts& casts, DType dtype, const Context& context) {
 void untranspose(const View& from, void* to, const Context& context) {
   const std::int64_t down = ceil_div(from.shape[1], kTile), across = ceil_div(from.shape[2], kTile);
   launch(transpose_tiles, context, blocks_for(from.shape[0] * down * across, 1), kBlock,
-         Transposition{static_cast<const std::uint16_t*>(from.data), static_cast<std::uint16_t*>(to), from.shape[1], from.shape[2],
-                       from.strides[0], from.strides[2], static_cast<unsigned>(down), static_cast<unsigned>(across)});
+         Transposition{static_cast<const std::uint16_t*>(from.data), static_cast<std::uint16_t*>(to), from.shape[1],
+                       from.shape[2], from.strides[0], from.strides[2], static_cast<unsigned>(down),
+                       static_cast<unsigned>(across)});
 }
 
 }  // namespace epifuse::cuda

@@ -36,7 +36,8 @@ __global__ __launch_bounds__(kMaxThreads) void column_sums(const __grid_constant
   __syncthreads();
   if (threadIdx.x < kColumns && column < p.columns) {
 #pragma unroll
-    for (int warp = 1; warp < kMaxThreads / 32; ++warp) total += warp < blockDim.x / 32 ? of_warp[warp][threadIdx.x] : 0.F;
+    for (int warp = 1; warp < kMaxThreads / 32; ++warp)
+      total += warp < blockDim.x / 32 ? of_warp[warp][threadIdx.x] : 0.F;
     to.sums.set(column, to.offset, total);
   }
 }

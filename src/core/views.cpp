@@ -18,7 +18,8 @@ View slice(View view, int axis, std::int64_t start, std::int64_t length) {
   if (!view) return view;
   const bool has_axis = axis >= 0 && axis < view.rank && view.rank <= kMaxRank && view.dtype <= DType::uint8;
   if (!has_axis || start < 0 || length < 0 || length > view.shape[axis] - start) return {.rank = -1};
-  if (view.data != nullptr) view.data = static_cast<char*>(view.data) + start * view.strides[axis] * size_of(view.dtype);
+  if (view.data != nullptr)
+    view.data = static_cast<char*>(view.data) + start * view.strides[axis] * size_of(view.dtype);
   view.shape[axis] = length;
   return view;
 }

@@ -1,9 +1,9 @@
-// The CPU kernel: a block of each operand is widened to float, worked on in fixed-size loops that the compiler
-// vectorises, and rounded on its way out.
+// The CPU kernel. It works on a batch of each operand at a time, in fixed-size loops that the compiler vectorises.
 #include <algorithm>
 
 #include "activations/epilogue.hpp"
 #include "elementwise/kernels.hpp"
+#include "elementwise/tables.hpp"
 
 namespace epifuse::cpu {
 namespace {
@@ -18,14 +18,15 @@ struct Run {
 };
 
 template <class T>
-void load(const T* from, std::int64_t stride, int length, One<T> (&to)[kBatch]) {
+void load(const T* from, std::int64_t stride, int length, T (&to)[kBatch]) {
   if (stride == 1 && length == kBatch) {
-    for (int i = 0; i < kBatch; ++i) to[i].value = widen(from[i]);
-  } else if (stride == 0) {
-    std::fill_n(to, kBatch, One<T>{widen(*from)});
+    for (int i = 0; i < kBatch; ++i) to[i] = from[i];
+    // Loads come in bursts, with arithmetic between, and the hardware does not fetch far enough ahead for that.
+    for (std::size_t byte = 0; byte < sizeof(to); byte += 64) prefetch(from, 4 * sizeof(to) + byte);
   } else {
-    std::fill_n(to, kBatch, One<T>{0});
-    for (int i = 0; i < length; ++i) to[i].value = widen(from[i * stride]);
+    const T first = *from;
+    for (T& each : to) each = first;
+    for (int i = 1; stride != 0 && i < length; ++i) to[i] = from[i * stride];
   }
 }
 
@@ -35,12 +36,18 @@ class Batches {
   Batches(const Walk& walk, const Run& run)
       : walk_(walk), run_(run), strides_(walk.strides[walk.rank - 1]), along_(walk.channel_axis == walk.rank - 1) {}
 
-  void read(Slot slot, const Scalars& bias, One<T> (&to)[kBatch]) const {
+  void read(Slot slot, const Scalars& bias, T (&to)[kBatch]) const {
     load(static_cast<const T*>(walk_.data[slot]) + run_.offsets[slot], strides_[slot], run_.length, to);
     if (bias.data == nullptr) return;
-    One<T> added[kBatch];
+    T added[kBatch];
     load(static_cast<const T*>(bias.data) + run_.channel * bias.stride, along_ ? bias.stride : 0, run_.length, added);
-    for (int i = 0; i < kBatch; ++i) to[i] = to[i] + added[i];
+    for (int i = 0; i < kBatch; ++i) to[i] = narrow<T>(widen(to[i]) + widen(added[i]));
+  }
+
+  void read(Slot slot, const Scalars& bias, One<T> (&to)[kBatch]) const {
+    T stored[kBatch];
+    read(slot, bias, stored);
+    for (int i = 0; i < kBatch; ++i) to[i].value = widen(stored[i]);
   }
 
   template <class Element>
@@ -48,9 +55,9 @@ class Batches {
     if (walk_.data[slot] == nullptr) return;
     T* to = static_cast<T*>(walk_.data[slot]) + run_.offsets[slot];
     if (strides_[slot] == 1 && run_.length == kBatch) {
-      for (int i = 0; i < kBatch; ++i) to[i] = narrow<T>(element(i));
+      for (int i = 0; i < kBatch; ++i) to[i] = element(i);
     } else {
-      for (int i = 0; i < run_.length; ++i) to[i * strides_[slot]] = narrow<T>(element(i));
+      for (int i = 0; i < run_.length; ++i) to[i * strides_[slot]] = element(i);
     }
   }
 
@@ -76,10 +83,37 @@ class Batches {
 };
 
 template <class T>
-EPIFUSE_VECTORISED void forward(const Walk& walk, const Run& run) {
+struct Tables {
+  const T* x = nullptr;
+  const T* value = nullptr;
+};
+
+template <class T>
+EPIFUSE_VECTORISED void forward(const Walk& walk, const Run& run, Tables<T> tables) {
   const Batches<T> batches(walk, run);
-  One<T> x[kBatch];
-  One<T> value[kBatch];
+  const auto look_up = [&](Slot slot, const Scalars& bias, Activation id, const T* table, T(&to)[kBatch]) {
+    batches.read(slot, bias, to);
+    if (id == kActivation<activations::Relu>) {  // it only selects, which is faster than a lookup
+      for (T& each : to) each = activations::Relu::forward(One<float>{widen(each)}).value == 0 ? T{} : each;
+    } else if (id != Activation{}) {
+      for (T& each : to) each = table[static_cast<std::uint16_t>(each)];
+    }
+  };
+  T x[kBatch];
+  look_up(kX, walk.bias, walk.epilogue.activation, tables.x, x);
+  if (walk.gated()) {
+    T value[kBatch];
+    look_up(kValue, walk.value_bias, walk.epilogue.value_activation, tables.value, value);
+    const float limit = walk.epilogue.clamp;
+    for (int i = 0; i < kBatch; ++i) x[i] = narrow<T>(bounded(widen(value[i]) * widen(x[i]), limit));
+  }
+  batches.write(kOut, [&](int i) { return x[i]; });
+}
+
+EPIFUSE_VECTORISED void forward(const Walk& walk, const Run& run, Tables<float> /*none*/) {
+  const Batches<float> batches(walk, run);
+  One<float> x[kBatch];
+  One<float> value[kBatch];
   batches.read(kX, walk.bias, x);
   if (walk.gated()) {
     batches.read(kValue, walk.value_bias, value);
@@ -104,13 +138,13 @@ EPIFUSE_VECTORISED void backward(const Walk& walk, const Run& run, double* sums,
   if (walk.gated()) {
     batches.read(kValue, walk.value_bias, value);
     epilogue_backward<true, activations::All>(walk.epilogue, x, value, true, out, grad_x, grad_value);
-    batches.write(kGradValue, [&](int i) { return grad_value[i]; });
+    batches.write(kGradValue, [&](int i) { return narrow<T>(grad_value[i]); });
     if (walk.sums) batches.add_to(value_sums, grad_value);
   } else {
     epilogue_backward<false>(walk.epilogue, x, value, walk.data[kOut] != nullptr, out, grad_x, grad_value);
   }
-  batches.write(kOut, [&](int i) { return out[i].value; });
-  batches.write(kGradX, [&](int i) { return grad_x[i]; });
+  batches.write(kOut, [&](int i) { return narrow<T>(out[i].value); });
+  batches.write(kGradX, [&](int i) { return narrow<T>(grad_x[i]); });
   if (walk.sums) batches.add_to(sums, grad_x);
 }
 
@@ -147,10 +181,17 @@ void run_task(const Walk& walk, const TaskPlan& plan, std::int64_t task, double*
       std::fill_n(value_sums, channels, 0.);
     }
   }
+  Tables<T> tables;
+  if constexpr (sizeof(T) == 2) {
+    const auto table = [&](Activation id) {
+      return id == Activation{} || walk.data[kGradOut] != nullptr ? nullptr : table_of<T>(id).data();
+    };
+    tables = {table(walk.epilogue.activation), table(walk.epilogue.value_activation)};
+  }
   const std::int64_t share = ceil_div(plan.blocks, plan.tasks);
   for (std::int64_t block = task * share; block < std::min(plan.blocks, (task + 1) * share); ++block) {
     for_each_run(walk, plan, block, [&](const Run& run) {
-      walk.data[kGradOut] == nullptr ? forward<T>(walk, run) : backward<T>(walk, run, sums, value_sums);
+      walk.data[kGradOut] == nullptr ? forward(walk, run, tables) : backward<T>(walk, run, sums, value_sums);
     });
   }
 }

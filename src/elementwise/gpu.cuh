@@ -96,8 +96,8 @@ template <int kWidth>
 using ValuesFor = std::conditional_t<kWidth == 1, activations::All, activations::FastValues>;
 
 template <class T, int kWidth, bool kGated>
-__global__ __launch_bounds__(kElementwiseBlock, 8) void elementwise_forward(
-    const __grid_constant__ ElementwiseParameters p) {
+__global__ __launch_bounds__(kElementwiseBlock,
+                             8) void elementwise_forward(const __grid_constant__ ElementwiseParameters p) {
   using Vec = Vector<T, kWidth>;
   constexpr int kBatch = batch_of(kGated);
   const std::uint32_t thread = blockIdx.x * kElementwiseBlock + threadIdx.x;
@@ -202,7 +202,9 @@ void elementwise(const Walk& walk, const ThreadPlan& plan, const Context& contex
   const int last = walk.rank - 1;
   const std::int64_t lanes = plan.digits[plan.step_axis];
   const std::int64_t length = walk.shape[plan.step_axis] / (plan.step_axis == last ? plan.width : 1);
-  const auto whole = [](const Scalars& bias) { return bias.data == nullptr || (bias.stride == 1 && aligned(bias.data, kVectorBytes)); };
+  const auto whole = [](const Scalars& bias) {
+    return bias.data == nullptr || (bias.stride == 1 && aligned(bias.data, kVectorBytes));
+  };
   ElementwiseParameters p{.walk = walk,
                           .whole_steps = length / lanes,
                           .longer = static_cast<std::uint32_t>(length % lanes),
@@ -215,7 +217,8 @@ void elementwise(const Walk& walk, const ThreadPlan& plan, const Context& contex
     p.walk.strides[last][slot] *= plan.width;
     p.steps[slot] = lanes * p.walk.strides[plan.step_axis][slot];
   }
-  const auto kernel = plan.width == 1 ? elementwise_kernel<T, 1>(walk) : elementwise_kernel<T, kVectorBytes / sizeof(T)>(walk);
+  const auto kernel =
+      plan.width == 1 ? elementwise_kernel<T, 1>(walk) : elementwise_kernel<T, kVectorBytes / sizeof(T)>(walk);
   launch(kernel, context, blocks_for(plan.threads, kElementwiseBlock), kElementwiseBlock, p);
 }
 

@@ -32,7 +32,8 @@ bool takes_vectors(const Walk& walk) {
 
 Walk plan_walk(const ElementwiseBackward& call) {
   const Elementwise& forward = call.forward;
-  const View* views[kSlots] = {&forward.x, &forward.value, &forward.out, &call.grad_out, &call.grads.x, &call.grads.value};
+  const View* views[kSlots] = {&forward.x,     &forward.value, &forward.out,
+                               &call.grad_out, &call.grads.x,  &call.grads.value};
   Walk walk{.bias = Scalars(forward.bias),
             .value_bias = Scalars(forward.value_bias),
             .epilogue = forward.epilogue,
@@ -60,7 +61,8 @@ Walk plan_walk(const ElementwiseBackward& call) {
     std::int64_t strides[kSlots] = {};
     for (int slot = 0; slot < kSlots; ++slot) strides[slot] = *views[slot] && size > 1 ? views[slot]->strides[axis] : 0;
     int last = walk.rank - 1;
-    if (axis != channel && last != walk.channel_axis && (walk.shape[last] == 1 || can_merge(walk, last, strides, size))) {
+    if (axis != channel && last != walk.channel_axis &&
+        (walk.shape[last] == 1 || can_merge(walk, last, strides, size))) {
       walk.shape[last] *= size;
     } else {
       last = walk.rank++;
@@ -93,7 +95,8 @@ ThreadPlan plan_threads(const Walk& walk, const Gpu& gpu) {
   const std::int64_t most_threads = walk.sums ? resident : std::int64_t{1} << 30;
   lanes = std::clamp<std::int64_t>(most_threads / across, 1, lanes);
   // A warp reads whole cache lines.
-  if (plan.step_axis == last) lanes = std::min(length, walk.sums ? std::max<std::int64_t>(lanes / 32, 1) * 32 : ceil_div(lanes, 32) * 32);
+  if (plan.step_axis == last)
+    lanes = std::min(length, walk.sums ? std::max<std::int64_t>(lanes / 32, 1) * 32 : ceil_div(lanes, 32) * 32);
 
   plan.threads = across * lanes;
   for (int axis = 0; axis <= last; ++axis) {

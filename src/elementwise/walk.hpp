@@ -53,7 +53,7 @@ ThreadPlan plan_threads(const Walk& walk, const Gpu& gpu);
 
 // The CPU cuts a walk into tasks of whole blocks along the innermost axis. Each task has its own row of bias sums.
 struct TaskPlan {
-  static constexpr int kBlock = 256;
+  static constexpr int kBlock = 4096;
   std::int64_t blocks_per_row = 0, blocks = 0, tasks = 0;
 };
 

@@ -20,7 +20,8 @@ __global__ __launch_bounds__(kBlock) void timestep_embedding(const Sinusoid p) {
 }  // namespace
 
 void embed(const Sinusoid& sinusoid, const Context& context) {
-  launch(timestep_embedding, context, blocks_for(sinusoid.rows * (sinusoid.half + sinusoid.odd), kBlock), kBlock, sinusoid);
+  launch(timestep_embedding, context, blocks_for(sinusoid.rows * (sinusoid.half + sinusoid.odd), kBlock), kBlock,
+         sinusoid);
 }
 
 }  // namespace epifuse::cuda

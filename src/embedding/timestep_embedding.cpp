@@ -54,7 +54,8 @@ Sinusoid checked(const TimestepEmbedding& call, const Context& context) {
   require_shape({"out", call.out}, call.out.dtype, {call.t.shape[0], dim});
   require_apart({{"out", call.out}}, {{"t", call.t}});
   const double span = static_cast<double>(half) - call.downscale_freq_shift;
-  require(half == 0 || span != 0, "downscale_freq_shift is %g, but must differ from dim // 2", call.downscale_freq_shift);
+  require(half == 0 || span != 0, "downscale_freq_shift is %g, but must differ from dim // 2",
+          call.downscale_freq_shift);
   require(call.max_period > 0, "max_period is %g, but must be positive", call.max_period);
   gpu_of(context);
   return {.t = Scalars(call.t),

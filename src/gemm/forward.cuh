@@ -28,7 +28,8 @@ class StoreRing {
 #pragma unroll
     for (int block = 0; block < kColumns / 16; ++block) {
       constexpr int kCells = kColumns / 8;  // of 16 bytes, swizzled as the tensor map expects
-      store_matrix(pairs + 4 * block, buffer + 16 * (line * kCells + ((2 * block + lane / 16) ^ (line * kCells / 8 % kCells))));
+      store_matrix(pairs + 4 * block,
+                   buffer + 16 * (line * kCells + ((2 * block + lane / 16) ^ (line * kCells / 8 % kCells))));
     }
     cute::tma_store_fence();
     __syncwarp();
@@ -177,7 +178,8 @@ struct Forward {
 
     // A lane holds two neighbouring columns out of every eight, for rows r and r + 8.
     template <bool kLateBias>
-    __device__ __forceinline__ void round(const float (&sums)[kSlabs][kPanel], Pair (&rounded)[2][kSlabs * kPanelPairs]) const {
+    __device__ __forceinline__ void round(const float (&sums)[kSlabs][kPanel],
+                                          Pair (&rounded)[2][kSlabs * kPanelPairs]) const {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
 #pragma unroll
@@ -219,7 +221,8 @@ void launch_forward(const View& x, std::span<const Projection> layers, const Vie
     const auto width = static_cast<int>(weight.shape[0]);
     job.weights[i] = tensor_map(weight, Job::kPanel, kDepth);
     if (sums) job.sums[i] = tensor_map(sums, kChunkRows, Job::kChunkColumns);
-    job.layers[i] = {bias ? static_cast<const typename Job::Element*>(bias.data) : nullptr, bias.strides[0], width, panels};
+    job.layers[i] = {bias ? static_cast<const typename Job::Element*>(bias.data) : nullptr, bias.strides[0], width,
+                     panels};
     panels += (width + Job::kPanel - 1) / Job::kPanel;
   }
   job.schedule = plan_schedule(Job::kTiling, x.shape[0], x.shape[1], panels, gpu);

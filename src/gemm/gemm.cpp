@@ -57,11 +57,17 @@ Gpu check(const Linear& call, const Context& context) {
     require(!value.out == !layer.out, "layer.out and value.out go together");
   }
   require_shape({"out", out}, x.dtype, {x.shape[0], n});
-  require_apart({{"out", out}, {"layer.out", layer.out}, {"value.out", value.out}},
-                {{"x", x}, {"weight", layer.weight}, {"weight", value.weight}, {"bias", layer.bias}, {"bias", value.bias}});
+  require_apart(
+      {{"out", out}, {"layer.out", layer.out}, {"value.out", value.out}},
+      {{"x", x}, {"weight", layer.weight}, {"weight", value.weight}, {"bias", layer.bias}, {"bias", value.bias}});
   const Gpu gpu = require_hopper(context);
   require_no_obstacle("this epilogue", obstacle(epilogue));
-  require_matrices({{"x", x}, {"weight", layer.weight}, {"weight", value.weight}, {"out", out}, {"layer.out", layer.out}, {"value.out", value.out}});
+  require_matrices({{"x", x},
+                    {"weight", layer.weight},
+                    {"weight", value.weight},
+                    {"out", out},
+                    {"layer.out", layer.out},
+                    {"value.out", value.out}});
   return gpu;
 }
 
@@ -76,8 +82,10 @@ Gpu check(const MultiLinear& call, const Context& context) {
   for (const Projection& layer : call.layers) {
     for (const Projection& other : call.layers) {
       const View none;
-      require_apart({{"a layer's out", layer.out}},
-                    {{"x", call.x}, {"weight", other.weight}, {"bias", other.bias}, {"another", &other < &layer ? other.out : none}});
+      require_apart({{"a layer's out", layer.out}}, {{"x", call.x},
+                                                     {"weight", other.weight},
+                                                     {"bias", other.bias},
+                                                     {"another", &other < &layer ? other.out : none}});
     }
   }
   const Gpu gpu = require_hopper(context);
@@ -101,11 +109,15 @@ ColumnSums check(const LinearBackward& call, const Context& context) {
   require_gradients(forward, call.grads, call.grad_next, call.next_weight);
   require_hopper(context);
   require_no_obstacle("this epilogue", obstacle(forward.epilogue));
-  require_matrices({{"x", forward.x}, {"value", forward.value}, {"out", forward.out}, {"grad_next", call.grad_next},
-                    {"next_weight", call.next_weight}, {"grads.x", call.grads.x}, {"grads.value", call.grads.value}});
-  ColumnSums sums{.partial = context.workspace,
-                  .outer = ceil_div(m, kBackwardTiling.rows) * kPartialRowsPerTile,
-                  .columns = n};
+  require_matrices({{"x", forward.x},
+                    {"value", forward.value},
+                    {"out", forward.out},
+                    {"grad_next", call.grad_next},
+                    {"next_weight", call.next_weight},
+                    {"grads.x", call.grads.x},
+                    {"grads.value", call.grads.value}});
+  ColumnSums sums{
+      .partial = context.workspace, .outer = ceil_div(m, kBackwardTiling.rows) * kPartialRowsPerTile, .columns = n};
   if (call.grads.bias || call.grads.value_bias) {
     sums.add_job(call.grads.bias);
     if (forward.value) sums.add_job(call.grads.value_bias);
@@ -129,7 +141,8 @@ const char* obstacle(const View& matrix) {
   if (rows > kMostPerAxis || columns > kMostPerAxis) return "an axis is longer than 2^30";
   if (columns % 8 != 0) return "a width is not a multiple of 8";
   if (matrix.strides[1] != 1 || (rows > 1 && matrix.strides[0] < columns)) return "a matrix's rows are not contiguous";
-  if (!aligned(matrix.data, 16) || (rows > 1 && matrix.strides[0] % 8 != 0)) return "a matrix's rows are not aligned to 16 bytes";
+  if (!aligned(matrix.data, 16) || (rows > 1 && matrix.strides[0] % 8 != 0))
+    return "a matrix's rows are not aligned to 16 bytes";
   return nullptr;
 }
 
@@ -147,7 +160,9 @@ Shape shape_of(const MultiLinear& call) {
 Status run(const Linear& call, const Context& context, int tiling) {
   return answer([&] {
     const Gpu gpu = check(call, context);
-    tiling = resolve(tiling, {call.x.shape[0], call.x.shape[1], call.out.shape[1], call.value.weight ? Mode::gated : Mode::plain}, gpu);
+    tiling = resolve(
+        tiling, {call.x.shape[0], call.x.shape[1], call.out.shape[1], call.value.weight ? Mode::gated : Mode::plain},
+        gpu);
     if constexpr (kHasHopper) {
       with_hopper_element(call.x.dtype, [&]<class T>(T) { launch_linear<T>(call, tiling, gpu, context); });
     }
@@ -160,7 +175,8 @@ Status run(const MultiLinear& call, const Context& context, int tiling) {
     const Gpu gpu = check(call, context);
     const std::size_t share = ceil_div(call.layers.size(), ceil_div(call.layers.size(), kMostLayersPerLaunch));
     for (std::size_t first = 0; first < call.layers.size(); first += share) {
-      const MultiLinear part{call.x, call.layers.subspan(first, std::min(share, call.layers.size() - first)), call.late_bias};
+      const MultiLinear part{call.x, call.layers.subspan(first, std::min(share, call.layers.size() - first)),
+                             call.late_bias};
       const int chosen = resolve(tiling, shape_of(part), gpu);
       if constexpr (kHasHopper) {
         with_hopper_element(call.x.dtype, [&]<class T>(T) { launch_multi_linear<T>(part, chosen, gpu, context); });

@@ -53,7 +53,9 @@ struct Backward {
   int m, n;
   epifuse::Epilogue epilogue;
 
-  __device__ Source source(int tile_column, int side) const { return {&weight, tile_column * kColumns + side * kColumns / 2}; }
+  __device__ Source source(int tile_column, int side) const {
+    return {&weight, tile_column * kColumns + side * kColumns / 2};
+  }
 
   class Epilogue {
     using Vec = cuda::Vector<T, 8>;
@@ -97,7 +99,9 @@ struct Backward {
     __device__ int row_of(Corner at, int line) const { return at.row + line / 16 * kSlabRows + warp_ * 16 + line % 16; }
 
     // The 16-byte cells of a line are swizzled, so that neither the stores nor the loads meet in a bank.
-    __device__ char* cell(int line, int index) const { return scratch_ + line * 2 * kColumns + 16 * (index ^ line % 8); }
+    __device__ char* cell(int line, int index) const {
+      return scratch_ + line * 2 * kColumns + 16 * (index ^ line % 8);
+    }
 
     __device__ __forceinline__ void fetch(Corner at, int first) {
       const int column = column_of(at);
@@ -125,7 +129,8 @@ struct Backward {
     }
 
     template <class Values, class Gates>
-    __device__ __forceinline__ void pull_back_rows(const epifuse::Epilogue& epilogue, Corner at, float (&gate_sums)[8], float (&value_sums)[8]) {
+    __device__ __forceinline__ void pull_back_rows(const epifuse::Epilogue& epilogue, Corner at, float (&gate_sums)[8],
+                                                   float (&value_sums)[8]) {
       const int column = column_of(at);
 #pragma unroll 1
       for (int first = 0; first < kWarpRows; first += 2 * kBatch) {
@@ -139,7 +144,8 @@ struct Backward {
           Vec out;
           float grad_gate[8], grad_value[8];
           Vec::of(*reinterpret_cast<const uint4*>(cell(line, threadIdx.x % 16))).widen_to(grad_gate);
-          epilogue_backward<kGated, Values, Gates>(epilogue, gate.lanes, value.lanes, job_.out.data != nullptr, out.lanes, grad_gate, grad_value);
+          epilogue_backward<kGated, Values, Gates>(epilogue, gate.lanes, value.lanes, job_.out.data != nullptr,
+                                                   out.lanes, grad_gate, grad_value);
           if (job_.out.data != nullptr) store_once(out, job_.out.at(row, column));
           put(job_.grad_gates, row, column, grad_gate, gate_sums);
           if constexpr (kGated) put(job_.grad_values, row, column, grad_value, value_sums);
@@ -147,7 +153,8 @@ struct Backward {
       }
     }
 
-    static __device__ __forceinline__ void put(const Matrix<T>& to, int row, int column, const float (&grad)[8], float (&sums)[8]) {
+    static __device__ __forceinline__ void put(const Matrix<T>& to, int row, int column, const float (&grad)[8],
+                                               float (&sums)[8]) {
       if (to.data != nullptr) store_once(Vec::from(grad), to.at(row, column));
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i] += grad[i];
@@ -158,10 +165,12 @@ struct Backward {
       float total[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        total[i] = (half() == 0 ? sums[i] : sums[4 + i]) + __shfl_xor_sync(cuda::kAllLanes, half() == 0 ? sums[4 + i] : sums[i], 16);
+        total[i] = (half() == 0 ? sums[i] : sums[4 + i]) +
+                   __shfl_xor_sync(cuda::kAllLanes, half() == 0 ? sums[4 + i] : sums[i], 16);
       }
       if (column >= job_.n) return;
-      *reinterpret_cast<float4*>(job_.partial + partial_row * job_.n + column + 4 * half()) = {total[0], total[1], total[2], total[3]};
+      *reinterpret_cast<float4*>(job_.partial + partial_row * job_.n + column + 4 * half()) = {total[0], total[1],
+                                                                                               total[2], total[3]};
     }
 
     const Backward& job_;
@@ -177,24 +186,26 @@ void launch_backward(const LinearBackward& call, float* partial, const Gpu& gpu,
   const Elementwise& forward = call.forward;
   const std::int64_t m = forward.x.shape[0], n = forward.x.shape[1];
   cuda::enter(context);
-  launch(Job{.x = tensor_map(call.grad_next, Job::kRows, kDepth),
-             .weight = tensor_map(call.next_weight, kDepth, Job::kTiling.panel()),
-             .schedule = plan_schedule(Job::kTiling, m, call.grad_next.shape[1], ceil_div(n, Job::kTiling.panel()), gpu),
-             .gates = Operand::of(forward.x),
-             .values = Operand::of(forward.value),
-             .out = Operand::of(forward.out),
-             .grad_gates = Operand::of(call.grads.x),
-             .grad_values = Operand::of(call.grads.value),
-             .partial = partial,
-             .m = static_cast<int>(m),
-             .n = static_cast<int>(n),
-             .epilogue = forward.epilogue},
-         context);
+  launch(
+      Job{.x = tensor_map(call.grad_next, Job::kRows, kDepth),
+          .weight = tensor_map(call.next_weight, kDepth, Job::kTiling.panel()),
+          .schedule = plan_schedule(Job::kTiling, m, call.grad_next.shape[1], ceil_div(n, Job::kTiling.panel()), gpu),
+          .gates = Operand::of(forward.x),
+          .values = Operand::of(forward.value),
+          .out = Operand::of(forward.out),
+          .grad_gates = Operand::of(call.grads.x),
+          .grad_values = Operand::of(call.grads.value),
+          .partial = partial,
+          .m = static_cast<int>(m),
+          .n = static_cast<int>(n),
+          .epilogue = forward.epilogue},
+      context);
 }
 
 template <class T>
 void launch_linear_backward(const LinearBackward& call, float* partial, const Gpu& gpu, const Context& context) {
-  (call.forward.value ? launch_backward<Backward<T, true>> : launch_backward<Backward<T, false>>)(call, partial, gpu, context);
+  (call.forward.value ? launch_backward<Backward<T, true>> : launch_backward<Backward<T, false>>)(call, partial, gpu,
+                                                                                                  context);
 }
 
 template void launch_linear_backward<EPIFUSE_ELEMENT>(const LinearBackward&, float*, const Gpu&, const Context&);

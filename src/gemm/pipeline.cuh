@@ -95,10 +95,9 @@ class Pipeline : Layout<Job> {
         Barrier::wait(empty(stage), phase);
         Full::arrive_and_expect_tx(full(stage), L::kStageBytes);
         cute::SM90_TMA_LOAD_2D::copy(&job_.x, full(stage), kHint, to, depth, at.row);
-        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(source.map, full(stage), 0b11, kHint,
-                                               to + L::kXBytes + side() * L::kPanelBytes,
-                                               Job::kWeightsByRows ? source.column : depth,
-                                               Job::kWeightsByRows ? depth : source.column);
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
+            source.map, full(stage), 0b11, kHint, to + L::kXBytes + side() * L::kPanelBytes,
+            Job::kWeightsByRows ? source.column : depth, Job::kWeightsByRows ? depth : source.column);
         if (++stage == L::kStages) stage = 0, phase ^= 1;
       }
     }
@@ -120,7 +119,9 @@ class Pipeline : Layout<Job> {
   }
 
  private:
-  __device__ std::uint64_t* full(int stage) const { return reinterpret_cast<std::uint64_t*>(shared_ + L::kBarriersAt) + stage; }
+  __device__ std::uint64_t* full(int stage) const {
+    return reinterpret_cast<std::uint64_t*>(shared_ + L::kBarriersAt) + stage;
+  }
   __device__ std::uint64_t* empty(int stage) const { return full(L::kStages + stage); }
   __device__ std::uint64_t* turn(int team) const { return full(2 * L::kStages + team); }
 
@@ -137,7 +138,8 @@ class Pipeline : Layout<Job> {
 
   // A tile in the 128-byte swizzle, with 1024 bytes from one group of eight rows to the next.
   static __device__ std::uint64_t descriptor(const char* tile, int panel_bytes = 16) {
-    return cute::cast_smem_ptr_to_uint(tile) % (1 << 18) >> 4 | std::uint64_t(panel_bytes >> 4) << 16 | 64ULL << 32 | 1ULL << 62;
+    return cute::cast_smem_ptr_to_uint(tile) % (1 << 18) >> 4 | std::uint64_t(panel_bytes >> 4) << 16 | 64ULL << 32 |
+           1ULL << 62;
   }
 
   template <std::size_t... I>

@@ -24,8 +24,8 @@ struct Sizes {
 
 double hopper_time(const Tiling& tiling, const Shape& shape, const Gpu& gpu) {
   constexpr double kLaunch = 1.77;
-  constexpr double kPerProduct = 1.82e-5, kPerStep = 0.029;   // an accumulator's element, for one step of K
-  constexpr double kPerRowFromL2 = 1.81e-3, kSharedRows = 2.1;  // a short x is read by every block at once
+  constexpr double kPerProduct = 1.82e-5, kPerStep = 0.029;      // an accumulator's element, for one step of K
+  constexpr double kPerRowFromL2 = 1.81e-3, kSharedRows = 2.1;   // a short x is read by every block at once
   constexpr double kPerElement[] = {3.36e-4, 2.07e-4, 1.06e-4};  // of the epilogue, by Mode
   constexpr double kPerEpilogue = 0.32, kNarrowStores = 1.39, kUnhidden = 1.61;
   constexpr double kPerByte = 0.291e-6;
@@ -33,15 +33,21 @@ double hopper_time(const Tiling& tiling, const Shape& shape, const Gpu& gpu) {
   const Sizes size(shape);
   const double rows = tiling.tile_rows();
   const double clusters = std::max(gpu.processors / 2, 1);
-  const double tiles = std::ceil(size.m / (2 * rows)) * std::ceil(size.weights * std::ceil(size.n / tiling.panel()) / 2);
+  const double tiles =
+      std::ceil(size.m / (2 * rows)) * std::ceil(size.weights * std::ceil(size.n / tiling.panel()) / 2);
   const double waves = std::ceil(tiles / clusters);
-  const double loading = kPerRowFromL2 * (rows + tiling.panel()) * tiles / (waves * clusters) * (size.m < rows ? kSharedRows : 1);
-  const double products = std::ceil(size.k / kDepth) * soft_max(kPerProduct * rows * tiling.columns + kPerStep, loading);
+  const double loading =
+      kPerRowFromL2 * (rows + tiling.panel()) * tiles / (waves * clusters) * (size.m < rows ? kSharedRows : 1);
+  const double products =
+      std::ceil(size.k / kDepth) * soft_max(kPerProduct * rows * tiling.columns + kPerStep, loading);
   const double epilogue = kPerEpilogue + kPerElement[static_cast<int>(shape.mode)] * tiling.rows * tiling.columns *
-                                             (tiling.panel() % 32 == 0 ? 1 : kNarrowStores) * (tiling.pingpong ? 1 : kUnhidden);
+                                             (tiling.panel() % 32 == 0 ? 1 : kNarrowStores) *
+                                             (tiling.pingpong ? 1 : kUnhidden);
   // In pingpong either the tensor cores are the limit, or each team's own turns are.
-  const double busy = tiling.pingpong ? std::max(waves * products + epilogue, std::ceil(waves / 2) * (products + epilogue) + (1 - std::fmod(waves, 2)) * products)
-                                      : waves * (products + epilogue);
+  const double busy = tiling.pingpong
+                          ? std::max(waves * products + epilogue, std::ceil(waves / 2) * (products + epilogue) +
+                                                                      (1 - std::fmod(waves, 2)) * products)
+                          : waves * (products + epilogue);
   const double elements = size.m * size.k + size.weights * size.n * size.k + size.m * size.n * shape.layers;
   return kLaunch + soft_max(busy, kPerByte * 2 * elements);
 }
@@ -66,14 +72,16 @@ bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n) {
 
 int choose_tiling(const Shape& shape, const Gpu& gpu) {
   std::array<double, kTilings.size()> times{};
-  std::ranges::transform(kTilings, times.begin(), [&](const Tiling& tiling) { return hopper_time(tiling, shape, gpu); });
+  std::ranges::transform(kTilings, times.begin(),
+                         [&](const Tiling& tiling) { return hopper_time(tiling, shape, gpu); });
   return static_cast<int>(std::ranges::min_element(times) - times.begin());
 }
 
 bool forward_pays(const Shape& shape, const Gpu& gpu) {
   const auto [m, k, n, weights] = Sizes(shape);
-  const double portable = shape.mode == Mode::multi ? weights * cublas_time(m, k, n)
-                                                    : cublas_time(m, k, weights * n) + elementwise_time(m * n * (weights + 1));
+  const double portable = shape.mode == Mode::multi
+                              ? weights * cublas_time(m, k, n)
+                              : cublas_time(m, k, weights * n) + elementwise_time(m * n * (weights + 1));
   return hopper_time(kTilings[choose_tiling(shape, gpu)], shape, gpu) < portable;
 }
 
@@ -93,7 +101,8 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t m, std::int64_t k, std
           .across = across,
           .group = weights_stay ? 1 : std::min(down, kRowsPerGroup / (2 * tiling.tile_rows())),
           .steps = static_cast<int>(ceil_div(k, kDepth)),
-          .clusters = static_cast<int>(std::min<std::int64_t>(std::max(gpu.processors / 2, 1), std::int64_t{down} * across))};
+          .clusters =
+              static_cast<int>(std::min<std::int64_t>(std::max(gpu.processors / 2, 1), std::int64_t{down} * across))};
 }
 
 }  // namespace epifuse::gemm

@@ -1,7 +1,8 @@
+#include "gemm/tensor_map.hpp"
+
 #include <bit>
 
 #include "core/launch.cuh"
-#include "gemm/tensor_map.hpp"
 
 namespace epifuse::gemm {
 
@@ -22,7 +23,8 @@ CUtensorMap tensor_map(const View& matrix, int box_rows, int box_columns) {
   const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data, size, &pitch, box, step,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) refuse(Code::device_error, "the driver refused a tensor map, with error %d", static_cast<int>(result));
+  if (result != CUDA_SUCCESS)
+    refuse(Code::device_error, "the driver refused a tensor map, with error %d", static_cast<int>(result));
   return map;
 }
 

@@ -102,7 +102,9 @@ struct Launch {
 
 template <class T, bool kBackward>
 __global__ __launch_bounds__(kBlock) void k2_swoosh(const Launch p) {
-  const auto body = [&](auto access) { kBackward ? backward<T>(p.parameters, access) : forward<T>(p.parameters, access); };
+  const auto body = [&](auto access) {
+    kBackward ? backward<T>(p.parameters, access) : forward<T>(p.parameters, access);
+  };
   blockIdx.x < p.whole_blocks ? body(Access<true>{p.parameters.size}) : body(Access<false>{p.parameters.size});
 }
 
@@ -110,7 +112,8 @@ __global__ __launch_bounds__(kBlock) void k2_swoosh(const Launch p) {
 
 void swoosh(const SwooshParameters& p, DType dtype, bool backward, const Context& context) {
   constexpr int kPerBlock = 4 * kQuadsPerThread * kBlock;
-  const bool whole = aligned(p.narrow, 4 * size_of(dtype)) && aligned(p.wide, 16) && aligned(p.derivative, 16) && aligned(p.codes, 4);
+  const bool whole =
+      aligned(p.narrow, 4 * size_of(dtype)) && aligned(p.wide, 16) && aligned(p.derivative, 16) && aligned(p.codes, 4);
   with_element(dtype, [&]<class T>(T) {
     launch(backward ? k2_swoosh<T, true> : k2_swoosh<T, false>, context, blocks_for(p.size, kPerBlock), kBlock,
            Launch{p, whole ? p.size / kPerBlock : 0});

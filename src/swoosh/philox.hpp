@@ -10,7 +10,9 @@ namespace epifuse {
 struct RandomWords {
   std::uint32_t words[4];
 
-  [[nodiscard]] EPIFUSE_INLINE std::uint32_t half(int index) const { return words[index / 2] >> index % 2 * 16 & 0xffffU; }
+  [[nodiscard]] EPIFUSE_INLINE std::uint32_t half(int index) const {
+    return words[index / 2] >> index % 2 * 16 & 0xffffU;
+  }
 };
 
 EPIFUSE_INLINE RandomWords philox(std::uint64_t key, std::uint64_t counter) {

@@ -96,7 +96,8 @@ Status run(const K2Swoosh& call, const Context& context) {
         .size = size,
         .narrow = contiguous<void>({"x", call.x}, call.x.dtype, size),
         .wide = contiguous<float>({"out", call.out}, DType::float32, size),
-        .derivative = call.derivative ? contiguous<float>({"derivative", call.derivative}, DType::float32, size) : nullptr,
+        .derivative =
+            call.derivative ? contiguous<float>({"derivative", call.derivative}, DType::float32, size) : nullptr,
         .codes = call.codes ? contiguous<std::uint8_t>({"codes", call.codes}, DType::uint8, size) : nullptr,
         .seed = call.codes ? contiguous<std::int64_t>({"seed", call.seed}, DType::int64, 1) : nullptr};
     launch(p, call.x.dtype, Kernel::swoosh, context);

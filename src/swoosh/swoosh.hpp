@@ -53,7 +53,8 @@ struct SwooshRule {
   }
 
   [[nodiscard]] EPIFUSE_INLINE float slope(std::uint8_t code) const {
-    return code == kDropped ? 0.F : (static_cast<float>(code) * (1 / kCodesPerUnit) - activations::kSwooshLeak) * kept_scale;
+    return code == kDropped ? 0.F
+                            : (static_cast<float>(code) * (1 / kCodesPerUnit) - activations::kSwooshLeak) * kept_scale;
   }
 };
 

@@ -21,7 +21,8 @@ std::int32_t shim_dtype(DType dtype) {
 }
 
 void* current_stream(int device) {
-  static const auto get = reinterpret_cast<AOTITorchError (*)(std::int32_t, void**)>(torch_cuda_symbol("aoti_torch_get_current_cuda_stream"));
+  static const auto get = reinterpret_cast<AOTITorchError (*)(std::int32_t, void**)>(
+      torch_cuda_symbol("aoti_torch_get_current_cuda_stream"));
   if (get == nullptr) refuse(Code::unsupported, "this PyTorch is not built for CUDA");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(get(device, &stream));
@@ -32,6 +33,11 @@ void on_torch_threads(std::int64_t count, const std::function<void(std::int64_t,
   torch::stable::parallel_for(0, count, 1, body);
 }
 
+Tensor ready(Tensor made) {
+  if (made.is_cpu()) prefer_huge_pages(made.data_ptr(), made.numel() * made.element_size());
+  return made;
+}
+
 std::string device_name(int device) { return device == kCpu ? "cpu" : "cuda:" + std::to_string(device); }
 
 }  // namespace
@@ -39,7 +45,8 @@ std::string device_name(int device) { return device == kCpu ? "cpu" : "cuda:" + 
 DType dtype_of(const char* name, ScalarType type) {
   const auto place = std::ranges::find(kScalarTypes, type) - kScalarTypes.begin();
   if (place == std::ssize(kScalarTypes)) {
-    refuse(Code::invalid_argument, "%s is %s, but must be float32, float16 or bfloat16", name, torch::headeronly::toString(type));
+    refuse(Code::invalid_argument, "%s is %s, but must be float32, float16 or bfloat16", name,
+           torch::headeronly::toString(type));
   }
   return static_cast<DType>(place);
 }
@@ -58,7 +65,8 @@ View Call::view(const char* name, const Tensor& tensor) const {
   const bool cuda = tensor.is_cuda();
   require(cuda || tensor.is_cpu(), "%s is on neither the CPU nor a CUDA device", name);
   if (const int device = cuda ? tensor.get_device_index() : kCpu; device != context_.device) {
-    refuse(Code::invalid_argument, "%s is on %s, but must be on %s", name, device_name(device).c_str(), device_name(context_.device).c_str());
+    refuse(Code::invalid_argument, "%s is on %s, but must be on %s", name, device_name(device).c_str(),
+           device_name(context_.device).c_str());
   }
   const auto shape = tensor.sizes();
   const auto rank = static_cast<int>(shape.size());
@@ -86,7 +94,7 @@ Tensor Call::empty(DType dtype, std::span<const std::int64_t> shape) const {
     refuse(Code::device_error, "out of memory on %s: tried to allocate %.0f MiB", device_name(context_.device).c_str(),
            elements * size_of(dtype) / (1 << 20));
   }
-  return Tensor(handle);
+  return ready(Tensor(handle));
 }
 
 Tensor Call::empty(const View& model, std::int64_t width) const {
@@ -98,7 +106,7 @@ Tensor Call::empty(const View& model, std::int64_t width) const {
 Tensor Call::empty_like(const Tensor& tensor) const {
   const View model = view("x", tensor);
   if (tensor.is_contiguous()) return empty(model);
-  return eager(model.dtype, count(model), [&] { return torch::stable::empty_like(tensor); });
+  return ready(eager(model.dtype, count(model), [&] { return torch::stable::empty_like(tensor); }));
 }
 
 Tensor Call::contiguous(const Tensor& tensor) const {

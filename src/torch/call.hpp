@@ -34,7 +34,9 @@ class Call {
 
   // Refuses a tensor on another device.
   [[nodiscard]] View view(const char* name, const Tensor& tensor) const;
-  [[nodiscard]] View view(const char* name, const MaybeTensor& tensor) const { return tensor ? view(name, *tensor) : View{}; }
+  [[nodiscard]] View view(const char* name, const MaybeTensor& tensor) const {
+    return tensor ? view(name, *tensor) : View{};
+  }
 
   [[nodiscard]] Tensor empty(DType dtype, std::span<const std::int64_t> shape) const;
   // With the shape and dtype of `model`, contiguous, and `width` in place of its last size if that is given.
@@ -84,6 +86,6 @@ class Call {
 }  // namespace epifuse::binding
 
 // Every operator serves both devices, or says itself why it cannot.
-#define EPIFUSE_IMPLEMENT(registrations)                           \
+#define EPIFUSE_IMPLEMENT(registrations)                                       \
   STABLE_TORCH_LIBRARY_IMPL(epifuse, CPU, library) { registrations(library); } \
   STABLE_TORCH_LIBRARY_IMPL(epifuse, CUDA, library) { registrations(library); }

@@ -12,9 +12,13 @@ EPIFUSE_EXPORT const char* epifuse_architectures() { return EPIFUSE_ARCHITECTURE
 EPIFUSE_EXPORT int epifuse_tilings() { return gemm::kTilings.size(); }
 
 // Null past the last kernel.
-EPIFUSE_EXPORT const char* epifuse_kernel_name(unsigned kernel) { return kernel < kKernelNames.size() ? kKernelNames[kernel] : nullptr; }
+EPIFUSE_EXPORT const char* epifuse_kernel_name(unsigned kernel) {
+  return kernel < kKernelNames.size() ? kKernelNames[kernel] : nullptr;
+}
 
-EPIFUSE_EXPORT std::int64_t epifuse_launches(unsigned kernel) { return kernel < launch_counts.size() ? launch_counts[kernel].load() : 0; }
+EPIFUSE_EXPORT std::int64_t epifuse_launches(unsigned kernel) {
+  return kernel < launch_counts.size() ? launch_counts[kernel].load() : 0;
+}
 
 // Why no kernel can run on the current CUDA device, or null.
 EPIFUSE_EXPORT const char* epifuse_device_problem(int device) {
@@ -24,6 +28,8 @@ EPIFUSE_EXPORT const char* epifuse_device_problem(int device) {
 }
 
 // Why a GPU of this capability cannot take the hopper route, or null.
-EPIFUSE_EXPORT const char* epifuse_hopper_obstacle(int capability) { return gemm::obstacle(Gpu{.capability = capability}); }
+EPIFUSE_EXPORT const char* epifuse_hopper_obstacle(int capability) {
+  return gemm::obstacle(Gpu{.capability = capability});
+}
 
 EPIFUSE_EXPORT const char* epifuse_last_obstacle() { return binding::last_obstacle; }

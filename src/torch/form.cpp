@@ -30,7 +30,8 @@ void Operands::add_biases(const MaybeTensor& first, const MaybeTensor& second) {
 Tensor Operands::allocate_result() {
   const View& x = forward.value ? forward.value : forward.x;
   const auto allocate = [&] {
-    if (x.strides[x.rank - 1] > 0 && std::is_sorted(x.strides.begin(), x.strides.begin() + x.rank, std::greater{})) return call_.empty(x);
+    if (x.strides[x.rank - 1] > 0 && std::is_sorted(x.strides.begin(), x.strides.begin() + x.rank, std::greater{}))
+      return call_.empty(x);
     Tensor whole = first_;
     return call_.empty_like(torch::stable::narrow(whole, forward.axis, 0, x.shape[forward.axis]));
   };

@@ -18,7 +18,8 @@ struct Form {
   bool gated, gate_first;
 
   Form(std::int64_t code, double clamp)
-      : epilogue{Activation{static_cast<int>(code & 0xff)}, Activation{static_cast<int>(code >> 8 & 0xff)}, static_cast<float>(clamp)},
+      : epilogue{Activation{static_cast<int>(code & 0xff)}, Activation{static_cast<int>(code >> 8 & 0xff)},
+                 static_cast<float>(clamp)},
         gated((code >> 16 & 1) != 0),
         gate_first((code >> 17 & 1) != 0) {
     require_epilogue(epilogue, gated);

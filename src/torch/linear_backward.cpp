@@ -5,8 +5,9 @@ namespace epifuse::binding {
 namespace {
 
 // elementwise_backward of the pre-activations, for the gradient grad_next * next_weight. All are matrices.
-Tensors linear_backward(const Tensor& grad_next, const Tensor& next_weight, const Tensor& sum, const MaybeTensor& gate_sum,
-                        std::int64_t code, double clamp, std::int64_t route_code, std::int64_t wanted) {
+Tensors linear_backward(const Tensor& grad_next, const Tensor& next_weight, const Tensor& sum,
+                        const MaybeTensor& gate_sum, std::int64_t code, double clamp, std::int64_t route_code,
+                        std::int64_t wanted) {
   const Call call(sum);
   const Gpu gpu = gpu_of(call.context());
   const Form form(code, clamp);
@@ -21,7 +22,8 @@ Tensors linear_backward(const Tensor& grad_next, const Tensor& next_weight, cons
   Route route(route_code, gpu, false);
   for (const View& matrix : {x, form.gated ? operands.forward.value : x, left, right}) route.consider(matrix);
   route.consider(gemm::obstacle(form.epilogue));
-  route.prefer([&] { return gemm::backward_pays({x.shape[0], right.shape[0], x.shape[1]}, gpu); }, "cuBLAS is faster at this shape");
+  route.prefer([&] { return gemm::backward_pays({x.shape[0], right.shape[0], x.shape[1]}, gpu); },
+               "cuBLAS is faster at this shape");
   const bool hopper = route.takes_hopper();
 
   EpilogueGradients grads;

@@ -20,13 +20,15 @@ NormConv1d describe(const Call& call, const Tensor& x, const Tensor& weight, con
   const View input = call.view("x", x);
   require_floats({"x", input}, 3);
   return {.x = input,
-          .parameters = {taps_of(call.view("weight", weight)), call.view("bias", bias), call.view("norm_weight", norm_weight), call.view("norm_bias", norm_bias)},
+          .parameters = {taps_of(call.view("weight", weight)), call.view("bias", bias),
+                         call.view("norm_weight", norm_weight), call.view("norm_bias", norm_bias)},
           .norm = static_cast<Norm>(norm)};
 }
 
 // The result, and the statistics that backward needs. Without a norm they have no columns.
-std::tuple<Tensor, Tensor> norm_conv1d(const Tensor& x, const Tensor& weight, const MaybeTensor& bias, const MaybeTensor& norm_weight,
-                                       const MaybeTensor& norm_bias, std::int64_t norm, double eps, ScalarType dtype) {
+std::tuple<Tensor, Tensor> norm_conv1d(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                                       const MaybeTensor& norm_weight, const MaybeTensor& norm_bias, std::int64_t norm,
+                                       double eps, ScalarType dtype) {
   const Call call(x);
   const Tensor input = with_contiguous_channels(call, x);
   NormConv1d operation = describe(call, input, weight, bias, norm_weight, norm_bias, norm);
@@ -42,13 +44,15 @@ std::tuple<Tensor, Tensor> norm_conv1d(const Tensor& x, const Tensor& weight, co
 }
 
 // Bits 0 to 4 of `wanted` ask for the gradients of x, weight, bias, norm_weight and norm_bias.
-Tensors norm_conv1d_backward(const Tensor& grad, const MaybeTensor& grad_residual, const Tensor& statistics, const Tensor& x,
-                             const Tensor& weight, const MaybeTensor& bias, const MaybeTensor& norm_weight,
-                             const MaybeTensor& norm_bias, std::int64_t norm, std::int64_t wanted) {
+Tensors norm_conv1d_backward(const Tensor& grad, const MaybeTensor& grad_residual, const Tensor& statistics,
+                             const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                             const MaybeTensor& norm_weight, const MaybeTensor& norm_bias, std::int64_t norm,
+                             std::int64_t wanted) {
   const Call call(x);
   const Tensor input = with_contiguous_channels(call, x);
   const Tensor grad_out = with_contiguous_channels(call, grad);
-  const MaybeTensor residual = grad_residual ? MaybeTensor(with_contiguous_channels(call, *grad_residual)) : std::nullopt;
+  const MaybeTensor residual =
+      grad_residual ? MaybeTensor(with_contiguous_channels(call, *grad_residual)) : std::nullopt;
   NormConv1dBackward operation{.forward = describe(call, input, weight, bias, norm_weight, norm_bias, norm),
                                .grad_out = call.view("grad", grad_out),
                                .grad_residual = call.view("grad_residual", residual)};
@@ -63,7 +67,8 @@ Tensors norm_conv1d_backward(const Tensor& grad, const MaybeTensor& grad_residua
   const NormConv1dParameters& parameters = operation.forward.parameters;
   operation.grad_x = allocate(0, operation.forward.x);
   const View grad_weight = allocate(1, call.view("weight", weight));
-  operation.grads = {grad_weight ? taps_of(grad_weight) : View{}, allocate(2, parameters.bias), allocate(3, parameters.norm_weight), allocate(4, parameters.norm_bias)};
+  operation.grads = {grad_weight ? taps_of(grad_weight) : View{}, allocate(2, parameters.bias),
+                     allocate(3, parameters.norm_weight), allocate(4, parameters.norm_bias)};
   call.run_with_workspace(operation);
   return results;
 }

@@ -1,6 +1,8 @@
 // Every call that differs between operating systems.
 #pragma once
 
+#include <cstddef>
+
 #if defined(_WIN32)
 #define EPIFUSE_EXPORT extern "C" __declspec(dllexport)
 #else
@@ -11,5 +13,8 @@ namespace epifuse::binding {
 
 // A function of PyTorch's CUDA library, or null. It is looked up, not linked, since a CPU build has no such library.
 void* torch_cuda_symbol(const char* name);
+
+// For a large new CPU tensor. Faulting in its pages one by one costs more than any of our kernels.
+void prefer_huge_pages(void* data, std::size_t bytes);
 
 }  // namespace epifuse::binding

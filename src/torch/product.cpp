@@ -11,7 +11,8 @@ View dense_rows(const View& view) {
 
 }  // namespace
 
-Projection projection_of(const Call& call, DType dtype, std::int64_t depth, const Tensor& weight, const MaybeTensor& bias) {
+Projection projection_of(const Call& call, DType dtype, std::int64_t depth, const Tensor& weight,
+                         const MaybeTensor& bias) {
   const Projection layer{call.view("weight", weight), call.view("bias", bias)};
   require_floats({"weight", layer.weight}, 2);
   require_shape({"weight", layer.weight}, dtype, {layer.weight.shape[0], depth});

@@ -7,7 +7,8 @@
 namespace epifuse::binding {
 
 // Checks a layer's weight and bias against the dtype and width of its input.
-Projection projection_of(const Call& call, DType dtype, std::int64_t depth, const Tensor& weight, const MaybeTensor& bias);
+Projection projection_of(const Call& call, DType dtype, std::int64_t depth, const Tensor& weight,
+                         const MaybeTensor& bias);
 
 class Input {
  public:

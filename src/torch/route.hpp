@@ -18,7 +18,8 @@ class Route {
     require(code >= kAutomatic && code < kFirstTiling + std::ssize(gemm::kTilings), "route is unknown");
     consider(gemm::obstacle(gpu));
     if (code == kPortable) consider("portable was asked for, or eager sums in float16");
-    if (code == kBatched && is_strided) consider("eager multiplies batch by batch, as x is strided and the weight frozen");
+    if (code == kBatched && is_strided)
+      consider("eager multiplies batch by batch, as x is strided and the weight frozen");
   }
 
   static bool forces_hopper(std::int64_t code) { return code >= kHopper; }
@@ -36,12 +37,15 @@ class Route {
   }
 
   [[nodiscard]] bool takes_hopper() const {
-    if (obstacle_ != nullptr && forces_hopper(code_)) refuse(Code::unsupported, "the hopper route cannot run this call: %s", obstacle_);
+    if (obstacle_ != nullptr && forces_hopper(code_))
+      refuse(Code::unsupported, "the hopper route cannot run this call: %s", obstacle_);
     last_obstacle = obstacle_;
     return obstacle_ == nullptr;
   }
 
-  [[nodiscard]] int tiling() const { return code_ >= kFirstTiling ? static_cast<int>(code_ - kFirstTiling) : gemm::kChooseTiling; }
+  [[nodiscard]] int tiling() const {
+    return code_ >= kFirstTiling ? static_cast<int>(code_ - kFirstTiling) : gemm::kChooseTiling;
+  }
 
  private:
   static constexpr int kAutomatic = 0, kBatched = 1, kPortable = 2, kHopper = 3, kFirstTiling = 4;

@@ -40,7 +40,8 @@ Tensor k2_swoosh_backward(const Tensor& grad, const Tensor& codes, double dropou
   const Tensor saved = call.contiguous(codes);
   Tensors results;
   const K2SwooshBackward operation{flat(call, "grad", grad_out), flat(call, "codes", saved),
-                                   allocate(call, call.view("grad", grad), dtype_of("dtype", dtype), results), static_cast<float>(dropout)};
+                                   allocate(call, call.view("grad", grad), dtype_of("dtype", dtype), results),
+                                   static_cast<float>(dropout)};
   raise_unless_ok(run(operation, call.context()));
   return results.front();
 }

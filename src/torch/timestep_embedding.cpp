@@ -3,7 +3,8 @@
 namespace epifuse::binding {
 namespace {
 
-Tensor timestep_embedding(const Tensor& t, std::int64_t dim, bool flip_sin_to_cos, double shift, double scale, double max_period, ScalarType dtype) {
+Tensor timestep_embedding(const Tensor& t, std::int64_t dim, bool flip_sin_to_cos, double shift, double scale,
+                          double max_period, ScalarType dtype) {
   const Call call(t);
   const View times = call.view("t", t);
   require(dim >= 0, "dim is %lld, but must not be negative", static_cast<long long>(dim));

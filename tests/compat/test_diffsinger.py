@@ -3,15 +3,15 @@ import pickle
 import types
 
 import pytest
-import torch
 import torch.nn.functional as F
-from torch import nn
 
+import torch
 from epifuse._cli import lynxnet2
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, denoising_batch
 from epifuse.compat import diffsinger
 from models import assert_same, results
 from support import layer, randn, runs
+from torch import nn
 
 
 @pytest.mark.parametrize("is_double", [False, True])
@@ -44,7 +44,11 @@ def test_inexact_in_training_and_exact_in_eval(device, glu_type):
     model, inputs = pickle.loads(pickle.dumps(model)).to(device), denoising_batch(16, 2, 50, device, seed=0)[0]
     for training in (True, False):
         with torch.autocast(device, torch.bfloat16), runs() as ran:
-            assert_same(results(model.train(training), *inputs), results(original.to(device).train(training), *inputs), not training)
+            assert_same(
+                results(model.train(training), *inputs),
+                results(original.to(device).train(training), *inputs),
+                not training,
+            )
         assert ran["linear"] + ran["elementwise"] == 4
         assert ran["norm_conv1d"] == (2 if training and device == "cuda" else 0)
 
@@ -52,7 +56,10 @@ def test_inexact_in_training_and_exact_in_eval(device, glu_type):
 def test_counts_and_unexpected_layouts():
     diffusion = types.SimpleNamespace(denoise_fn=LYNXNet2(16, 8, 2), velocity_fn=LYNXNet2(16, 8, 3))
     assert diffsinger.patch_diffusion_module(diffusion) == 5
-    assert diffsinger.patch_diffusion_module(types.SimpleNamespace(denoise_fn=nn.Sequential(nn.Linear(4, 4), nn.GELU()))) == 0
+    assert (
+        diffsinger.patch_diffusion_module(types.SimpleNamespace(denoise_fn=nn.Sequential(nn.Linear(4, 4), nn.GELU())))
+        == 0
+    )
     block = LYNXNet2Block(16)
     block.net = nn.Sequential(nn.Linear(16, 16), nn.GELU())
     with pytest.warns(UserWarning, match="unexpected layout"):

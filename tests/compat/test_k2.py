@@ -3,10 +3,10 @@ import math
 import sys
 
 import pytest
-import torch
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
+import torch
 from epifuse.compat import k2
 from support import assert_exact, eager, every_float, misaligned, randn, runs
 
@@ -22,7 +22,9 @@ def truth(x, side):
 
 @both_sides
 @every_float
-@pytest.mark.parametrize("arrange", [torch.clone, torch.t, lambda x: misaligned(x, 1)], ids=["dense", "transposed", "misaligned"])
+@pytest.mark.parametrize(
+    "arrange", [torch.clone, torch.t, lambda x: misaligned(x, 1)], ids=["dense", "transposed", "misaligned"]
+)
 def test_forward_and_derivative(device, side, dtype, arrange):
     x = randn(101, 133, device=device, dtype=dtype, scale=6)
     x[0, :4] = torch.tensor([100, -100, 60000, SIDES[side][0]])

@@ -1,8 +1,8 @@
 import pytest
-import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import get_timestep_embedding
 
+import torch
 from epifuse.compat import sglang
 from support import assert_exact, layer, layout, randn, runs
 
@@ -54,7 +54,9 @@ def test_linear_gelu(bf16, device):
 
 def test_the_embeddings_shift_defaults_to_zero(bf16):
     t = bf16(16)
-    assert_matches(sglang.timestep_embedding(t, 256, dtype=t.dtype), get_timestep_embedding(t, 256, downscale_freq_shift=0))
+    assert_matches(
+        sglang.timestep_embedding(t, 256, dtype=t.dtype), get_timestep_embedding(t, 256, downscale_freq_shift=0)
+    )
 
 
 def test_predicates_never_raise_and_functions_raise_runtime_error(bf16):

@@ -4,10 +4,9 @@ import copy
 import math
 
 import pytest
-import torch
-from torch import nn
 
 import epifuse
+import torch
 from epifuse import _routing
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
 from epifuse.compat import k2
@@ -15,6 +14,7 @@ from epifuse.compiler import Pass, backend, record
 from models import GatedMLP, assert_same, module_of, results
 from operations import every_operation
 from support import assert_exact, randn, runs
+from torch import nn
 
 GATED_SILU, INF = 1 << 16 | 2, math.inf
 
@@ -23,10 +23,24 @@ def samples(t):
     image = t(2, 8, 3, 4).contiguous(memory_format=torch.channels_last)
     parameters = (t(8, 1, 5), t(8), t(8), None)
     return {
-        "elementwise": [(image, None, t(8), None, 1, GATED_SILU, INF), (t(3, 16)[:, 8:], t(3, 8), None, None, -1, GATED_SILU, 2.0), (t(4, 6).t(), None, None, None, 0, 2, INF)],
+        "elementwise": [
+            (image, None, t(8), None, 1, GATED_SILU, INF),
+            (t(3, 16)[:, 8:], t(3, 8), None, None, -1, GATED_SILU, 2.0),
+            (t(4, 6).t(), None, None, None, 0, 2, INF),
+        ],
         "elementwise_out": [(t(3, 8), None, None, None, -1, GATED_SILU, INF, t(3, 4))],
         "elementwise_backward": [(t(2, 4, 3, 4), image, None, t(8), None, 1, GATED_SILU, INF, 21)],
-        "mlp": [(t(2, 8, 5).mT, [t(16, 8), None, t(16), None, t(24, 8), None, None, None], [GATED_SILU, 0], [INF, INF], 0, None), (t(5, 8), [t(16, 8).float(), None, None, None], [2], [INF], 0, torch.bfloat16)],
+        "mlp": [
+            (
+                t(2, 8, 5).mT,
+                [t(16, 8), None, t(16), None, t(24, 8), None, None, None],
+                [GATED_SILU, 0],
+                [INF, INF],
+                0,
+                None,
+            ),
+            (t(5, 8), [t(16, 8).float(), None, None, None], [2], [INF], 0, torch.bfloat16),
+        ],
         "linear_saving": [(t(2, 5, 8), t(16, 8), t(16, 8), None, t(16), GATED_SILU, INF, 0)],
         "linear_backward": [(t(5, 24), t(24, 8), t(5, 16), None, GATED_SILU, INF, 0, 21)],
         "multi_linear": [(t(2, 5, 8), [t(16, 8), t(8, 8)], [None, t(8)], 0)],
@@ -39,7 +53,9 @@ def samples(t):
     }
 
 
-@pytest.mark.parametrize("name", [name[9:] for name in sorted(torch._C._dispatch_get_all_op_names()) if name.startswith("epifuse::")])
+@pytest.mark.parametrize(
+    "name", [name[9:] for name in sorted(torch._C._dispatch_get_all_op_names()) if name.startswith("epifuse::")]
+)
 def test_opcheck(device, name):
     if device == "cpu" and name.startswith("norm_conv1d"):
         pytest.skip("needs a CUDA GPU")

@@ -1,15 +1,15 @@
 """What the pass rewrites, and what it must not. Most of these run the graph as it is, which is quick."""
 
 import pytest
-import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import torch
 from epifuse._cli.lynxnet2 import LYNXNet2Block
 from epifuse.compiler import record
 from models import GatedMLP, compile_and_compare, module_of, swiglu, swoosh
 from support import randn
+from torch import nn
 
 
 class Heads(nn.Module):
@@ -131,7 +131,11 @@ GRAPHS = {
     "vector weight": (lambda self, x: F.linear(x, self.out.bias).relu() + F.linear(x, self.out.bias), {}, None),
     "linear and activation": (lambda self, x: F.gelu(self.a(x), approximate="tanh"), {"linear": 1}, None),
     "split and gate": (lambda self, x: swiglu(self.a(x)), {"linear_glu": 1}, None),
-    "sliced gate": (lambda self, x: (lambda z: F.silu(z[:, :, :32]) * z[:, :, 32:])(self.a(x)), {"linear_glu": 1}, None),
+    "sliced gate": (
+        lambda self, x: (lambda z: F.silu(z[:, :, :32]) * z[:, :, 32:])(self.a(x)),
+        {"linear_glu": 1},
+        None,
+    ),
     "gate and up": (lambda self, x: F.silu(self.a(x)) * self.b(x), {"linear_glu": 1}, None),
     "chain": (chain, {"mlp": 1}, None),
     "checkpointed": (lambda self, x: checkpoint(chain, self, x, use_reentrant=False), {"mlp": 1}, None),
@@ -158,7 +162,10 @@ def test_graphs(device, graph):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("graph", ["three spellings", "x edited", "one unused", "one detached", "chain", "checkpointed", "planar bias and gate"])
+@pytest.mark.parametrize(
+    "graph",
+    ["three spellings", "x edited", "one unused", "one detached", "chain", "checkpointed", "planar bias and gate"],
+)
 def test_graphs_under_inductor(device, graph):
     forward, rewrites, _ = GRAPHS[graph]
     log, ran = compile_and_compare(module_of(forward).to(device), randn(3, 9, 32, device=device), inductor=True)
@@ -189,9 +196,19 @@ def test_a_flux_block(device, inductor):
 def test_a_llama(device, inductor):
     import transformers
 
-    config = transformers.LlamaConfig(hidden_size=64, intermediate_size=96, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=2, vocab_size=50, use_cache=False)
+    config = transformers.LlamaConfig(
+        hidden_size=64,
+        intermediate_size=96,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_hidden_layers=2,
+        vocab_size=50,
+        use_cache=False,
+    )
     model = transformers.LlamaForCausalLM(config).to(device, torch.bfloat16)
-    log, ran = compile_and_compare(model, torch.randint(50, (2, 40), device=device), inductor=inductor, return_dict=False)
+    log, ran = compile_and_compare(
+        model, torch.randint(50, (2, 40), device=device), inductor=inductor, return_dict=False
+    )
     assert log.rewrites == {"multi_linear": 2, "mlp": 2}
     assert ran["linear"] + ran["elementwise"] == 2
 

@@ -3,13 +3,13 @@
 import math
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import epifuse
+import torch
 from epifuse._activations import ACTIVATIONS
-from support import FLOATS, HALVES, assert_exact, check, eager, forced_tiling, runs, TILINGS
+from support import FLOATS, HALVES, TILINGS, assert_exact, check, eager, forced_tiling, runs
 
 GUARD = 12345.0
 activations = st.sampled_from(list(ACTIVATIONS))
@@ -34,7 +34,9 @@ def assert_guards_whole(view, buffer):
     assert (buffer == buffer.new_tensor(GUARD)).all()
 
 
-@given(data=st.data(), shape=st.lists(sizes, min_size=1, max_size=4), dtype=st.sampled_from(FLOATS), activation=activations)
+@given(
+    data=st.data(), shape=st.lists(sizes, min_size=1, max_size=4), dtype=st.sampled_from(FLOATS), activation=activations
+)
 def test_glu_into_out(device, data, shape, dtype, activation):
     shape = [size if math.prod(shape[:axis]) < 600 else 2 for axis, size in enumerate(shape)]
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
@@ -48,7 +50,9 @@ def test_glu_into_out(device, data, shape, dtype, activation):
     if device == "cuda":
         assert_exact(out, eager(epifuse.glu, x, activation, **options))
     else:
-        torch.testing.assert_close(out, eager(epifuse.glu, x, activation, **options), rtol=0.02, atol=0.01 if dtype in HALVES else 1e-5)
+        torch.testing.assert_close(
+            out, eager(epifuse.glu, x, activation, **options), rtol=0.02, atol=0.01 if dtype in HALVES else 1e-5
+        )
     assert_guards_whole(out, buffer)
 
 
@@ -65,7 +69,14 @@ def test_elementwise_gradients(device, data, shape, activation):
         torch.testing.assert_close(gradients(), eager(gradients), rtol=1e-4, atol=2e-4)
 
 
-@given(data=st.data(), rows=st.lists(sizes, max_size=3), k=sizes, n=sizes, dtype=st.sampled_from(FLOATS), autocast=st.booleans())
+@given(
+    data=st.data(),
+    rows=st.lists(sizes, max_size=3),
+    k=sizes,
+    n=sizes,
+    dtype=st.sampled_from(FLOATS),
+    autocast=st.booleans(),
+)
 def test_linear_glu(device, data, rows, k, n, dtype, autocast):
     shapes = ([*rows, 8 * k if k < 10 else k], [2 * n, 8 * k if k < 10 else k], [2 * n])
     x, weight, bias = (scattered(data, shape, dtype, device)[0] for shape in shapes)
@@ -79,7 +90,13 @@ def test_linear_glu(device, data, rows, k, n, dtype, autocast):
 
 
 @pytest.mark.hopper
-@given(m=st.integers(1, 900), k=st.integers(1, 40), n=st.integers(1, 70), dtype=st.sampled_from(HALVES), tiling=st.sampled_from(TILINGS))
+@given(
+    m=st.integers(1, 900),
+    k=st.integers(1, 40),
+    n=st.integers(1, 70),
+    dtype=st.sampled_from(HALVES),
+    tiling=st.sampled_from(TILINGS),
+)
 def test_hopper_on_any_size(m, k, n, dtype, tiling):
     x, weight, bias = (torch.randn(shape, device="cuda").to(dtype) for shape in ((m, 8 * k), (16 * n, 8 * k), 16 * n))
     expected = eager(epifuse.linear_glu, x, weight, bias, activation="softsign")
@@ -88,8 +105,14 @@ def test_hopper_on_any_size(m, k, n, dtype, tiling):
 
 
 @pytest.mark.gpu
-@given(data=st.data(), shape=st.tuples(st.integers(1, 5), st.integers(1, 90), st.integers(8, 150)), reach=st.integers(0, 15))
+@given(
+    data=st.data(),
+    shape=st.tuples(st.integers(1, 5), st.integers(1, 90), st.integers(8, 150)),
+    reach=st.integers(0, 15),
+)
 def test_norm_conv1d(data, shape, reach):
     norm = data.draw(st.sampled_from([None, "layer", "rms"]))
-    inputs = [scattered(data, each, torch.float32, "cuda")[0] for each in (shape, (shape[2], 1, 2 * reach + 1), shape[2:])]
+    inputs = [
+        scattered(data, each, torch.float32, "cuda")[0] for each in (shape, (shape[2], 1, 2 * reach + 1), shape[2:])
+    ]
     check(lambda *args: epifuse.norm_conv1d(*args, norm=norm), inputs, "norm_conv1d_backward", exact=False)

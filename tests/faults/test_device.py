@@ -3,9 +3,9 @@
 import textwrap
 
 import pytest
-import torch
 
 import epifuse
+import torch
 from operations import every_operation
 from support import assert_exact, eager, layer, randn, run_python, runs
 
@@ -72,7 +72,9 @@ def test_two_hundred_lengths():
     x, (weight, bias) = randn(20000, 256, device="cuda", dtype=torch.float16), layer(512, 256, "cuda", torch.float16)
     for m in range(7, 20000, 100):
         operands = (x[:m], weight, bias)
-        assert_exact(epifuse.linear_glu(*operands, activation="atan"), eager(epifuse.linear_glu, *operands, activation="atan"))
+        assert_exact(
+            epifuse.linear_glu(*operands, activation="atan"), eager(epifuse.linear_glu, *operands, activation="atan")
+        )
 
 
 @pytest.fixture

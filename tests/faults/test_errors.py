@@ -3,9 +3,9 @@
 import math
 
 import pytest
-import torch
 
 import epifuse
+import torch
 from epifuse import Layer, _native
 from support import runs
 

@@ -25,7 +25,9 @@ main(["info"])
 
 @pytest.mark.parametrize("contents", [None, b"not a library"], ids=["missing", "broken"])
 def test_without_the_native_library(tmp_path, contents):
-    copy = shutil.copytree(Path(epifuse.__file__).parent, tmp_path / "epifuse", ignore=shutil.ignore_patterns(_native.PATH.name))
+    copy = shutil.copytree(
+        Path(epifuse.__file__).parent, tmp_path / "epifuse", ignore=shutil.ignore_patterns(_native.PATH.name)
+    )
     if contents:
         (copy / _native.PATH.name).write_bytes(contents)
     result = run_python(CALLS, cwd=tmp_path)
@@ -35,7 +37,9 @@ def test_without_the_native_library(tmp_path, contents):
 
 
 def test_import_before_torch_with_no_gpu_visible():
-    program = "import epifuse, torch, sys; print(epifuse.glu(torch.ones(2), 'relu').item(), 'torch._dynamo' in sys.modules)"
+    program = (
+        "import epifuse, torch, sys; print(epifuse.glu(torch.ones(2), 'relu').item(), 'torch._dynamo' in sys.modules)"
+    )
     result = run_python(program, CUDA_VISIBLE_DEVICES="")
     assert (result.stdout.strip(), result.stderr) == ("1.0 False", "")
 

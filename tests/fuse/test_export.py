@@ -1,14 +1,14 @@
 import onnx
 import onnxruntime
 import pytest
-import torch
-from torch import nn
 
 import epifuse
+import torch
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli.lynxnet2 import LYNXNet2Block
 from models import GatedMLP
 from support import runs
+from torch import nn
 
 pytestmark = pytest.mark.slow
 X, LONGER = torch.randn(2, 40, 32), torch.randn(2, 57, 32)
@@ -63,7 +63,9 @@ def test_export(model, strict):
 def test_onnx(model, dynamo, tmp_path):
     path = tmp_path / "model.onnx"
     if dynamo:
-        torch.onnx.export(model, (X,), path, input_names=["x"], dynamo=True, optimize=False, dynamic_shapes=[{1: "length"}])
+        torch.onnx.export(
+            model, (X,), path, input_names=["x"], dynamo=True, optimize=False, dynamic_shapes=[{1: "length"}]
+        )
     else:
         options = {"opset_version": 17, "do_constant_folding": False, "dynamic_axes": {"x": {1: "length"}}}
         torch.onnx.export(model, (X,), path, input_names=["x"], dynamo=False, **options)

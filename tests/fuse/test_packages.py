@@ -5,7 +5,6 @@ import copy
 import diffusers
 import pytest
 import timm.layers
-import torch
 import torchvision
 import transformers
 from diffusers.models.attention import FeedForward
@@ -16,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 import epifuse
+import torch
 from models import fuse_and_compare, replacements
 from support import assert_exact, every_float, randn, runs
 
@@ -25,12 +25,18 @@ MODULES = {
     "FeedForward tanh": (lambda: FeedForward(64, activation_fn="gelu-approximate"), "mlp(gelu_tanh, plain)"),
     "FeedForward geglu": (lambda: FeedForward(64, activation_fn="geglu"), "mlp(gelu gate, plain)"),
     "FeedForward quick": (lambda: FeedForward(64, activation_fn="geglu-approximate"), "mlp(quick_gelu, plain)"),
-    "FeedForward swiglu": (lambda: FeedForward(64, activation_fn="swiglu", final_dropout=True), "mlp(silu gate, plain)"),
+    "FeedForward swiglu": (
+        lambda: FeedForward(64, activation_fn="swiglu", final_dropout=True),
+        "mlp(silu gate, plain)",
+    ),
     "FeedForward silu": (lambda: FeedForward(64, activation_fn="linear-silu"), "mlp(silu, plain)"),
     "Flux2FeedForward": (lambda: Flux2FeedForward(64), "mlp(silu gate, plain)"),
     "TimestepEmbedding": (lambda: TimestepEmbedding(64, 96), "mlp(silu, plain)"),
     "LlamaMLP": (lambda: LlamaMLP(transformers.LlamaConfig(**SMALL)), "mlp(silu gate, plain)"),
-    "Gemma's activation": (lambda: LlamaMLP(transformers.LlamaConfig(**SMALL, hidden_act="gelu_pytorch_tanh")), "mlp(gelu_tanh gate, plain)"),
+    "Gemma's activation": (
+        lambda: LlamaMLP(transformers.LlamaConfig(**SMALL, hidden_act="gelu_pytorch_tanh")),
+        "mlp(gelu_tanh gate, plain)",
+    ),
     "Phi3MLP": (lambda: Phi3MLP(transformers.Phi3Config(**SMALL)), "mlp(silu gate, plain)"),
     "timm Mlp": (lambda: timm.layers.Mlp(64, 96), "mlp(gelu, plain)"),
     "timm SwiGLU": (lambda: timm.layers.SwiGLU(64, 96), "mlp(silu gate, plain)"),
@@ -72,7 +78,9 @@ def test_timesteps(device, dtype):
 
 
 def test_a_pipeline():
-    unet = diffusers.UNet2DModel(8, block_out_channels=(32, 32), down_block_types=["DownBlock2D"] * 2, up_block_types=["UpBlock2D"] * 2)
+    unet = diffusers.UNet2DModel(
+        8, block_out_channels=(32, 32), down_block_types=["DownBlock2D"] * 2, up_block_types=["UpBlock2D"] * 2
+    )
     pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
 
     def sample():
@@ -80,7 +88,10 @@ def test_a_pipeline():
 
     expected = sample()
     report = epifuse.fuse(pipeline, example_inputs={"num_inference_steps": 1})
-    assert [(site.name, site.route[:8]) for site in report.fused] == [("unet.time_proj", "portable"), ("unet.time_embedding", "portable")]
+    assert [(site.name, site.route[:8]) for site in report.fused] == [
+        ("unet.time_proj", "portable"),
+        ("unet.time_embedding", "portable"),
+    ]
     with runs("timestep_embedding", "elementwise"):
         torch.testing.assert_close(sample(), expected, rtol=0, atol=1e-3)
     epifuse.unfuse(pipeline)

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import peft
 import pytest
-import torch
 from diffusers.hooks import apply_layerwise_casting
-from torch import nn
 from torch.nn.utils import prune
 from torch.nn.utils.parametrizations import weight_norm
 
 import epifuse
+import torch
 from epifuse._fuse import patch, plan
 from models import GatedMLP, assert_same, fuse_and_compare, module_of, replacements, results, sequential
 from support import assert_exact, run_python, runs
+from torch import nn
 
 X = torch.randn(7, 32)
 
@@ -60,12 +60,16 @@ CHANGES = {
     "hooks: pruned": lambda model: prune.l1_unstructured(model.gate, "weight", 0.5),
     "wrapper": lambda model: wrap(model.gate),
     "wrapper: on the parent": wrap,
-    "wrapper: layerwise casting": lambda model: apply_layerwise_casting(model.requires_grad_(False), torch.float8_e4m3fn, torch.float32),
+    "wrapper: layerwise casting": lambda model: apply_layerwise_casting(
+        model.requires_grad_(False), torch.float8_e4m3fn, torch.float32
+    ),
     ": hooked activation": lambda model: model.act.register_forward_hook(lambda module, inputs, y: -y),
     ": other activation": lambda model: setattr(model, "act", nn.Tanh()),
     ": no bias": lambda model: setattr(model.up, "bias", None),
     ": stepped": lambda model: model.up.weight.data.add_(1),
-    ": loaded": lambda model: model.load_state_dict({key: 2 * value for key, value in model.state_dict().items()}, assign=True),
+    ": loaded": lambda model: model.load_state_dict(
+        {key: 2 * value for key, value in model.state_dict().items()}, assign=True
+    ),
 }
 
 
@@ -151,7 +155,9 @@ def test_a_later_cast(dtype):
     assert bool(ran) == (dtype == torch.bfloat16)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deepcopy", "pickle"])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deepcopy", "pickle"]
+)
 def test_a_copy_is_fused_and_has_its_own_weights(duplicate):
     model = nn.Sequential(GatedMLP(), sequential())
     epifuse.fuse(model)

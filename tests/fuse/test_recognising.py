@@ -5,15 +5,15 @@ import random
 
 import numpy as np
 import pytest
-import torch
 import torch.nn.functional as F
-from torch import nn
 
 import epifuse
+import torch
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli import lynxnet2
 from models import GatedMLP, assert_same, fuse_and_compare, module_of, replacements, results, swiglu, swoosh
 from support import every_float, randn, runs
+from torch import nn
 
 
 @pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name != "identity"])
@@ -105,9 +105,7 @@ def test_nothing_moves_across_an_edit():
     assert "may edit a tensor" in report.skipped[0].reason
 
 
-@pytest.mark.parametrize(
-    "act", [nn.GLU(), lambda z: z * torch.sigmoid(z)], ids=["F.glu", "x * sigmoid(x)"]
-)
+@pytest.mark.parametrize("act", [nn.GLU(), lambda z: z * torch.sigmoid(z)], ids=["F.glu", "x * sigmoid(x)"])
 def test_equal_formulas_need_exact_false(device, act):
     model, x = module_of(lambda self, x: self.act(self.a(x)), act=act).to(device), randn(5, 32, device=device)
     report = epifuse.fuse(model)
@@ -198,7 +196,9 @@ def test_active_dropout_stays_active(device, training):
 
 
 def test_a_sequential_may_hold_anything():
-    model = nn.Sequential(Unknown(), nn.Linear(32, 64), nn.SiLU(), nn.BatchNorm1d(64), nn.Linear(64, 8), nn.Tanh(), nn.LSTM(8, 4))
+    model = nn.Sequential(
+        Unknown(), nn.Linear(32, 64), nn.SiLU(), nn.BatchNorm1d(64), nn.Linear(64, 8), nn.Tanh(), nn.LSTM(8, 4)
+    )
     report, ran = fuse_and_compare(model, torch.randn(6, 32))
     assert sorted(replacements(report)) == ["linear(silu)", "linear(tanh)"]
     assert ran["elementwise"] == 2

@@ -1,9 +1,9 @@
 import math
 
 import pytest
-import torch
 
 import epifuse
+import torch
 from epifuse._compare import every_value
 from support import (
     assert_close,

@@ -1,9 +1,9 @@
 """The Hopper kernels, forced, with each tiling."""
 
 import pytest
-import torch
 
 import epifuse
+import torch
 from epifuse import Layer, _routing
 from epifuse._compare import every_value
 from support import (
@@ -57,9 +57,7 @@ def test_every_gate_value_through_the_epilogue(activation, dtype):
 
 @every_tiling
 @every_half
-@pytest.mark.parametrize(
-    "options", [{}, {"gate_first": True, "clamp": 0.7}, {"value_activation": "softsign"}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"gate_first": True, "clamp": 0.7}, {"value_activation": "softsign"}], ids=str)
 def test_training(tiling, dtype, options):
     x, (weight, bias) = randn(3, 333, 136, device="cuda", dtype=dtype), layer(400, 136, "cuda", dtype)
     with forced_tiling(tiling):
@@ -72,7 +70,9 @@ def test_training(tiling, dtype, options):
 def test_late_bias(tiling):
     x = randn(3, 136, 333, device="cuda", dtype=torch.float16).transpose(1, 2)
     with forced_tiling(tiling):
-        check(lambda *args: epifuse.linear_glu(*args, activation="atan"), (x, *layer(400, 136, "cuda", x.dtype)), "linear")
+        check(
+            lambda *args: epifuse.linear_glu(*args, activation="atan"), (x, *layer(400, 136, "cuda", x.dtype)), "linear"
+        )
 
 
 @every_half
@@ -85,15 +85,23 @@ def test_signed_zeros(dtype, bias, shape):
     weight[::2] *= 1e-20
     bias = None if bias is None else torch.full((n,), bias, device="cuda", dtype=dtype)
     with epifuse.route("hopper"), runs("linear"):
-        assert_exact(epifuse.linear(x, weight, bias, activation="tanh"), torch.nn.functional.linear(x, weight, bias).tanh())
+        assert_exact(
+            epifuse.linear(x, weight, bias, activation="tanh"), torch.nn.functional.linear(x, weight, bias).tanh()
+        )
 
 
 @every_activation
 @every_half
-@pytest.mark.parametrize("options", [{}, {"gated": True}, {"gated": True, "clamp": 0.7, "value_activation": "softsign"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"gated": True}, {"gated": True, "clamp": 0.7, "value_activation": "softsign"}], ids=str
+)
 def test_fused_backward(activation, dtype, options):
     width = 200 if options else 400
-    inputs = (randn(777, 72, device="cuda", dtype=dtype), *layer(400, 72, "cuda", dtype), layer(136, width, "cuda", dtype)[0])
+    inputs = (
+        randn(777, 72, device="cuda", dtype=dtype),
+        *layer(400, 72, "cuda", dtype),
+        layer(136, width, "cuda", dtype)[0],
+    )
 
     def function(x, *p):
         return epifuse.mlp(x, [Layer(*p[:2], activation=activation, **options), Layer(*p[2:])])

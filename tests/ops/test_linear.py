@@ -1,9 +1,20 @@
 import pytest
-import torch
 
 import epifuse
+import torch
 from epifuse import Layer
-from support import assert_exact, check, differentiate, eager, every_activation, every_float, layer, misaligned, randn, runs
+from support import (
+    assert_exact,
+    check,
+    differentiate,
+    eager,
+    every_activation,
+    every_float,
+    layer,
+    misaligned,
+    randn,
+    runs,
+)
 
 PORTABLE = ("elementwise", "elementwise_backward")
 
@@ -26,7 +37,11 @@ def test_promises(device, activation, dtype):
 @pytest.mark.parametrize("biases", ["pair", "packed", "gate only", "none"])
 def test_separate_weights(device, biases):
     value, value_bias, gate, gate_bias = *layer(48, 64, device, torch.bfloat16), *layer(48, 64, device, torch.bfloat16)
-    bias = {"pair": (value_bias, gate_bias), "packed": torch.cat([value_bias, gate_bias]), "gate only": (None, gate_bias)}
+    bias = {
+        "pair": (value_bias, gate_bias),
+        "packed": torch.cat([value_bias, gate_bias]),
+        "gate only": (None, gate_bias),
+    }
     inputs = (randn(150, 64, device=device, dtype=torch.bfloat16), (value, gate), bias.get(biases))
     check(lambda *args: epifuse.linear_glu(*args, activation="silu"), inputs, *PORTABLE)
 
@@ -96,7 +111,9 @@ def test_autocast_keeps_eagers_bits_in_every_grad_mode(device, arrangement, mode
 
 
 def lynxnet(x, *p):
-    return epifuse.mlp(x, [Layer(*p[:2], activation="atan", gated=True), Layer(*p[2:4], activation="atan", gated=True), Layer(*p[4:])])
+    return epifuse.mlp(
+        x, [Layer(*p[:2], activation="atan", gated=True), Layer(*p[2:4], activation="atan", gated=True), Layer(*p[4:])]
+    )
 
 
 def llama(x, up, gate, down):
@@ -159,7 +176,9 @@ def test_only_what_is_needed_is_differentiated(device, trained):
     with runs() as ran:
         (grad,) = torch.autograd.grad(lynxnet(*inputs).sum(), inputs[trained])
     assert ran["elementwise_backward"] == [2, 2, 2, 1, 1, 0, 1][trained]  # the last is the plain layer's bias
-    torch.testing.assert_close(grad, torch.autograd.grad(eager(lynxnet, *inputs).sum(), inputs[trained])[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        grad, torch.autograd.grad(eager(lynxnet, *inputs).sum(), inputs[trained])[0], rtol=1e-4, atol=1e-4
+    )
 
 
 @every_float

@@ -1,10 +1,10 @@
 import math
 
 import pytest
-import torch
 import torch.nn.functional as F
 
 import epifuse
+import torch
 from epifuse._norm_conv1d import run_norm_conv1d
 from support import assert_close, check, eager, every_float, misaligned, poison, randn, runs
 
@@ -35,7 +35,9 @@ def test_definition(norm):
 @pytest.mark.gpu
 @every_float
 @pytest.mark.parametrize("norm", [None, "layer", "rms"])
-@pytest.mark.parametrize("shape", [(3, 301, 256, 31), (2, 100, 200, 7), (40, 5, 37, 31), (1, 1, 8, 3), (5, 2000, 3, 1)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 301, 256, 31), (2, 100, 200, 7), (40, 5, 37, 31), (1, 1, 8, 3), (5, 2000, 3, 1)], ids=str
+)
 def test_promises(dtype, norm, shape):
     inputs = operands(*shape, dtype)
     poison("cuda")
@@ -63,7 +65,12 @@ def test_large(shape):
 )
 def test_any_layout(arrange):
     x, weight, *rest = operands(3, 90, 64, 31, torch.float16)
-    check(with_norm("layer"), (arrange(x), weight.permute(2, 1, 0).contiguous().permute(2, 1, 0), *rest), *KERNELS, exact=False)
+    check(
+        with_norm("layer"),
+        (arrange(x), weight.permute(2, 1, 0).contiguous().permute(2, 1, 0), *rest),
+        *KERNELS,
+        exact=False,
+    )
 
 
 @pytest.mark.gpu

@@ -1,8 +1,8 @@
 import pytest
-import torch
 from diffusers.models.embeddings import get_timestep_embedding
 
 import epifuse
+import torch
 from support import assert_exact, runs
 
 OPTIONS = [
@@ -47,7 +47,9 @@ def test_t_is_not_rounded_to_the_output_dtype(device):
 def test_edge_cases(device):
     t = torch.tensor([1e5], device=device)
     assert epifuse.timestep_embedding(t, 1).tolist() == [[0.0]]
-    torch.testing.assert_close(epifuse.timestep_embedding(t, 2, downscale_freq_shift=0)[0], torch.cat([t.sin(), t.cos()]))
+    torch.testing.assert_close(
+        epifuse.timestep_embedding(t, 2, downscale_freq_shift=0)[0], torch.cat([t.sin(), t.cos()])
+    )
     with pytest.raises(ValueError, match="downscale_freq_shift"):
         epifuse.timestep_embedding(t, 2)
 

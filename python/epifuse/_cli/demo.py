@@ -5,17 +5,17 @@ import dataclasses
 import statistics
 import time
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
 from tqdm import tqdm
 
 import epifuse
+import torch
 from epifuse import _native
 from epifuse._cli.bench import describe, measure
 from epifuse._cli.bench.elementwise import cpu
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
 from epifuse._compare import inexactness
+from torch import Tensor, nn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,9 @@ def demo(steps: int | None) -> int:
     for fact in columns["eager"]:
         print(f"{fact:<20}" + "".join(f"{column[fact]:>16}" for column in columns.values()))
     if size.device == "cpu":
-        print("\nThere is no GPU here, so this shows correctness, not GPU speed. Eager's bits are promised on CUDA only.")
+        print(
+            "\nThere is no GPU here, so this shows correctness, not GPU speed. Eager's bits are promised on CUDA only."
+        )
         print("Two of the CPU kernels, on 16 million elements:")
         for case in cpu(only=("Swoosh", "bias + GLU, planar")):
             print(describe(measure(case)), flush=True)

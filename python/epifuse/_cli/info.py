@@ -4,7 +4,6 @@ import importlib.metadata
 import platform
 
 import torch
-
 from epifuse import _native
 
 

@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-import torch
-from torch import Tensor
-
 import epifuse
+import torch
 from epifuse import _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import every_value, inexactness
+from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
 SWEEP_ROWS = (1, 2, 8, 16, 33, 64, 128, 250, 512, 1000, 2048, 4096, 16384)
@@ -20,7 +19,9 @@ SWEEP_WIDTHS = (16, 64, 256, 768, 1024, 2048, 4096, 12288)
 Proof = Iterator[tuple[str, str | None]]
 
 
-def _against_eager(function: Callable[..., Tensor], *arguments: object, shown: Tensor | None, **options: object) -> str | None:
+def _against_eager(
+    function: Callable[..., Tensor], *arguments: object, shown: Tensor | None, **options: object
+) -> str | None:
     with _native.launches() as ran:
         actual = function(*arguments, **options)
     with epifuse.route("reference"):
@@ -45,7 +46,9 @@ def _epilogues() -> Proof:
         x[:, 0], weight[16:, 0], bias[:16] = gates, 1, torch.randn(16)  # the gate is x, and the value its bias
         for function, width in ((epifuse.linear, 32), (epifuse.linear_glu, 16)):
             with epifuse.route("hopper"):
-                problem = _against_eager(function, x, weight, bias, activation=name, shown=gates[:, None].expand(-1, width))
+                problem = _against_eager(
+                    function, x, weight, bias, activation=name, shown=gates[:, None].expand(-1, width)
+                )
             yield f"{function.__name__} with {name}, {dtype}", problem
 
 
@@ -60,14 +63,20 @@ def _shapes() -> Proof:
         x, weight, bias = cancelling_operands(max(SWEEP_ROWS), k, max(SWEEP_WIDTHS), dtype)
         for m, n, biased in itertools.product(SWEEP_ROWS, SWEEP_WIDTHS, (False, True)):
             operands = (x[:m], weight[:n], bias[:n] if biased else None)
-            yield f"{m} x {k} x {n}, {dtype}", _against_eager(epifuse.linear, *operands, activation="softsign", shown=None)
+            yield (
+                f"{m} x {k} x {n}, {dtype}",
+                _against_eager(epifuse.linear, *operands, activation="softsign", shown=None),
+            )
 
 
 def _embeddings() -> Proof:
     t = torch.cat([torch.arange(1000.0), 1000 * torch.rand(1000)]).cuda()
     for dim, shift, scale in itertools.product((5, 32, 256, 320, 1280), (0, 1, 0.3), (1, 1000)):
         options = {"downscale_freq_shift": shift, "scale": scale}
-        yield f"dim {dim}, {options}", _against_eager(epifuse.timestep_embedding, t, dim, shown=t[:, None].expand(-1, dim), **options)
+        yield (
+            f"dim {dim}, {options}",
+            _against_eager(epifuse.timestep_embedding, t, dim, shown=t[:, None].expand(-1, dim), **options),
+        )
 
 
 def verify() -> int:

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
-
 from epifuse._fuse import patch
 from epifuse._fuse.audit import Outcome, audit
 from epifuse._fuse.plan import Exactness, Plan, Planner
 from epifuse._fuse.report import Fused, Report, Skipped
 from epifuse._fuse.tracer import is_product
 from epifuse._patterns.editor import INEXACT
+from torch import nn
 
 _SUGGESTIVE = re.compile(r"glu|gelu|silu|relu|mish|swoosh|mlp|feedforward|ffn|timesteps$", re.IGNORECASE)
 _BACKEND = 'torch.compile(backend="epifuse"), if the pattern is there'
@@ -100,7 +99,9 @@ def _report(
                 inner = outcomes.get(module.get_submodule(_join("", each.scope)), outcome)
                 fused.append(Fused(_join(name, each.scope), f"{each.kind}({each.detail})", each.exact, inner.route))
         elif plan.failure and _looks_like_a_site(module):
-            skipped.append(Skipped(name, plan.failure, "" if "host" in plan.failure or "autograd" in plan.failure else _BACKEND))
+            skipped.append(
+                Skipped(name, plan.failure, "" if "host" in plan.failure or "autograd" in plan.failure else _BACKEND)
+            )
         for each in plan.misses:
             reason = each.reason if each.kind == "child" else f"as {each.kind}({each.detail}), {each.reason}"
             skipped.append(Skipped(_join(name, each.scope), reason, "exact=False" if each.reason == INEXACT else ""))

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-
 from epifuse import _native, _routing
 from epifuse._compare import distance, inexactness
 from epifuse._fuse.guards import original_class
 from epifuse._fuse.patch import choose
 from epifuse._fuse.plan import Plan
+from torch import Tensor, nn
 
 
 class Outcome(NamedTuple):
@@ -79,7 +78,9 @@ def _try(module: nn.Module, plan: Plan, inputs: tuple[Any, ...]) -> Outcome:
     return Outcome(route, inexactness(actual, expected) if is_exact else distance(actual, expected))
 
 
-def audit(model: Any, example: Any, modules: Sequence[nn.Module], sites: Mapping[nn.Module, Plan]) -> dict[nn.Module, Outcome]:
+def audit(
+    model: Any, example: Any, modules: Sequence[nn.Module], sites: Mapping[nn.Module, Plan]
+) -> dict[nn.Module, Outcome]:
     with _undisturbed(modules):
         seen = _capture(model, example, list(sites))
         return {module: _try(module, sites[module], seen.pop(module)) for module in list(seen)}

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
 from torch.nn.modules import module as _hooks
 
 from epifuse._routing import PLAIN_TYPES
+from torch import nn
 
 ORIGINAL_CLASS = "_epifuse_original"
 MISSING = "<epifuse: no such attribute>"
@@ -80,7 +80,9 @@ class Guards:
             refuse("has_global_hooks()")
         for index, kind in self.inlined:
             known = constant(kind)
-            refuse(f"type(m{index}) is not {known} and getattr(type(m{index}), {ORIGINAL_CLASS!r}, None) is not {known}")
+            refuse(
+                f"type(m{index}) is not {known} and getattr(type(m{index}), {ORIGINAL_CLASS!r}, None) is not {known}"
+            )
             refuse(*(f"d{index}[{table!r}]" for table in _HOOKS), f"d{index}.get('_compiled_call_impl') is not None")
         for index, kind, name, function in self.methods:
             refuse(f"getattr({constant(kind)}, {name!r}) is not {constant(function)}", f"{name!r} in d{index}")

@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
 
+import torch
 from epifuse import _definitions
 from epifuse._compare import inexactness
 from epifuse._embedding import timestep_embedding
@@ -18,6 +17,7 @@ from epifuse._fuse.guards import original_class
 from epifuse._fuse.shadow import Place, is_constant
 from epifuse._patterns.spelling import name_of
 from epifuse._routing import FLOATS
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from epifuse._fuse.symbols import Symbol
@@ -39,7 +39,9 @@ def has_known_name(module: nn.Module) -> bool:
 
 
 def _settings(module: nn.Module) -> tuple[tuple[str, Any], ...]:
-    return tuple((name, value) for name, value in vars(module).items() if not name.startswith("_") and name != "training")
+    return tuple(
+        (name, value) for name, value in vars(module).items() if not name.startswith("_") and name != "training"
+    )
 
 
 def _confirmed(check: Callable[..., bool], module: nn.Module, *arguments: Any) -> bool:
@@ -69,7 +71,9 @@ def _noise(*shape: int, decades: float = 0) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32) * sizes
 
 
-def _gradients_agree(ours: Callable[[Tensor], Tensor], theirs: Callable[[Tensor], Tensor], x: Tensor, *more: Tensor) -> bool:
+def _gradients_agree(
+    ours: Callable[[Tensor], Tensor], theirs: Callable[[Tensor], Tensor], x: Tensor, *more: Tensor
+) -> bool:
     results = ours(x.requires_grad_()), theirs(x)
     grad = _noise(*results[0].shape, 1, decades=3).squeeze(-1)
     pairs = zip(*(torch.autograd.grad(y, (x, *more), grad) for y in results), strict=True)
@@ -90,20 +94,28 @@ def _is_glu(module: nn.Module, form: Form, dim: int) -> bool:
             large = (60 * _noise(8, 8, 8)).half()
             if not torch.allclose(forward(large), ours(large, _HALF_SWIGLU), rtol=0.01, atol=0.01):
                 return False
-    return all(_gradients_agree(ours, _forward_of(module, training), _noise(8, 8, 8, decades=1)) for training in (False, True))
+    return all(
+        _gradients_agree(ours, _forward_of(module, training), _noise(8, 8, 8, decades=1)) for training in (False, True)
+    )
 
 
 def _is_timesteps(module: nn.Module, dim: int, flip: bool, shift: float, scale: float) -> bool:
     for dtype, training in itertools.product((*FLOATS, torch.int64), (False, True)):
         t = _noise(64, decades=4).to(dtype)
-        if inexactness(_forward_of(module, training)(t), _definitions.timestep_embedding(t, dim, flip, shift, scale, 10000, torch.float32)):
+        if inexactness(
+            _forward_of(module, training)(t),
+            _definitions.timestep_embedding(t, dim, flip, shift, scale, 10000, torch.float32),
+        ):
             return False
     return True
 
 
 def _is_layer_norm(module: nn.LayerNorm) -> bool:
     (channels,) = module.normalized_shape
-    values = {name: _noise(channels, index + 1)[:, 0].clone().requires_grad_() for index, name in enumerate(("weight", "bias"))}
+    values = {
+        name: _noise(channels, index + 1)[:, 0].clone().requires_grad_()
+        for index, name in enumerate(("weight", "bias"))
+    }
     parameters = {name: value for name, value in values.items() if module._parameters[name] is not None}
     ours = functools.partial(F.layer_norm, normalized_shape=(channels,), eps=module.eps, **parameters)
     for dtype, training in itertools.product(FLOATS, (False, True)):

@@ -8,12 +8,11 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
 from epifuse import _autocast
 from epifuse._fuse.guards import ORIGINAL_CLASS, original_class
 from epifuse._fuse.plan import Exactness, Plan, Planner, Variant
 from epifuse._routing import FLOATS, is_native
+from torch import Tensor, nn
 
 _PLAN = "_epifuse_plan"
 _INPUT_DTYPES = (*FLOATS, torch.int64, torch.int32)
@@ -52,7 +51,11 @@ def _fused_class(kind: type[nn.Module]) -> type:
         plan = state.pop(_PLAN, None)
         if type(self) is not fused:  # another library has put its class on top
             return kind.__reduce_ex__(self, protocol)
-        return (copyreg._reconstructor, (kind, object, None), state) if plan is None else (restore, (kind, *plan.exactness), state)
+        return (
+            (copyreg._reconstructor, (kind, object, None), state)
+            if plan is None
+            else (restore, (kind, *plan.exactness), state)
+        )
 
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         kind.__setstate__(self, state)
@@ -65,7 +68,12 @@ def _fused_class(kind: type[nn.Module]) -> type:
     # Dynamo keeps its cache, and its limit on recompiles, on the code object.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{kind.__name__}")
     members = {each.__name__: each for each in (__reduce_ex__, __setstate__, __prepare_scriptable__)}
-    members |= {"forward": forward, "__module__": kind.__module__, "__qualname__": kind.__qualname__, ORIGINAL_CLASS: kind}  # type: ignore[dict-item]
+    members |= {
+        "forward": forward,
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        ORIGINAL_CLASS: kind,
+    }  # type: ignore[dict-item]
     fused = _fused_classes[kind, recorded] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
     return fused
 

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import fx, nn
-
 from epifuse._fuse import known
 from epifuse._fuse.guards import Binder, Guards, original_class
 from epifuse._fuse.symbols import Untraceable
@@ -15,6 +13,7 @@ from epifuse._fuse.tracer import Probe, Tracer, is_product
 from epifuse._patterns import rewrite
 from epifuse._patterns.editor import INEXACT, Finding
 from epifuse._routing import FLOATS
+from torch import fx, nn
 
 
 class Exactness(NamedTuple):
@@ -103,7 +102,9 @@ class Planner:
                     continue
                 try:
                     plan.inputs = _count_inputs(kind)
-                    plan.variants[2 * training + half] = self._variant(module, plan, Probe(training, self.exactness[training], half))
+                    plan.variants[2 * training + half] = self._variant(
+                        module, plan, Probe(training, self.exactness[training], half)
+                    )
                 except Untraceable as error:
                     plan.failure = plan.failure or str(error)
         current = plan.variants[2 * module.training]
@@ -122,7 +123,11 @@ class Planner:
             rewrites.append(Finding("timestep_embedding", f"dim {node.args[1]}", node.name, node.meta["scope"]))
         misses = editor.misses + _children_left(tracer)
         for scope, finding in itertools.product(tracer.inexact_scopes, rewrites):
-            if not probe.exact and finding.kind in ("mlp", "linear_glu") and scope[: len(finding.scope)] == finding.scope:
+            if (
+                not probe.exact
+                and finding.kind in ("mlp", "linear_glu")
+                and scope[: len(finding.scope)] == finding.scope
+            ):
                 finding.exact = False
         _extend(plan.misses, misses)
         if all(finding.scope for finding in rewrites):
@@ -149,7 +154,9 @@ class Planner:
 
 def _children_left(tracer: Tracer) -> list[Finding]:
     layers = [(place, reason) for place, reason in tracer.called_as_is if is_product(place.module)]
-    misses = [Finding("child", "", "", (place.name,), reason=f"it is called as it is: {reason}") for place, reason in layers]
+    misses = [
+        Finding("child", "", "", (place.name,), reason=f"it is called as it is: {reason}") for place, reason in layers
+    ]
     if tracer.exact:
         misses += [Finding("glu", "SwiGLU in float16", "", scope, reason=INEXACT) for scope in tracer.inexact_scopes]
     return misses

@@ -36,9 +36,14 @@ class Report:
     skipped: list[Skipped]
 
     def __str__(self) -> str:
-        fused = [[site.name or "(model)", site.replacement, "yes" if site.exact else "no", site.route] for site in self.fused]
+        fused = [
+            [site.name or "(model)", site.replacement, "yes" if site.exact else "no", site.route] for site in self.fused
+        ]
         skipped = [[site.name or "(model)", site.reason, site.remedy] for site in self.skipped]
-        tables = _table(["fused", "into", "exact", "route"], fused), _table(["left alone", "because", "reached by"], skipped)
+        tables = (
+            _table(["fused", "into", "exact", "route"], fused),
+            _table(["left alone", "because", "reached by"], skipped),
+        )
         summary = [f"{len(fused)} fused, {len(skipped)} left alone"]
         return "\n\n".join("\n".join(lines) for lines in (summary, *tables) if lines)
 

@@ -5,17 +5,30 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+import torch
 from epifuse._patterns.activations import operators_of_patterns
 from epifuse._patterns.epilogues import count_of_parts
+from torch import Tensor, fx
 
 # Operators that give one tensor whatever their input, beyond those in the activations' patterns.
 _TENSOR_OPERATORS = {
-    *("linear", "conv1d", "conv2d", "conv3d", "layer_norm", "rms_norm", "dropout", "glu", "clamp", "clip", "neg", "exp"),
+    *(
+        "linear",
+        "conv1d",
+        "conv2d",
+        "conv3d",
+        "layer_norm",
+        "rms_norm",
+        "dropout",
+        "glu",
+        "clamp",
+        "clip",
+        "neg",
+        "exp",
+    ),
     *("transpose", "permute", "unsqueeze", "squeeze", "flatten", "contiguous", "movedim", "cat", "arctan", "square"),
 }
 _PYTHON_OPERATORS = {
@@ -122,7 +135,11 @@ class Recording(TorchFunctionMode):
             return self.symbol(self.add(_PYTHON_OPERATORS[name], *args))
 
         is_method = not any(getattr(library, name, None) is function for library in (torch, F))
-        if is_method and getattr(Tensor, name, None) is not function and getattr(torch._C.TensorBase, name, None) is not function:
+        if (
+            is_method
+            and getattr(Tensor, name, None) is not function
+            and getattr(torch._C.TensorBase, name, None) is not function
+        ):
             raise Untraceable(f"it calls {name or function}, which fuse does not follow")
         target = name if is_method else function
         if name in ("chunk", "split"):

@@ -7,15 +7,15 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
+import torch
 from epifuse._fuse import known
 from epifuse._fuse.guards import Guards, has_hooks
 from epifuse._fuse.shadow import Place
 from epifuse._fuse.symbols import Recording, Symbol, Untraceable
 from epifuse._routing import PLAIN_TYPES
+from torch import Tensor, fx, nn
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -57,7 +57,11 @@ def why_called_as_is(module: nn.Module) -> str | None:
     """Why a child's forward must not be followed, whatever it does."""
     if has_hooks(module):
         return "it has hooks"
-    if "forward" in vars(module) or module._compiled_call_impl is not None or type(module).__call__ is not nn.Module.__call__:
+    if (
+        "forward" in vars(module)
+        or module._compiled_call_impl is not None
+        or type(module).__call__ is not nn.Module.__call__
+    ):
         return "it has a wrapper round its forward"
     if parametrize.is_parametrized(module):
         return "it is parametrised"
@@ -66,7 +70,9 @@ def why_called_as_is(module: nn.Module) -> str | None:
     if any(isinstance(module, layer) and type(module).forward is not layer.forward for layer in _LAYERS):
         return "it is a subclass with its own forward"
     # FSDP2 keeps DTensors between calls and plain tensors during them, so those are left to the guards.
-    if any(type(each) not in PLAIN_TYPES and type(each).__name__ != "DTensor" for each in module.parameters(recurse=False)):
+    if any(
+        type(each) not in PLAIN_TYPES and type(each).__name__ != "DTensor" for each in module.parameters(recurse=False)
+    ):
         return "it has a weight of a tensor subclass"
     return None
 
@@ -78,7 +84,12 @@ def is_product(module: nn.Module) -> bool:
 
 def _gives_a_tensor(module: nn.Module) -> bool:
     is_activation = type(module).__module__ == nn.modules.activation.__name__ and not module._modules
-    return is_activation or is_product(module) or isinstance(module, (nn.LayerNorm, nn.Dropout)) or known.has_known_name(module)
+    return (
+        is_activation
+        or is_product(module)
+        or isinstance(module, (nn.LayerNorm, nn.Dropout))
+        or known.has_known_name(module)
+    )
 
 
 @contextlib.contextmanager
@@ -90,7 +101,9 @@ def _refusing_chance() -> Iterator[None]:
         yield
     finally:
         after = numpy and numpy.get_state()
-        if random.getstate() != before or (numpy and (after[2:] != numpy_before[2:] or after[1][0] != numpy_before[1][0])):  # type: ignore[index]
+        if random.getstate() != before or (
+            numpy and (after[2:] != numpy_before[2:] or after[1][0] != numpy_before[1][0])
+        ):  # type: ignore[index]
             random.setstate(before)
             if numpy:
                 numpy.set_state(numpy_before)

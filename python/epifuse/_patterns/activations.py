@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
-
 from epifuse._activations import ACTIVATIONS
 from epifuse._patterns.spelling import name_of, read
+from torch import Tensor, fx
 
 
 def _gelu_new(x: Tensor) -> Tensor:
@@ -86,11 +85,18 @@ def match_activation(node: Any) -> Activated | None:
         if found:
             x = next(value for key, value in found.items() if key.op == "placeholder")
             nodes = [value for key, value in found.items() if key.op != "placeholder"]
-            zeros = [each for part in nodes for each in part.all_input_nodes if name_of(each) == "zeros_like" and each is not x]
+            zeros = [
+                each
+                for part in nodes
+                for each in part.all_input_nodes
+                if name_of(each) == "zeros_like" and each is not x
+            ]
             return Activated(name, exact, x, nodes + [zero for zero in zeros if len(zero.users) == 1])
     return None
 
 
 @functools.cache
 def operators_of_patterns() -> frozenset[str]:
-    return frozenset(str(name_of(node)) for _, _, pattern in _patterns() for node in pattern.graph.nodes if name_of(node))
+    return frozenset(
+        str(name_of(node)) for _, _, pattern in _patterns() for node in pattern.graph.nodes if name_of(node)
+    )

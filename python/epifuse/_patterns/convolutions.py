@@ -3,12 +3,11 @@
 import operator
 from typing import Any
 
-from torch import fx
-
 from epifuse._norm_conv1d import MAX_TAPS
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, scope_of
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
+from torch import fx
 
 
 def _transposed(node: Any) -> fx.Node | None:
@@ -69,8 +68,19 @@ def _rewrite_pointwise(editor: Editor) -> None:
         is_plain = [_single(call[option]) for option in ("stride", "padding", "groups")] == [1, 0, 1]
         # A sum takes its first operand's layout.
         sums = [read(user, "add") for user in node.users]
-        if is_plain and all(each and each["input"] is not node for each in sums) and editor.allows("linear", "1-tap convolution", [convolution, node], False):
-            editor.replace("linear", "1-tap convolution", [convolution, node], False, runtime.pointwise, (call["input"], call["weight"], call["bias"]))
+        if (
+            is_plain
+            and all(each and each["input"] is not node for each in sums)
+            and editor.allows("linear", "1-tap convolution", [convolution, node], False)
+        ):
+            editor.replace(
+                "linear",
+                "1-tap convolution",
+                [convolution, node],
+                False,
+                runtime.pointwise,
+                (call["input"], call["weight"], call["bias"]),
+            )
 
 
 def _rewrite_norms(editor: Editor) -> None:
@@ -78,8 +88,15 @@ def _rewrite_norms(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
         norm = _match_norm(node) if name_of(node) == "layer_norm" else None
         linears = [read(user, "linear") for user in node.users] if norm else []
-        if norm and linears and all(each and each["input"] is node for each in linears) and editor.allows("norm_conv1d", "layer norm alone", [node], False):
-            new = editor.replace("norm_conv1d", "layer norm alone", [node], False, runtime.normed_for_linear, (*norm[:3], norm[4]))
+        if (
+            norm
+            and linears
+            and all(each and each["input"] is node for each in linears)
+            and editor.allows("norm_conv1d", "layer norm alone", [node], False)
+        ):
+            new = editor.replace(
+                "norm_conv1d", "layer norm alone", [node], False, runtime.normed_for_linear, (*norm[:3], norm[4])
+            )
             editor.rewrites[new].scope = scope_of([new, *new.users])
 
 
@@ -104,7 +121,9 @@ def _rewrite_depthwise(editor: Editor) -> None:
         if not editor.allows("norm_conv1d", detail, nodes, False):
             continue
         x = norm[0]
-        sums = [user for user in x.users if user > node and read(user, "add") and not editor.barrier_between(node, user)]
+        sums = [
+            user for user in x.users if user > node and read(user, "add") and not editor.barrier_between(node, user)
+        ]
         residual = sums[0] if sums and not editor.whole_graph else None  # a compiler fuses that sum itself
         arguments = (x, call["weight"], call["bias"], *norm[1:], residual is not None)
         new = editor.replace("norm_conv1d", detail, nodes, False, runtime.normed_convolution, arguments, item=0)

@@ -6,9 +6,8 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import fx
-
 from epifuse._patterns.spelling import example_of, is_barrier, name_of
+from torch import fx
 
 Path = tuple[str, ...]
 INEXACT = "it would round differently"
@@ -93,7 +92,9 @@ class Editor:
             new.meta.pop("example_value", None)
         new.meta["scope"] = scope_of(nodes)
         earlier = [self.rewrites.pop(node) for node in nodes if node in self.rewrites]
-        self.rewrites[new] = Finding(kind, detail, last.name, scope_of(nodes), exact and all(each.exact for each in earlier))
+        self.rewrites[new] = Finding(
+            kind, detail, last.name, scope_of(nodes), exact and all(each.exact for each in earlier)
+        )
         last.replace_all_uses_with(result)
         for node in sorted(set(nodes), reverse=True):
             self.erase(node)

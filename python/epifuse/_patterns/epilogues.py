@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from torch import fx
-
 from epifuse._form import Form, form_of
 from epifuse._patterns.activations import Activated, match_activation
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
+from torch import fx
 
 
 class Epilogue(NamedTuple):
@@ -54,7 +53,10 @@ def _is_half_of(size: Any, whole: fx.Node, dim: int) -> bool:
         return False
     item = read(halving["input"], "getitem")
     if item and item["other"] == dim:
-        return read(item["input"], "getattr") == {"input": whole, "other": "shape"} or read(item["input"], "size") == {"input": whole, "dim": None}
+        return read(item["input"], "getattr") == {"input": whole, "other": "shape"} or read(item["input"], "size") == {
+            "input": whole,
+            "dim": None,
+        }
     return read(halving["input"], "size") == {"input": whole, "dim": dim}
 
 
@@ -144,7 +146,14 @@ def _match_gate(node: fx.Node) -> Epilogue | None:
         return None if gate.name == "identity" else Epilogue(form, value.input, gate.input, -1, nodes, exact)
     half, split = packed
     if gate.name != "identity":
-        return Epilogue(form_of(gate.name, True, half.place == 0, value.name, limit), half.whole, None, half.dim, nodes + split, exact)
+        return Epilogue(
+            form_of(gate.name, True, half.place == 0, value.name, limit),
+            half.whole,
+            None,
+            half.dim,
+            nodes + split,
+            exact,
+        )
     both = match_activation(half.whole)  # applied before the split
     if both is None:
         return None

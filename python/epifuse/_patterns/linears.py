@@ -4,8 +4,6 @@ import collections
 import operator
 from typing import Any, NamedTuple
 
-from torch import fx
-
 from epifuse._form import form_of
 from epifuse._linear import run_chain
 from epifuse._multi_linear import multi_linear
@@ -13,6 +11,7 @@ from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Finding, scope_of
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
 from epifuse._patterns.spelling import example_of, is_barrier, name_of, read, surely_equal
+from torch import fx
 
 
 class _Linear(NamedTuple):
@@ -61,7 +60,14 @@ def _with_bias(editor: Editor, found: Epilogue) -> bool:
     # A compiler fuses a convolution's bias itself, and may have changed its layout.
     if name.startswith("conv") and call["bias"] is not None and not editor.whole_graph:
         arguments = (found.dim, found.form, editor.exact, *call.values())
-        editor.replace(kind, f"convolution's bias + {found.detail}", nodes, found.exact and editor.exact, runtime.convolved, arguments)
+        editor.replace(
+            kind,
+            f"convolution's bias + {found.detail}",
+            nodes,
+            found.exact and editor.exact,
+            runtime.convolved,
+            arguments,
+        )
         return True
     if name != "add" or not all(isinstance(operand, fx.Node) for operand in call.values()):
         return False
@@ -72,7 +78,9 @@ def _with_bias(editor: Editor, found: Epilogue) -> bool:
         else:
             is_bias = examples[0] is None and examples[1] is not None
         if is_bias:
-            editor.replace(kind, f"bias + {found.detail}", nodes, found.exact, runtime.biased, (x, bias, found.dim, found.form))
+            editor.replace(
+                kind, f"bias + {found.detail}", nodes, found.exact, runtime.biased, (x, bias, found.dim, found.form)
+            )
             return True
     return False
 
@@ -88,8 +96,13 @@ def _alone(editor: Editor, found: Epilogue) -> None:
         function, arguments = runtime.paired, (found.first, found.second, found.form)
         if editor.whole_graph:
             if not runtime.are_alike(example_of(found.first), example_of(found.second)):
-                return editor.miss(kind, found.detail, found.nodes, "the value and the gate differ in shape, layout or dtype")
-        elif any(name_of(each) in ("conv1d", "conv2d", "conv3d", "unsqueeze") or example_of(each) is not None for each in arguments[:2]):
+                return editor.miss(
+                    kind, found.detail, found.nodes, "the value and the gate differ in shape, layout or dtype"
+                )
+        elif any(
+            name_of(each) in ("conv1d", "conv2d", "conv3d", "unsqueeze") or example_of(each) is not None
+            for each in arguments[:2]
+        ):
             return  # most likely a broadcast, as in squeeze-and-excitation
     if editor.allows(kind, found.detail, found.nodes, found.exact):
         editor.replace(kind, found.detail, found.nodes, found.exact, function, arguments)
@@ -119,7 +132,9 @@ def join_chains(editor: Editor) -> None:
         forms = (*earlier.args[1], *later[1])
         detail = ", ".join(map(describe, forms))
         if editor.allows("mlp", detail, [earlier, node], True):
-            editor.replace("mlp", detail, [earlier, node], True, run_chain, (earlier.args[0], forms, *earlier.args[2:], *later[2:]))
+            editor.replace(
+                "mlp", detail, [earlier, node], True, run_chain, (earlier.args[0], forms, *earlier.args[2:], *later[2:])
+            )
 
 
 def merge_linears(editor: Editor) -> None:

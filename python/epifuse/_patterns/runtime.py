@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
 
+import torch
 from epifuse import _autocast, _definitions
 from epifuse._activations import ACTIVATIONS
 from epifuse._chain import contiguous
@@ -15,6 +14,7 @@ from epifuse._form import Form, form_of
 from epifuse._linear import run_chain
 from epifuse._norm_conv1d import run_norm_conv1d
 from epifuse._patterns.spelling import surely, surely_equal
+from torch import Tensor
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 

@@ -8,12 +8,11 @@ import warnings
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
-
 from epifuse._elementwise import glu
 from epifuse._fuse import fuse_with, unfuse
 from epifuse._fuse.plan import Exactness
 from epifuse._linear import linear_glu
+from torch import Tensor, nn
 
 __all__ = [
     "DoubleSoftSignGLU",
@@ -80,7 +79,9 @@ def patch_diffusion_module(diffusion: nn.Module, glu_type: str = "softsign_glu")
     return sum(patch_lynxnet2_model(backbone) for backbone in backbones if isinstance(backbone, nn.Module))
 
 
-def warmup_fused_backbone(backbone: nn.Module, max_frames: int | None = None, autocast_dtype: torch.dtype | None = None) -> int:
+def warmup_fused_backbone(
+    backbone: nn.Module, max_frames: int | None = None, autocast_dtype: torch.dtype | None = None
+) -> int:
     """Returns 0, the number of sizes tuned: the kernels are built ahead of time."""
     return 0
 

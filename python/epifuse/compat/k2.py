@@ -5,14 +5,13 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from epifuse import _operators
 from epifuse._activations import ACTIVATIONS, SWOOSH_LEAK, SWOOSH_SHIFTS
 from epifuse._autograd import Gradients
 from epifuse._elementwise import activate
 from epifuse._operators import call
 from epifuse._routing import is_native, needs_grad
+from torch import Tensor
 
 __all__ = [
     "install",
@@ -113,5 +112,7 @@ class _Swoosh(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         if torch.is_grad_enabled():
-            raise RuntimeError("k2's Swoosh saves only its first derivative: use swoosh(x, name) with create_graph=True")
+            raise RuntimeError(
+                "k2's Swoosh saves only its first derivative: use swoosh(x, name) with create_graph=True"
+            )
         return call(_operators.k2_swoosh_backward, grad, *ctx.saved_tensors, ctx.dropout, ctx.dtype), None, None, None

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
 from epifuse import _native
 from epifuse._cli.bench.case import Case, Thunk
 from epifuse._cli.bench.timing import capture_stream
@@ -62,7 +61,12 @@ def bench(suites: Sequence[str], match: str, with_compile: bool, output: Path | 
         print("Only the cpu suite runs without a GPU, and PyTorch finds none here.")
         return 2
     device = torch.cuda.get_device_name() if has_gpu else "no GPU"
-    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "threads": torch.get_num_threads(), "rows": []}
+    report: dict[str, Any] = {
+        "device": device,
+        "torch": torch.__version__,
+        "threads": torch.get_num_threads(),
+        "rows": [],
+    }
     print(f"{device}, {report['threads']} CPU threads, PyTorch {torch.__version__}")
     # A backward pass runs on its forward's stream, so everything is on the one that graphs are captured from.
     with torch.no_grad(), torch.cuda.stream(capture_stream() if has_gpu else None):

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import epifuse
+import torch
 from epifuse._cli.bench.timing import Clock, graph_replay
 from epifuse._compare import distance, inexactness
+from torch import Tensor
 
 Thunk = Callable[[], Any]
 
@@ -45,7 +45,9 @@ def on_route(route: str, function: Thunk) -> Thunk:
 def beside(name: str, ours: Thunk, eager: Callable[..., Any], inputs: Iterable[Any], **others: Thunk) -> Case:
     """Our call beside `eager(*inputs)`, and that under `torch.compile`."""
     compiled = torch.compile(eager, dynamic=False)
-    return Case(name, {"epifuse": ours, "eager": lambda: eager(*inputs), "compile": lambda: compiled(*inputs), **others})
+    return Case(
+        name, {"epifuse": ours, "eager": lambda: eager(*inputs), "compile": lambda: compiled(*inputs), **others}
+    )
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16, device: str = "cuda") -> Tensor:

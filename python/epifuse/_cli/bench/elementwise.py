@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 import epifuse
+import torch
 from epifuse import _definitions
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli.bench.case import Case, Thunk, beside, randn
 from epifuse._cli.bench.timing import wall
 from epifuse.compat import k2
+from torch import Tensor
 
 _swoosh = ACTIVATIONS["swoosh_l"]
 
@@ -43,7 +43,10 @@ def _chains(rows: int, images: int, channels: int, **kind: Any) -> Iterator[_Cha
     yield _Chain("Swoosh", lambda x: epifuse.activate(x, "swoosh_l"), lambda x: _swoosh(x), halves[:1])
     del halves
     for layout, memory_format in (("planar", torch.contiguous_format), ("channels-last", torch.channels_last)):
-        inputs = (randn(images, channels, 32, 32, **kind).contiguous(memory_format=memory_format), randn(channels, **kind))
+        inputs = (
+            randn(images, channels, 32, 32, **kind).contiguous(memory_format=memory_format),
+            randn(channels, **kind),
+        )
         silu = (lambda x, b: epifuse.activate(x, "silu", bias=b, dim=1), lambda x, b: F.silu(x + b[:, None, None]))
         yield _Chain(f"bias + SiLU, {layout}", *silu, inputs)
         yield _Chain(f"bias + GLU, {layout}", lambda x, b: epifuse.glu(x, "silu", bias=b, dim=1), _bias_glu, inputs)
@@ -84,7 +87,13 @@ def _k2(x: Tensor) -> Iterator[Case]:
 
     for case in (
         beside("k2 forward", lambda: k2.swoosh_l_forward(x), eager, [x], floor=_copy_of(x, wide)),
-        beside("k2 with derivative", lambda: k2.swoosh_l_forward_and_deriv(x), with_derivative, [x], floor=_copy_of(x, wide, wide)),
+        beside(
+            "k2 with derivative",
+            lambda: k2.swoosh_l_forward_and_deriv(x),
+            with_derivative,
+            [x],
+            floor=_copy_of(x, wide, wide),
+        ),
         beside("k2 training", train, eager, [x], floor=_copy_of(x, wide, codes)),
     ):
         yield dataclasses.replace(case, exact=False)
@@ -112,7 +121,10 @@ def _embeddings(t: Tensor) -> dict[str, Thunk]:
         eager: Thunk = lambda: _definitions.timestep_embedding(t, 256, True, 0, 1, 10000, torch.float32)  # noqa: E731
     else:
         eager = lambda: get_timestep_embedding(t, 256, True, 0)  # noqa: E731
-    return {"epifuse": lambda: epifuse.timestep_embedding(t, 256, flip_sin_to_cos=True, downscale_freq_shift=0), "eager": eager}
+    return {
+        "epifuse": lambda: epifuse.timestep_embedding(t, 256, flip_sin_to_cos=True, downscale_freq_shift=0),
+        "eager": eager,
+    }
 
 
 def scaling() -> Iterator[Case]:

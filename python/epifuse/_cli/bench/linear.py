@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Iterator
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 import epifuse
+import torch
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli.bench.case import Case, beside, layer, on_route, randn
 from epifuse._cli.bench.timing import wall
 from epifuse._compare import inexactness
+from torch import Tensor
 
 _SHAPES = [
     (50000, 1024, 1024, "softsign", True),
@@ -37,7 +37,9 @@ def _linear(m: int, k: int, n: int, activation: str, gated: bool) -> Case:
         return value * act(gate)
 
     name = f"{m} x {k} x {n}, {activation}{' gate' if gated else ''}"
-    return beside(name, lambda: function(*inputs, activation=activation), eager, inputs, floor=lambda: F.linear(*inputs))
+    return beside(
+        name, lambda: function(*inputs, activation=activation), eager, inputs, floor=lambda: F.linear(*inputs)
+    )
 
 
 def linear() -> Iterator[Case]:
@@ -50,14 +52,21 @@ def linear() -> Iterator[Case]:
 
 def sweep() -> Iterator[Case]:
     """The chosen route beside each one that is exact."""
-    for k, n, activation, gated in ((384, 384, "softsign", True), (1024, 1024, "atan", True), (3072, 12288, "gelu_tanh", False)):
+    for k, n, activation, gated in (
+        (384, 384, "softsign", True),
+        (1024, 1024, "atan", True),
+        (3072, 12288, "gelu_tanh", False),
+    ):
         for m in (1, 8, 32, 100, 256, 600, 1500, 3000, 7000):
             case = _linear(m, k, n, activation, gated)
             ours = case.candidates["epifuse"]
             del case.candidates["compile"]
             case.candidates["portable"] = on_route("portable", ours)
             hopper = on_route("hopper", ours)
-            if torch.cuda.get_device_capability() == (9, 0) and inexactness(hopper(), case.candidates["eager"]()) is None:
+            if (
+                torch.cuda.get_device_capability() == (9, 0)
+                and inexactness(hopper(), case.candidates["eager"]()) is None
+            ):
                 case.candidates["hopper"] = hopper
             yield case
 

@@ -6,19 +6,19 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from diffusers import FluxTransformer2DModel, SanaTransformer2DModel
 from diffusers.models.attention import FeedForward
 from diffusers.models.transformers.sana_transformer import GLUMBConv
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
 from diffusers.models.transformers.transformer_flux2 import Flux2FeedForward
-from torch import Tensor, nn
 
 import epifuse
+import torch
 from epifuse._cli.bench.case import Case, randn
 from epifuse._cli.bench.timing import wall
 from epifuse._cli.bench.training import SIZES, fused, lynxnet2_step
 from epifuse.compiler import backend as epifuse_backend
+from torch import Tensor, nn
 
 
 def _build(kind: Callable[..., nn.Module], *arguments: Any, **options: Any) -> nn.Module:
@@ -40,7 +40,12 @@ def _case(name: str, module: nn.Module, *inputs: Tensor, compiles: bool = True, 
 def _feed_forwards() -> Iterator[Case]:
     for name, build, rows, width in (
         ("FLUX.1 feed-forward", functools.partial(FeedForward, 3072, activation_fn="gelu-approximate"), 4096, 3072),
-        ("Wan feed-forward", functools.partial(FeedForward, 1536, inner_dim=8960, activation_fn="gelu-approximate"), 32760, 1536),
+        (
+            "Wan feed-forward",
+            functools.partial(FeedForward, 1536, inner_dim=8960, activation_fn="gelu-approximate"),
+            32760,
+            1536,
+        ),
         ("FLUX.2 feed-forward", functools.partial(Flux2FeedForward, 6144), 4096, 6144),
         ("SDXL GEGLU feed-forward", functools.partial(FeedForward, 640, activation_fn="geglu"), 32768, 640),
     ):
@@ -68,7 +73,9 @@ def _flux() -> Case:
 
 def _sana() -> Case:
     inputs = randn(2, 32, 32, 32), randn(2, 300, 2304), 1000 * torch.rand(2, device="cuda")
-    return _case("Sana transformer, 2 x 1024 tokens", _build(SanaTransformer2DModel), *inputs, compiles=False, return_dict=False)
+    return _case(
+        "Sana transformer, 2 x 1024 tokens", _build(SanaTransformer2DModel), *inputs, compiles=False, return_dict=False
+    )
 
 
 def modules() -> Iterator[Case]:
