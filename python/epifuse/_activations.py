@@ -31,4 +31,5 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "atan": lambda x: torch.atan(x),
     "swoosh_l": lambda x: _swoosh(x, SWOOSH_SHIFTS["swoosh_l"], 0.035),
     "swoosh_r": lambda x: _swoosh(x, SWOOSH_SHIFTS["swoosh_r"], 0.313261687),
+    "mish": lambda x: F.mish(x),
 }

@@ -162,11 +162,25 @@ struct SwooshR : Swoosh<SwooshR> {
   static constexpr float kShift = 1.F, kOffset = 0.313261687F;
 };
 
+struct Mish {
+  static constexpr const char* kName = "mish";
+  template <class V>
+  static EPIFUSE_INLINE V forward(V z) {
+    return each([](float x) { return product(x, tanhf(log1pf(expf(x)))); }, z);
+  }
+  template <class M>
+  static EPIFUSE_INLINE float backward(float z, float grad) {
+    const float soft = softplus<M>(z);
+    return grad * (tanhf(soft) + Tanh::backward<M>(soft, z * logistic<M>(z)));
+  }
+};
+
 template <class... Members>
 struct List {};
 
 // An activation's number is its place here, and compiled graphs store it: add at the end.
-using All = List<Identity, Relu, Silu, Sigmoid, Tanh, Gelu, GeluTanh, QuickGelu, Softsign, Atan, SwooshL, SwooshR>;
+using All =
+    List<Identity, Relu, Silu, Sigmoid, Tanh, Gelu, GeluTanh, QuickGelu, Softsign, Atan, SwooshL, SwooshR, Mish>;
 
 // What the fast kernels take on the value side. Each member makes all of them larger.
 using FastValues = List<Identity, Softsign>;
