@@ -92,7 +92,7 @@ def differentiate(function, inputs, dtype=None):
 
 
 def check(function, inputs, *kernels, exact=True, never=()):
-    """Holds `function` to the promises: exact on CUDA unless told otherwise, else close; close gradients; repeatable."""
+    """Holds `function` to the promises: exact on CUDA if `exact` and else close, close gradients, repeatable."""
     with runs(*kernels, never=never):
         results, grads = differentiate(function, inputs)
     eager_results, eager_grads = eager(differentiate, function, inputs)

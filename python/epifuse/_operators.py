@@ -1,4 +1,4 @@
-"""The raw operators: their schemas, their results on fake tensors, and how they are called. The kernels are in src/torch."""
+"""The raw operators of src/torch: their schemas, their results on fake tensors, and how they are called."""
 
 from collections.abc import Callable
 from typing import Any

@@ -120,3 +120,15 @@ def test_torchvision_logits_have_the_same_bits(name, sites):
         assert_exact(logits, original(images))
     assert ran["linear"] == sites
     assert logits.std() > 0.1
+
+
+@pytest.mark.gpu
+def test_a_few_wide_rows_take_pytorchs_operators():
+    model, x = FeedForward(1024).cuda().bfloat16(), randn(1, 9, 1024, device="cuda", dtype=torch.bfloat16)
+    expected = model(x[:, :1])
+    assert "host" in epifuse.fuse(model, example_inputs=x[:, :1]).fused[0].route
+    with runs(never=["linear", "elementwise"]):
+        assert_exact(model(x[:, :1]), expected)
+    with runs() as ran:
+        model(x)
+    assert ran

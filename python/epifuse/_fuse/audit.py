@@ -8,7 +8,7 @@ import torch
 from epifuse import _native, _routing
 from epifuse._compare import distance, inexactness
 from epifuse._fuse.guards import original_class
-from epifuse._fuse.patch import choose
+from epifuse._fuse.patch import choose, is_host_bound
 from epifuse._fuse.plan import Plan
 from torch import Tensor, nn
 
@@ -65,6 +65,8 @@ def _try(module: nn.Module, plan: Plan, inputs: tuple[Any, ...]) -> Outcome:
     arguments = variant.bind(module) if variant else None
     if variant is None or arguments is None:
         return Outcome("reference: its inputs or weights are not ones that the kernels take")
+    if is_host_bound(inputs[0]):
+        return Outcome("reference: on so few rows the host is the limit")
     with _native.launches() as ran:
         actual = variant.function(None, *_copies(inputs), *arguments)
     route = "hopper" if ran["linear"] else "portable" if ran else "reference"

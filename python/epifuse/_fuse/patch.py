@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 _PLAN = "_epifuse_plan"
 _INPUT_DTYPES = (*FLOATS, torch.int64, torch.int32)
+_WIDE, _FEW_ROWS = 1024, 8
 _fused_classes: dict[tuple[type, Any], type] = {}
 
 
@@ -32,6 +33,14 @@ def choose(plan: Plan, module: nn.Module, inputs: tuple[Tensor, ...]) -> Variant
     return plan.variants[2 * module.training + half]
 
 
+def is_host_bound(x: Tensor) -> bool:
+    """On a few wide rows cuBLAS is fastest, and reaching it through our operator costs more than fusing saves."""
+    if torch.compiler.is_dynamo_compiling() or not x.is_cuda or x.ndim < 2:
+        return False
+    width = x.shape[1 if x.ndim == 4 else -1]  # an image has its channels second
+    return width >= _WIDE and x.numel() <= _FEW_ROWS * width
+
+
 def _fused_class(kind: type[nn.Module]) -> type:
     recorded = kind.forward
     if (kind, recorded) in _fused_classes:
@@ -44,7 +53,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
         arguments = None if variant is None else variant.bind(self)
         if variant is None or arguments is None or kind.forward is not recorded:
             return kind.forward(self, *inputs, **options)
-        return variant.function(None, *inputs, *arguments)
+        return (variant.unfused if is_host_bound(inputs[0]) else variant.function)(None, *inputs, *arguments)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         state = dict(self.__getstate__())

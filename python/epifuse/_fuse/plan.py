@@ -26,6 +26,7 @@ class Variant:
     guards: Guards
     bind: Binder
     function: Callable[..., Any]
+    unfused: Callable[..., Any]  # the graph as it was recorded
 
 
 @dataclasses.dataclass
@@ -117,6 +118,7 @@ class Planner:
         tracer = Tracer(module, plan.inputs, probe, self._verdicts)
         plan.depends_on_half |= tracer.asked_half
         recorded = _fingerprint(tracer)
+        unfused = _function_of(tracer.graph)
         editor = rewrite(tracer.graph, probe.exact, whole_graph=False)
         rewrites = list(editor.rewrites.values())
         for node in tracer.graph.find_nodes(op="call_function", target=known.timesteps):
@@ -134,7 +136,7 @@ class Planner:
             return None
         self._confirm(module, plan.inputs, probe, tracer, recorded)
         _extend(plan.rewrites, rewrites)
-        return Variant(tracer.guards, tracer.guards.compile(), _function_of(tracer.graph))
+        return Variant(tracer.guards, tracer.guards.compile(), _function_of(tracer.graph), unfused)
 
     def _confirm(self, module: nn.Module, inputs: int, probe: Probe, first: Tracer, recorded: object) -> None:
         """One probe misses a branch, so every other must give the same graph."""

@@ -1,8 +1,8 @@
 """Edits a graph, and keeps the record of what was done and what nearly was."""
 
 import dataclasses
+import itertools
 import operator
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -30,7 +30,8 @@ class Finding:
 
 
 def scope_of(nodes: Iterable[fx.Node]) -> Path:
-    return tuple(os.path.commonprefix([node.meta.get("scope", ()) for node in nodes]))  # type: ignore[arg-type]
+    levels = zip(*(node.meta.get("scope", ()) for node in nodes), strict=False)
+    return tuple(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 class Editor:

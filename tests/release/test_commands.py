@@ -1,0 +1,48 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import torch
+from epifuse._cli import main, verify
+from support import run_python
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/migrating.md"])
+def test_the_code_samples_run(page):
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert samples
+    run_python("\n".join(samples))
+
+
+def test_the_examples_run():
+    assert "last loss" in run_python(ROOT / "examples/lightning_training.py", "--").stdout
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    result = run_python(
+        *launcher, ROOT / "examples/torchrun_training.py", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo"
+    )
+    assert "last loss" in result.stdout
+
+
+def test_bench_writes_json(tmp_path):
+    path = tmp_path / "bench.json"
+    assert main(["bench", "--suite", "cpu", "--match", "Swoosh, torch.bfloat16", "--json", str(path)]) == 0
+    (row,) = json.loads(path.read_text())["rows"]
+    assert (row["kernels"], set(row["microseconds"])) == (["elementwise"], {"epifuse", "eager"})
+
+
+def test_verify_with_no_gpu_does_not_pass(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["verify"]) == 2
+    assert "nothing was verified" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_verify_names_the_first_differing_input(monkeypatch, capsys):
+    monkeypatch.setitem(verify.ACTIVATIONS, "relu", lambda x: torch.where(x == 3, 4, x.relu()))
+    assert main(["verify"]) == 1
+    assert "for the input 3.0 got 3.0, but eager gives 4.0" in capsys.readouterr().out
