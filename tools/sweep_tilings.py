@@ -73,12 +73,14 @@ def speed(count: int) -> Iterator[Row]:
         count -= 1
         kind, activation = random.choice([("gated", "silu"), ("gated", "atan"), ("plain", "gelu"), ("multi", "")])
         x, (weight, bias) = randn(m, k), layer(n if kind == "plain" else 2 * n, k)
-        function = functools.partial(
+        function: Callable[[], object] = functools.partial(
             epifuse.linear_glu if kind == "gated" else epifuse.linear, x, weight, bias, activation=activation
         )
         if kind == "multi":
-            function = functools.partial(epifuse.multi_linear, x, weight.chunk(2), bias.chunk(2))  # type: ignore[arg-type]
-        candidates = {name: functools.partial(_forcing, code, function) for name, code in routes.items()}
+            function = functools.partial(epifuse.multi_linear, x, weight.chunk(2), bias.chunk(2))
+        candidates: dict[str, Callable[[], object]] = {
+            name: functools.partial(_forcing, code, function) for name, code in routes.items()
+        }
         candidates["floor"] = functools.partial(F.linear, x, weight, bias)
         times = graph_replay(candidates, rounds=3, span=300, rest=0)
         yield {

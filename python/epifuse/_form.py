@@ -21,6 +21,7 @@ GATED, _GATE_FIRST = 1 << 16, 1 << 17
 
 # What a backward operator is asked for. It returns those, in this order.
 FIRST, SECOND, FIRST_BIAS, SECOND_BIAS, RESULT = 1, 2, 4, 8, 16
+WIDE_BIASES = 32  # their gradients in float32
 
 
 class Form(NamedTuple):

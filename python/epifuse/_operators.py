@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch
 from epifuse import _autocast, _checks
-from epifuse._form import FIRST, FIRST_BIAS, GATED, RESULT, SECOND, SECOND_BIAS, layers_of
+from epifuse._form import FIRST, FIRST_BIAS, GATED, RESULT, SECOND, SECOND_BIAS, WIDE_BIASES, layers_of
 from torch import Tensor
 
 _library = torch.library.Library("epifuse", "DEF")
@@ -82,7 +82,11 @@ def elementwise_out(
 def _epilogue_gradients(x: Tensor, gate: Tensor | None, dim: int, form: int, wanted: int) -> list[Tensor]:
     width = x.shape[dim]
     results = [torch.empty_like(of) for bit, of in ((FIRST, x), (SECOND, gate)) if wanted & bit and of is not None]
-    results += [x.new_empty(width) for bit in (FIRST_BIAS, SECOND_BIAS) if wanted & bit]
+    results += [
+        x.new_empty(width, dtype=torch.float32 if wanted & WIDE_BIASES else None)
+        for bit in (FIRST_BIAS, SECOND_BIAS)
+        if wanted & bit
+    ]
     if wanted & RESULT:
         results.append(_result_like(x, dim, width // 2 if form & GATED and gate is None else width))
     return results
@@ -128,6 +132,11 @@ def mlp(
 )
 def linear_saving(x: Tensor, *arguments: Any) -> list[Tensor]:
     return _layer_results(x, arguments[:4], arguments[4])
+
+
+@_define("(Tensor[] tensors, ScalarType dtype) -> Tensor[]")
+def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
 
 
 @_define("(Tensor x) -> Tensor")

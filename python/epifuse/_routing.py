@@ -86,13 +86,13 @@ def _is_exporting() -> bool:
     return _is_tracing() or torch.compiler._is_exporting_flag
 
 
-def _sums_in_half() -> bool:
+def sums_in_half() -> bool:
     return torch._C._get_cublas_allow_fp16_accumulation()
 
 
 # torch.compiler.assume_constant_result does this too, but importing it takes a second.
-for _function in (_has_kernels, _is_exporting, _sums_in_half):
-    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (_has_kernels, _is_exporting, sums_in_half):
+    vars(_function)["_dynamo_marked_constant"] = True
 
 
 def is_native(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
@@ -125,7 +125,7 @@ def product_route(x: Tensor, dtype: torch.dtype, weights: Sequence[Tensor | None
     """The route code for x times these. Where eager would not run one float32-summing GEMM, nor do we."""
     if forced.code != AUTO:
         return forced.code
-    if dtype == torch.float16 and _sums_in_half():
+    if dtype == torch.float16 and sums_in_half():
         return PORTABLE
     if not is_strided_batch(x):
         return AUTO

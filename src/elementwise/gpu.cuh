@@ -159,29 +159,40 @@ __global__ __launch_bounds__(kElementwiseBlock, kBackwardBlocksPerProcessor) voi
   const Vec bias = cursor.bias(p.walk.bias), value_bias = kGated ? cursor.bias(p.walk.value_bias) : bias;
   float sums[kWidth] = {}, value_sums[kWidth] = {};
 
-  while (cursor.steps_left > 0) {
-    auto batch = next;
-    const int size = cursor.steps_left < kBatch ? cursor.steps_left : kBatch;
-    cursor.steps_left -= kBatch;
-    fetch();
+  const auto pull_back_all = [&]<class Values, class Gates>(Values, Gates, const Epilogue& epilogue) {
+    while (cursor.steps_left > 0) {
+      auto batch = next;
+      const int size = cursor.steps_left < kBatch ? cursor.steps_left : kBatch;
+      cursor.steps_left -= kBatch;
+      fetch();
 #pragma unroll 1
-    for (int i = 0; i < size; ++i) {
-      Vec x = pop(batch.xs), value, out;
-      x += bias;
-      if constexpr (kGated) value = pop(batch.values), value += value_bias;
-      float grad_x[kWidth], grad_value[kWidth];
-      pop(batch.grads).widen_to(grad_x);
-      epilogue_backward<kGated, ValuesFor<kWidth>>(p.walk.epilogue, x.lanes, value.lanes, p.walk.data[kOut] != nullptr,
-                                                   out.lanes, grad_x, grad_value);
-      cursor.write(kOut, out);
-      cursor.write(kGradX, Vec::from(grad_x));
-      if constexpr (kGated) cursor.write(kGradValue, Vec::from(grad_value));
+      for (int i = 0; i < size; ++i) {
+        Vec x = pop(batch.xs), value, out;
+        x += bias;
+        if constexpr (kGated) value = pop(batch.values), value += value_bias;
+        float grad_x[kWidth], grad_value[kWidth];
+        pop(batch.grads).widen_to(grad_x);
+        epilogue_backward<kGated, Values, Gates>(epilogue, x.lanes, value.lanes, p.walk.data[kOut] != nullptr,
+                                                 out.lanes, grad_x, grad_value);
+        cursor.write(kOut, out);
+        cursor.write(kGradX, Vec::from(grad_x));
+        if constexpr (kGated) cursor.write(kGradValue, Vec::from(grad_value));
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) {
-        sums[j] += grad_x[j];
-        if constexpr (kGated) value_sums[j] += grad_value[j];
+        for (int j = 0; j < kWidth; ++j) {
+          sums[j] += grad_x[j];
+          if constexpr (kGated) value_sums[j] += grad_value[j];
+        }
       }
     }
+  };
+  // So few warps hide branches badly, so the commonest epilogue gets a loop with none.
+  const Epilogue& epilogue = p.walk.epilogue;
+  using activations::Silu;
+  if (kWidth > 1 && epilogue.activation == kActivation<Silu> && epilogue.value_activation == Activation{} &&
+      !clamps(epilogue)) {
+    pull_back_all(Chosen<activations::Identity>{}, Chosen<Silu>{}, {});
+  } else {
+    pull_back_all(ValuesFor<kWidth>{}, activations::All{}, epilogue);
   }
 
   if (!p.walk.sums) return;

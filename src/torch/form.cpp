@@ -46,7 +46,9 @@ Tensors Operands::allocate_gradients(std::int64_t wanted, EpilogueGradients& gra
   const auto keep = [&](Wanted which, auto allocate) {
     return (wanted & which) != 0 ? call_.view("a gradient", results.emplace_back(allocate())) : View{};
   };
-  const auto bias = [&] { return call_.empty(forward.x.dtype, std::span(&width_, 1)); };
+  const auto bias = [&] {
+    return call_.empty((wanted & kWideBiases) != 0 ? DType::float32 : forward.x.dtype, std::span(&width_, 1));
+  };
   const View first = keep(kFirst, [&] { return call_.empty_like(first_); });
   const View second = keep(kSecond, [&] { return call_.empty_like(second_.value()); });
   const View first_bias = keep(kFirstBias, bias);

@@ -37,8 +37,8 @@ struct Form {
   }
 };
 
-// What a backward operator is asked for. It returns those, in this order.
-enum Wanted : std::uint8_t { kFirst = 1, kSecond = 2, kFirstBias = 4, kSecondBias = 8, kResult = 16 };
+// What a backward operator is asked for. It returns those, in this order. kWideBiases makes theirs float32.
+enum Wanted : std::uint8_t { kFirst = 1, kSecond = 2, kFirstBias = 4, kSecondBias = 8, kResult = 16, kWideBiases = 32 };
 
 // An epilogue's operands as tensors, and the allocations that follow from them.
 class Operands {

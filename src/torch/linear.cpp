@@ -132,6 +132,21 @@ Tensor mlp(Tensor x, std::vector<MaybeTensor> parameters, const std::vector<std:
   return x;
 }
 
+// Autocast's casts for a chain that trains. None of the tensors has that dtype already.
+Tensors cast_all(const Tensors& tensors, ScalarType dtype) {
+  require(!tensors.empty(), "tensors is empty");
+  const Call call(tensors.front());
+  cuda::Casts casts;
+  Tensors results;
+  for (const Tensor& tensor : tensors) {
+    require(tensor.scalar_type() == ScalarType::Float && dtype != ScalarType::Float,
+            "only float32 is cast, to 16 bits");
+    results.push_back(cast(call, tensor, dtype, casts));
+  }
+  if constexpr (kHasCuda) cuda::cast(casts, dtype_of("dtype", dtype), call.context());
+  return results;
+}
+
 Tensors linear_saving(const Tensor& x, const Tensor& weight, const MaybeTensor& gate_weight, const MaybeTensor& bias,
                       const MaybeTensor& gate_bias, std::int64_t code, double clamp, std::int64_t route) {
   const Call call(x);
@@ -149,6 +164,7 @@ Tensor contiguous(const Tensor& x) {
 template <class Library>
 void implement(Library& library) {
   library.impl("mlp", TORCH_BOX(&mlp));
+  library.impl("cast_all", TORCH_BOX(&cast_all));
   library.impl("linear_saving", TORCH_BOX(&linear_saving));
   library.impl("contiguous", TORCH_BOX(&contiguous));
 }

@@ -44,6 +44,7 @@ def samples(t):
         "linear_saving": [(t(2, 5, 8), t(16, 8), t(16, 8), None, t(16), GATED_SILU, INF, 0)],
         "linear_backward": [(t(5, 24), t(24, 8), t(5, 16), None, GATED_SILU, INF, 0, 21)],
         "multi_linear": [(t(2, 5, 8), [t(16, 8), t(8, 8)], [None, t(8)], 0)],
+        "cast_all": [([t(8, 4).float(), t(3, 5).float().t()], torch.float16)],
         "contiguous": [(t(2, 8, 5).mT,)],
         "norm_conv1d": [(t(2, 8, 9).mT, *parameters, 1, 1e-5, torch.bfloat16)],
         "norm_conv1d_backward": [(t(2, 9, 8), None, t(2, 9, 2).float(), t(2, 9, 8), *parameters, 1, 15)],

@@ -4,6 +4,7 @@ import epifuse
 import torch
 from epifuse import Layer
 from support import (
+    assert_close,
     assert_exact,
     check,
     differentiate,
@@ -159,6 +160,27 @@ def test_chains_on_hopper(dtype, chain):
             differentiate(chain, inputs)
     # What is left is a plain last layer's bias; in `mixed`, the last activation and what precedes separate weights.
     assert ran["elementwise_backward"] == {lynxnet: 1, llama: 0, gelu: 1, mixed: 2}[chain]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_float32_chains_under_autocast(device, dtype, chain, create_graph):
+    def function(*inputs):
+        with torch.autocast(device, dtype):
+            y = chain(*inputs)
+        if create_graph and y.requires_grad:
+            y = y + 0 * torch.autograd.grad(y.sum(), inputs[0], create_graph=True)[0].sum().to(y.dtype)
+        return y
+
+    inputs = chain_inputs(chain, device, torch.float32)
+    with epifuse.route("auto"), runs() as ran:
+        results, grads = differentiate(function, inputs)
+    eager_results, eager_grads = eager(differentiate, function, inputs)
+    assert ran
+    if device == "cuda":
+        assert_exact(results, eager_results)
+    assert_close(grads, eager_grads, eager(differentiate, function, inputs, torch.float64)[1])
 
 
 def test_a_chain_saves_only_its_input_and_pre_activations(device):

@@ -117,7 +117,9 @@ def _is_layer_norm(module: nn.LayerNorm) -> bool:
         for index, name in enumerate(("weight", "bias"))
     }
     parameters = {name: value for name, value in values.items() if module._parameters[name] is not None}
-    ours = functools.partial(F.layer_norm, normalized_shape=(channels,), eps=module.eps, **parameters)
+    ours: Callable[..., Tensor] = functools.partial(
+        F.layer_norm, normalized_shape=(channels,), eps=module.eps, **parameters
+    )
     for dtype, training in itertools.product(FLOATS, (False, True)):
         x, forward = _noise(2, 5, channels, decades=3).to(dtype), _forward_of(module, training, **parameters)
         tolerance = 16 * torch.finfo(dtype).eps

@@ -58,13 +58,10 @@ def _fused_class(kind: type[nn.Module]) -> type:
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         state = dict(self.__getstate__())
         plan = state.pop(_PLAN, None)
+        blank = copyreg._reconstructor  # type: ignore[attr-defined]
         if type(self) is not fused:  # another library has put its class on top
             return kind.__reduce_ex__(self, protocol)
-        return (
-            (copyreg._reconstructor, (kind, object, None), state)
-            if plan is None
-            else (restore, (kind, *plan.exactness), state)
-        )
+        return (blank, (kind, object, None), state) if plan is None else (restore, (kind, *plan.exactness), state)
 
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         kind.__setstate__(self, state)
@@ -75,14 +72,14 @@ def _fused_class(kind: type[nn.Module]) -> type:
         raise RuntimeError("torch.jit.script cannot read a fused module: call epifuse.unfuse(model) first, or trace it")
 
     # Dynamo keeps its cache, and its limit on recompiles, on the code object.
-    forward.__code__ = forward.__code__.replace(co_name=f"fused_{kind.__name__}")
-    members = {each.__name__: each for each in (__reduce_ex__, __setstate__, __prepare_scriptable__)}
+    forward.__code__ = forward.__code__.replace(co_name=f"fused_{kind.__name__}")  # type: ignore[attr-defined]
+    members: dict[str, Any] = {each.__name__: each for each in (__reduce_ex__, __setstate__, __prepare_scriptable__)}
     members |= {
         "forward": forward,
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         ORIGINAL_CLASS: kind,
-    }  # type: ignore[dict-item]
+    }
     fused = _fused_classes[kind, recorded] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
     return fused
 

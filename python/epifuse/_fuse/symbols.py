@@ -31,7 +31,7 @@ _TENSOR_OPERATORS = {
     ),
     *("transpose", "permute", "unsqueeze", "squeeze", "flatten", "contiguous", "movedim", "cat", "arctan", "square"),
 }
-_PYTHON_OPERATORS = {
+_PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
     "__getitem__": operator.getitem,
     "__add__": operator.add,
     "__sub__": operator.sub,

@@ -95,7 +95,7 @@ def _gives_a_tensor(module: nn.Module) -> bool:
 @contextlib.contextmanager
 def _refusing_chance() -> Iterator[None]:
     """PyTorch's generators need no watching, since no operator runs."""
-    numpy = sys.modules.get("numpy.random")
+    numpy: Any = sys.modules.get("numpy.random")
     before, numpy_before = random.getstate(), numpy and numpy.get_state()
     try:
         yield
@@ -103,7 +103,7 @@ def _refusing_chance() -> Iterator[None]:
         after = numpy and numpy.get_state()
         if random.getstate() != before or (
             numpy and (after[2:] != numpy_before[2:] or after[1][0] != numpy_before[1][0])
-        ):  # type: ignore[index]
+        ):
             random.setstate(before)
             if numpy:
                 numpy.set_state(numpy_before)

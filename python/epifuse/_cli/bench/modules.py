@@ -21,7 +21,7 @@ from epifuse.compiler import backend as epifuse_backend
 from torch import Tensor, nn
 
 
-def _build(kind: Callable[..., nn.Module], *arguments: Any, **options: Any) -> nn.Module:
+def _build(kind: Callable[..., Any], *arguments: Any, **options: Any) -> nn.Module:
     with torch.device("meta"):
         module = kind(*arguments, **options).bfloat16()
     module.to_empty(device="cuda")
