@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+_CACHES_WITH_GRADIENT = torch.__version__ >= "2.11"
 
 
 def dtype_for(x: Tensor) -> torch.dtype | None:
@@ -26,7 +27,12 @@ def cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
 
 def cast_weight(weight: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
     """A cast that autocast would cache needs a gradient even under no_grad, and that decides how eager multiplies."""
-    if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or not isinstance(weight, Tensor):
+    if (
+        torch.is_grad_enabled()
+        or not _CACHES_WITH_GRADIENT
+        or torch.compiler.is_dynamo_compiling()
+        or not isinstance(weight, Tensor)
+    ):
         return cast(weight, dtype)
     is_cached = (
         weight.dtype == torch.float32 and weight.is_leaf and not weight._is_view() and torch.is_autocast_cache_enabled()

@@ -16,7 +16,7 @@ import epifuse
 import torch
 from epifuse._cli.bench.case import Case, randn
 from epifuse._cli.bench.timing import wall
-from epifuse._cli.bench.training import SIZES, fused, lynxnet2_step
+from epifuse._cli.bench.training import SIZES, fused, lynxnet2_step, twin
 from epifuse.compiler import backend as epifuse_backend
 from torch import Tensor, nn
 
@@ -31,7 +31,8 @@ def _build(kind: Callable[..., Any], *arguments: Any, **options: Any) -> nn.Modu
 
 
 def _case(name: str, module: nn.Module, *inputs: Tensor, compiles: bool = True, **options: Any) -> Case:
-    variants: dict[str, Any] = {"epifuse": fused(module), "eager": module}
+    # Both are copies, so that they differ in nothing but the patch.
+    variants: dict[str, Any] = {"epifuse": fused(module), "eager": twin(module)}
     if compiles:
         variants["compile"] = torch.compile(module, dynamic=False)
     return Case(name, {key: functools.partial(variant, *inputs, **options) for key, variant in variants.items()})

@@ -18,11 +18,15 @@ SIZES = [(1024, 128, 1041), (512, 64, 1666), (384, 72, 1666)]
 BATCH = 48
 
 
+def twin(model: nn.Module) -> nn.Module:
+    """A copy that shares the model's parameters."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
 def fused(model: nn.Module, exact: bool = True) -> nn.Module:
-    """A fused twin that shares the model's parameters."""
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-    epifuse.fuse(twin, exact=exact)
-    return twin
+    model = twin(model)
+    epifuse.fuse(model, exact=exact)
+    return model
 
 
 def step(model: Any, inputs: tuple[Tensor, ...], grad: Tensor, autocast: bool) -> Thunk:
