@@ -83,7 +83,7 @@ def _has_kernels(device: int) -> bool:
 
 
 def _is_exporting() -> bool:
-    return _is_tracing() or torch.compiler._is_exporting_flag
+    return _is_tracing() or torch.compiler.is_exporting()
 
 
 def sums_in_half() -> bool:
