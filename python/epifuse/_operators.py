@@ -28,6 +28,8 @@ def call(operator: Any, *arguments: object) -> Any:
     except RuntimeError as error:
         if str(error).startswith("out of memory"):
             raise torch.OutOfMemoryError(f"epifuse ran {error}") from None
+        if str(error).startswith("epifuse: "):  # see src/core/errors.hpp
+            raise ValueError(str(error)) from None
         raise
 
 

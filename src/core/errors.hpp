@@ -3,20 +3,24 @@
 
 #include <cstdio>
 #include <stdexcept>
+#include <string>
 
 #include "epifuse/context.hpp"
 
 namespace epifuse {
 
-// PyTorch turns std::invalid_argument into ValueError, and std::runtime_error into RuntimeError.
+// Python knows bad input by these first words, since later PyTorch releases pass on only an exception's text.
+inline constexpr std::string_view kRefused = "epifuse: ";
+
 struct Unsupported : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
 [[noreturn]] inline void raise(const Status& status) {
   if (status.code == Code::device_error) throw std::runtime_error(status.message());
-  if (status.code == Code::unsupported) throw Unsupported(status.message());
-  throw std::invalid_argument(status.message());
+  const std::string text = std::string(kRefused) + status.message();
+  if (status.code == Code::unsupported) throw Unsupported(text);
+  throw std::invalid_argument(text);
 }
 
 template <class... Values>
@@ -43,9 +47,9 @@ Status answer(Body body) {
     body();
     return {};
   } catch (const Unsupported& error) {
-    return failure(Code::unsupported, "%s", error.what());
+    return failure(Code::unsupported, "%s", error.what() + kRefused.size());
   } catch (const std::invalid_argument& error) {
-    return failure(Code::invalid_argument, "%s", error.what());
+    return failure(Code::invalid_argument, "%s", error.what() + kRefused.size());
   } catch (const std::exception& error) {
     return failure(Code::device_error, "%s", error.what());
   }
