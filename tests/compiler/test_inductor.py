@@ -99,6 +99,10 @@ def test_the_other_functions_have_no_graph_break(device):
 @pytest.mark.parametrize("how", ["fuse", "backend"])
 def test_a_whole_model(device, options, how):
     original = LYNXNet2(64, 16, 1).to(device).train(how == "fuse")
+    # Later Inductors recompile PyTorch's own convolution backward for each length, and the CPU has no other.
+    without_convolutions = device == "cpu" and "dynamic" in options
+    if without_convolutions:
+        original = original.residual_layers[0].net[4:].train(how == "fuse")
     model = copy.deepcopy(original)
     if how == "fuse":
         epifuse.fuse(model, exact=False)
@@ -106,6 +110,8 @@ def test_a_whole_model(device, options, how):
     with runs("elementwise", "elementwise_backward"):
         for step, frames in enumerate((50, 77, 130) if "dynamic" in options else (50, 50, 50)):
             inputs = denoising_batch(16, 3, frames, device, seed=step)[0]
+            if without_convolutions:
+                inputs = [randn(3, frames, 64, device=device)]
             with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
                 torch.compiler.cudagraph_mark_step_begin()
                 assert_same(results(compiled, *inputs), results(original, *inputs), exact=False)
