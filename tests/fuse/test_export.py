@@ -11,7 +11,7 @@ from support import runs
 from torch import nn
 
 pytestmark = pytest.mark.slow
-HAS_SCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 X, LONGER = torch.randn(2, 40, 32), torch.randn(2, 57, 32)
 
 
@@ -45,10 +45,9 @@ def assert_runs_longer(function, model):
         torch.testing.assert_close(function(LONGER), expected, rtol=1e-4, atol=1e-4)
 
 
+@needs_torchscript
 def test_trace_then_script(model):
-    traced = torch.jit.trace(model, X)
-    if HAS_SCRIPT:
-        traced = torch.jit.script(nn.Sequential(traced))
+    traced = torch.jit.script(nn.Sequential(torch.jit.trace(model, X)))
     assert "epifuse::" not in str(traced.inlined_graph)
     assert_runs_longer(traced, model)
 
@@ -79,7 +78,7 @@ def test_onnx(model, dynamo, tmp_path):
     assert_runs_longer(lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), model)
 
 
-@pytest.mark.skipif(not HAS_SCRIPT, reason="this PyTorch has no torch.jit.script")
+@needs_torchscript
 def test_script_says_to_unfuse():
     model = GatedMLP()
     epifuse.fuse(model)
