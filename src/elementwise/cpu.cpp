@@ -22,7 +22,8 @@ void load(const T* from, std::int64_t stride, int length, T (&to)[kBatch]) {
   if (stride == 1 && length == kBatch) {
     for (int i = 0; i < kBatch; ++i) to[i] = from[i];
     // Loads come in bursts, with arithmetic between, and the hardware does not fetch far enough ahead for that.
-    for (std::size_t byte = 0; byte < sizeof(to); byte += 64) prefetch(from, 4 * sizeof(to) + byte);
+    constexpr std::size_t kBytes = kBatch * sizeof(T);
+    for (std::size_t byte = 0; byte < kBytes; byte += 64) prefetch(from, 4 * kBytes + byte);
   } else {
     const T first = *from;
     for (T& each : to) each = first;
