@@ -35,6 +35,10 @@ EPIFUSE_VECTOR_MATH(log1pf);
 #define EPIFUSE_VECTORISED
 #endif
 
+#if defined(__GNUC__) && defined(__x86_64__)
+#define EPIFUSE_HAS_F16C  // as intrinsics, for processors that turn out to have it
+#endif
+
 namespace epifuse {
 
 // A hint, which may point past the end of an operand.

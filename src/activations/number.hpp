@@ -40,6 +40,9 @@ EPIFUSE_INLINE float widen(Half x) {
 #endif
 }
 
+// The high half of the result is the float of these bits as a bfloat16, unless that float is a NaN.
+constexpr std::uint32_t round_to_high_half(std::uint32_t bits) { return bits + 0x7fffU + (bits >> 16 & 1U); }
+
 // Rounds to nearest, ties to even.
 template <class T>
 EPIFUSE_INLINE T narrow(float x) {
@@ -49,8 +52,7 @@ EPIFUSE_INLINE T narrow(float x) {
 #if defined(__CUDA_ARCH__)
     return T{__bfloat16_as_ushort(__float2bfloat16_rn(x))};
 #else
-    const auto bits = std::bit_cast<std::uint32_t>(x);
-    return static_cast<T>((x != x ? 0x7fc00000U : bits + 0x7fffU + (bits >> 16 & 1U)) >> 16);
+    return static_cast<T>((x != x ? 0x7fc00000U : round_to_high_half(std::bit_cast<std::uint32_t>(x))) >> 16);
 #endif
   } else {
 #if defined(__CUDA_ARCH__)

@@ -1,14 +1,14 @@
 // The CPU kernel. It works on a batch of each operand at a time, in fixed-size loops that the compiler vectorises.
 #include <algorithm>
+#include <functional>
 
 #include "activations/epilogue.hpp"
+#include "elementwise/batch.hpp"
 #include "elementwise/kernels.hpp"
 #include "elementwise/tables.hpp"
 
 namespace epifuse::cpu {
 namespace {
-
-constexpr int kBatch = 128;
 
 // A stretch of the innermost axis.
 struct Run {
@@ -17,18 +17,25 @@ struct Run {
   int length;
 };
 
+// Accesses come in bursts, with arithmetic between, and the hardware does not fetch far enough ahead for that.
 template <class T>
-void load(const T* from, std::int64_t stride, int length, T (&to)[kBatch]) {
+void prefetch_after(const T* batch) {
+  constexpr std::size_t kBytes = kBatch * sizeof(T);
+  constexpr std::size_t kAhead = 8192;
+  for (std::size_t byte = 0; byte < kBytes; byte += 64) prefetch(batch, kAhead + byte);
+}
+
+// A whole batch: where it lies if it can be read there, and else in `spare`.
+template <class T>
+const T* fetch(const T* from, std::int64_t stride, int length, T (&spare)[kBatch]) {
   if (stride == 1 && length == kBatch) {
-    for (int i = 0; i < kBatch; ++i) to[i] = from[i];
-    // Loads come in bursts, with arithmetic between, and the hardware does not fetch far enough ahead for that.
-    constexpr std::size_t kBytes = kBatch * sizeof(T);
-    for (std::size_t byte = 0; byte < kBytes; byte += 64) prefetch(from, 4 * kBytes + byte);
-  } else {
-    const T first = *from;
-    for (T& each : to) each = first;
-    for (int i = 1; stride != 0 && i < length; ++i) to[i] = from[i * stride];
+    prefetch_after(from);
+    return from;
   }
+  const T first = *from;
+  for (T& each : spare) each = first;
+  for (int i = 1; stride != 0 && i < length; ++i) spare[i] = from[i * stride];
+  return spare;
 }
 
 template <class T>
@@ -37,18 +44,34 @@ class Batches {
   Batches(const Walk& walk, const Run& run)
       : walk_(walk), run_(run), strides_(walk.strides[walk.rank - 1]), along_(walk.channel_axis == walk.rank - 1) {}
 
-  void read(Slot slot, const Scalars& bias, T (&to)[kBatch]) const {
-    load(static_cast<const T*>(walk_.data[slot]) + run_.offsets[slot], strides_[slot], run_.length, to);
-    if (bias.data == nullptr) return;
+  // The batch with its bias added. It may be put in `spare`.
+  const T* read(Slot slot, const Scalars& bias, T (&spare)[kBatch]) const {
+    const T* from = static_cast<const T*>(walk_.data[slot]) + run_.offsets[slot];
+    if (bias.data == nullptr) return fetch(from, strides_[slot], run_.length, spare);
+    T gathered[kBatch];
     T added[kBatch];
-    load(static_cast<const T*>(bias.data) + run_.channel * bias.stride, along_ ? bias.stride : 0, run_.length, added);
-    for (int i = 0; i < kBatch; ++i) to[i] = narrow<T>(widen(to[i]) + widen(added[i]));
+    combine(fetch(from, strides_[slot], run_.length, gathered),
+            fetch(static_cast<const T*>(bias.data) + run_.channel * bias.stride, along_ ? bias.stride : 0, run_.length,
+                  added),
+            spare, std::plus{});
+    return spare;
   }
 
   void read(Slot slot, const Scalars& bias, One<T> (&to)[kBatch]) const {
-    T stored[kBatch];
-    read(slot, bias, stored);
+    T spare[kBatch];
+    const T* stored = read(slot, bias, spare);
     for (int i = 0; i < kBatch; ++i) to[i].value = widen(stored[i]);
+  }
+
+  // Calls make(to), which fills a whole batch.
+  template <class Make>
+  void fill(Slot slot, const Make& make) const {
+    T spare[kBatch];
+    const bool in_place = strides_[slot] == 1 && run_.length == kBatch;
+    T* to = static_cast<T*>(walk_.data[slot]) + run_.offsets[slot];
+    if (in_place) prefetch_after(to);
+    make(in_place ? to : spare);
+    if (!in_place) write(slot, [&](int i) { return spare[i]; });
   }
 
   template <class Element>
@@ -90,39 +113,43 @@ struct Tables {
 };
 
 template <class T>
-EPIFUSE_VECTORISED void forward(const Walk& walk, const Run& run, Tables<T> tables) {
-  const Batches<T> batches(walk, run);
-  const auto look_up = [&](Slot slot, const Scalars& bias, Activation id, const T* table, T(&to)[kBatch]) {
-    batches.read(slot, bias, to);
-    if (id == kActivation<activations::Relu>) {  // it only selects, which is faster than a lookup
-      for (T& each : to) each = activations::Relu::forward(One<float>{widen(each)}).value == 0 ? T{} : each;
-    } else if (id != Activation{}) {
-      for (T& each : to) each = table[static_cast<std::uint16_t>(each)];
-    }
-  };
-  T x[kBatch];
-  look_up(kX, walk.bias, walk.epilogue.activation, tables.x, x);
-  if (walk.gated()) {
-    T value[kBatch];
-    look_up(kValue, walk.value_bias, walk.epilogue.value_activation, tables.value, value);
-    const float limit = walk.epilogue.clamp;
-    for (int i = 0; i < kBatch; ++i) x[i] = narrow<T>(bounded(widen(value[i]) * widen(x[i]), limit));
+void apply(Activation id, const T* table, const T* __restrict from, T* __restrict to) {
+  if (id == Activation{}) {
+    for (int i = 0; i < kBatch; ++i) to[i] = from[i];
+  } else if (id == kActivation<activations::Relu>) {  // it only selects, which is faster than a lookup
+    for (int i = 0; i < kBatch; ++i) to[i] = is_at_most_zero(from[i]) ? T{} : from[i];
+  } else {
+    for (int i = 0; i < kBatch; ++i) to[i] = table[static_cast<std::uint16_t>(from[i])];
   }
-  batches.write(kOut, [&](int i) { return x[i]; });
 }
 
-EPIFUSE_VECTORISED void forward(const Walk& walk, const Run& run, Tables<float> /*none*/) {
-  const Batches<float> batches(walk, run);
-  One<float> x[kBatch];
-  One<float> value[kBatch];
-  batches.read(kX, walk.bias, x);
-  if (walk.gated()) {
-    batches.read(kValue, walk.value_bias, value);
-    epilogue_forward<true, activations::All>(walk.epilogue, x, value);
-  } else {
-    epilogue_forward<false>(walk.epilogue, x, value);
+void apply(Activation id, const float* /*no table*/, const float* __restrict from, float* __restrict to) {
+  visit(activations::All{}, id, [&](auto activation) {
+    for (int i = 0; i < kBatch; ++i) to[i] = activation.forward(One<float>{from[i]}).value;
+  });
+}
+
+template <class T>
+EPIFUSE_VECTORISED void forward(const Walk& walk, const Run& run, Tables<T> tables) {
+  const Batches<T> batches(walk, run);
+  const Epilogue& epilogue = walk.epilogue;
+  T spare[kBatch];
+  const T* x = batches.read(kX, walk.bias, spare);
+  if (!walk.gated()) return batches.fill(kOut, [&](T* to) { apply(epilogue.activation, tables.x, x, to); });
+
+  T gate[kBatch];
+  T carried[kBatch];
+  apply(epilogue.activation, tables.x, x, gate);
+  const T* value = batches.read(kValue, walk.value_bias, spare);
+  if (epilogue.value_activation != Activation{}) {
+    apply(epilogue.value_activation, tables.value, value, carried);
+    value = carried;
   }
-  batches.write(kOut, [&](int i) { return x[i].value; });
+  const float limit = epilogue.clamp;
+  batches.fill(kOut, [&](T* to) {
+    if (!clamps(epilogue)) return combine(value, gate, to, std::multiplies{});
+    combine(value, gate, to, [=](float a, float b) { return bounded(a * b, limit); });
+  });
 }
 
 template <class T>

@@ -1,9 +1,10 @@
+import functools
 import math
 
 import pytest
+import torch
 
 import epifuse
-import torch
 from epifuse._compare import every_value
 from support import (
     assert_close,
@@ -56,6 +57,22 @@ def test_cpu_follows_eager_on_every_finite_input(activation, dtype):
     with runs("elementwise"):
         y = epifuse.activate(x, activation)
     torch.testing.assert_close(y, eager(epifuse.activate, x, activation), rtol=2 * torch.finfo(dtype).eps, atol=1e-3)
+
+
+@every_half
+@pytest.mark.parametrize("width", [256, 64], ids=["whole batches", "part batches"])
+def test_cpu_sums_products_and_relu_round_as_eager_does(dtype, width):
+    x = every_value(dtype, "cpu").view(-1, width)
+    for other in (x.flatten()[torch.randperm(x.numel())].view_as(x), x.roll(1), -x):
+        for function in (
+            functools.partial(epifuse.activate, x, "identity", bias=other[-1]),
+            functools.partial(epifuse.activate, x, "identity", bias=other[:, 0], dim=0),
+            functools.partial(epifuse.glu, (x, other), "identity"),
+            functools.partial(epifuse.glu, (x, other), "identity", clamp=0.3),
+        ):
+            with runs("elementwise"):
+                assert_exact(function(), eager(function), x)
+    torch.testing.assert_close(epifuse.activate(x, "relu"), x.relu(), rtol=0, atol=0, equal_nan=True)
 
 
 @every_activation
