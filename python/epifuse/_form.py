@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from epifuse import _native
 from epifuse._activations import ACTIVATIONS
-from torch import Tensor
 
 Operand = Tensor | tuple[Tensor, Tensor]
 OptionalOperand = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -19,9 +20,8 @@ _PAIRS = (tuple, list)
 _NUMBERS = {name: _native.activation_number(name) for name in ACTIVATIONS}
 GATED, _GATE_FIRST = 1 << 16, 1 << 17
 
-# What a backward operator is asked for. It returns those, in this order.
-FIRST, SECOND, FIRST_BIAS, SECOND_BIAS, RESULT = 1, 2, 4, 8, 16
-WIDE_BIASES = 32  # their gradients in float32
+# What `elementwise_backward` is asked for. It returns those, in this order.
+FIRST, SECOND, FIRST_BIAS, SECOND_BIAS = 1, 2, 4, 8
 
 
 class Form(NamedTuple):

@@ -1,15 +1,18 @@
 """Several linear layers on one input."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from epifuse import _autocast, _checks, _definitions, _operators
 from epifuse._autograd import Gradients
-from epifuse._chain import as_eager_sees, column_sums, input_gradient, rows, weight_gradients
+from epifuse._form import FIRST_BIAS
+from epifuse._layout import contiguous
 from epifuse._operators import call
-from epifuse._routing import is_native, needs_grad, product_route, refuse_forced_hopper
-from torch import Tensor
+from epifuse._routing import as_eager_sees, is_native, needs_grad, product_route, refuse_forced_hopper
 
 
 def multi_linear(
@@ -57,21 +60,37 @@ class _MultiLinear(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+    def backward(ctx: Any, *grads: Any) -> Gradients:
         """In PyTorch's own operators where it must be differentiated again."""
         (x, *weights), (wants_weight, wants_bias) = ctx.saved_tensors, _split(ctx.needs_input_grad[2:])
-        given = [grad for grad in grads if grad is not None]
-        if not given:
+        used = [index for index, grad in enumerate(grads) if grad is not None]
+        if not used:
             return (None,) * len(ctx.needs_input_grad)
-        with _autocast.disabled(given[0]):
-            flat = [None if grad is None else rows(grad) for grad in grads]
-            shape = (*given[0].shape[:-1], weights[0].shape[1])
-            return (
-                None,
-                input_gradient(flat, weights).view(shape) if ctx.needs_input_grad[1] else None,
-                *weight_gradients(flat, None if x is None else rows(x), wants_weight),
-                *[column_sums(g) if want and g is not None else None for g, want in zip(flat, wants_bias, strict=True)],
-            )
+        grad_x, grad_weights, grad_biases = None, {}, {}
+        with _autocast.disabled(grads[used[0]]):
+            x = None if x is None else _rows(x)
+            for index in used:
+                grad = _rows(grads[index])
+                if ctx.needs_input_grad[1]:
+                    grad_x = grad @ weights[index] if grad_x is None else grad_x.addmm_(grad, weights[index])
+                if wants_weight[index]:
+                    grad_weights[index] = grad.t() @ x
+                if wants_bias[index]:
+                    grad_biases[index] = _column_sums(grad)
+        if grad_x is not None:
+            grad_x = grad_x.view(*grads[used[0]].shape[:-1], grad_x.shape[1])
+        return None, grad_x, *(each.get(index) for each in (grad_weights, grad_biases) for index in range(len(grads)))
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return contiguous(tensor).flatten(0, -2) if tensor.dim() > 2 else torch.atleast_2d(tensor)
+
+
+def _column_sums(grad: Tensor) -> Tensor:
+    """A bias's gradient, as the identity's backward gives it."""
+    if needs_grad(grad) or not (torch.compiler.is_dynamo_compiling() or is_native(grad)):
+        return grad.sum(0)
+    return call(_operators.elementwise_backward, grad, grad, None, None, None, 1, 0, math.inf, FIRST_BIAS)[0]
 
 
 def _split(both: Any) -> tuple[list[Any], list[Any]]:

@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-import torch
 from epifuse import _autocast, _checks
-from epifuse._form import FIRST, FIRST_BIAS, GATED, RESULT, SECOND, SECOND_BIAS, WIDE_BIASES, layers_of
-from torch import Tensor
+from epifuse._form import FIRST, FIRST_BIAS, GATED, SECOND, SECOND_BIAS, layers_of
 
 _library = torch.library.Library("epifuse", "DEF")
 _BelowAutograd, _call_boxed = torch._C._AutoDispatchBelowAutograd, torch._C._dispatch_call_boxed
 
 _ELEMENTWISE = "Tensor x, Tensor? gate, Tensor? bias, Tensor? gate_bias, int dim, int form, float clamp"
+_CHAIN = "Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route"
 _CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, int norm"
 
 
@@ -81,19 +82,6 @@ def elementwise_out(
     _checks.operand("out", out, x, _checks.elementwise(x, gate, bias, gate_bias, dim, bool(form & GATED)))
 
 
-def _epilogue_gradients(x: Tensor, gate: Tensor | None, dim: int, form: int, wanted: int) -> list[Tensor]:
-    width = x.shape[dim]
-    results = [torch.empty_like(of) for bit, of in ((FIRST, x), (SECOND, gate)) if wanted & bit and of is not None]
-    results += [
-        x.new_empty(width, dtype=torch.float32 if wanted & WIDE_BIASES else None)
-        for bit in (FIRST_BIAS, SECOND_BIAS)
-        if wanted & bit
-    ]
-    if wanted & RESULT:
-        results.append(_result_like(x, dim, width // 2 if form & GATED and gate is None else width))
-    return results
-
-
 @_define(f"(Tensor grad, {_ELEMENTWISE}, int wanted) -> Tensor[]")
 def elementwise_backward(
     grad: Tensor,
@@ -106,61 +94,55 @@ def elementwise_backward(
     clamp: float,
     wanted: int,
 ) -> list[Tensor]:
-    return _epilogue_gradients(x, gate, dim, form, wanted)
+    width = x.shape[dim]
+    results = [torch.empty_like(of) for bit, of in ((FIRST, x), (SECOND, gate)) if wanted & bit and of is not None]
+    return results + [x.new_empty(width) for bit in (FIRST_BIAS, SECOND_BIAS) if wanted & bit]
 
 
 def _layer_results(x: Tensor, layer: Any, form: int) -> list[Tensor]:
     _checks.tensor("x", x)
-    widths = [_checks.layer(x, x.shape[-1], layer, bool(form & GATED))] + [layer[0].shape[0]] * (
-        1 if layer[1] is None else 2
-    )
+    widths = [_checks.layer(x, x.shape[-1], layer, bool(form & GATED))]
+    widths += [weight.shape[0] for weight in layer[:2] if weight is not None]
     return [x.new_empty(*x.shape[:-1], width) for width in widths]
 
 
-@_define("(Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route, ScalarType? dtype) -> Tensor")
-def mlp(
-    x: Tensor, parameters: list[Any], forms: list[int], clamps: list[float], route: int, dtype: torch.dtype | None
-) -> Tensor:
+def _chain_results(x: Tensor, parameters: list[Any], forms: list[int], dtype: torch.dtype | None) -> list[Tensor]:
+    """The result, then what backward needs, as src/torch/mlp.cpp lists it."""
+    operands = parameters
     if dtype is not None:
-        x, *parameters = (_autocast.cast(each, dtype) for each in (x, *parameters))
-    for layer, form in zip(layers_of(parameters), forms, strict=True):
-        x = _layer_results(x, layer, form)[0]
-    return x
+        x, *operands = (_autocast.cast(each, dtype) for each in (x, *parameters))
+    saved = []
+    for index, (given, layer) in enumerate(zip(layers_of(parameters), layers_of(operands), strict=True)):
+        x, *sums = _layer_results(x, layer, forms[index])
+        saved += [cast for weight, cast in zip(given[:2], layer, strict=False) if cast is not weight]
+        saved += sums if forms[index] or index + 1 < len(forms) else []
+    return [x, *saved]
 
 
-@_define(
-    "(Tensor x, Tensor weight, Tensor? gate_weight, Tensor? bias, Tensor? gate_bias, int form, float clamp, int route)"
-    " -> Tensor[]"
-)
-def linear_saving(x: Tensor, *arguments: Any) -> list[Tensor]:
-    return _layer_results(x, arguments[:4], arguments[4])
+@_define(f"({_CHAIN}, ScalarType? dtype) -> Tensor")
+def mlp(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> Tensor:
+    return _chain_results(x, parameters, forms, arguments[-1])[0]
 
 
-@_define("(Tensor[] tensors, ScalarType dtype) -> Tensor[]")
-def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    return [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+@_define(f"({_CHAIN}, ScalarType? dtype) -> Tensor[]")
+def mlp_saving(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> list[Tensor]:
+    return _chain_results(x, parameters, forms, arguments[-1])
+
+
+@_define(f"(Tensor grad, Tensor[] saved, {_CHAIN}, int[] needed, bool wide) -> Tensor[]")
+def mlp_backward(grad: Tensor, saved: list[Tensor], x: Tensor, parameters: list[Any], *arguments: Any) -> list[Tensor]:
+    needed, wide = arguments[-2:]
+    dtypes = [torch.float32 if wide and layer[0].dtype == torch.float32 else x.dtype for layer in layers_of(parameters)]
+    return [
+        x.new_empty(of.shape, dtype=dtypes[at // 4] if at >= 0 else None)
+        for at, of in enumerate((x, *parameters), -1)
+        if needed[at + 1]
+    ]
 
 
 @_define("(Tensor x) -> Tensor")
 def contiguous(x: Tensor) -> Tensor:
     return x.new_empty(x.shape)
-
-
-@_define(
-    "(Tensor grad_next, Tensor next_weight, Tensor x, Tensor? gate, int form, float clamp, int route, int wanted)"
-    " -> Tensor[]"
-)
-def linear_backward(
-    grad_next: Tensor,
-    next_weight: Tensor,
-    x: Tensor,
-    gate: Tensor | None,
-    form: int,
-    clamp: float,
-    route: int,
-    wanted: int,
-) -> list[Tensor]:
-    return _epilogue_gradients(x, gate, 1, form, wanted)
 
 
 @_define("(Tensor x, Tensor[] weights, Tensor?[] biases, int route) -> Tensor[]")

@@ -6,14 +6,15 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-import torch
 from epifuse import _native
-from torch import Tensor
 
 # The codes that src/torch/route.hpp reads. From FIRST_TILING on they force one tiling of the Hopper kernel.
 # BATCHED is AUTO where eager would multiply a strided input batch by batch.
@@ -119,6 +120,13 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 def is_strided_batch(x: Tensor) -> bool:
     """Eager multiplies such an input in one product only if the weight needs a gradient, and else batch by batch."""
     return x.ndim > 2 and not x.is_contiguous()
+
+
+def as_eager_sees(x: Tensor, weights: Sequence[Any]) -> Sequence[Any]:
+    """Inside a Function, a view needs a gradient only if its base does, which would change how x is multiplied."""
+    if torch.compiler.is_dynamo_compiling() or not is_strided_batch(x):
+        return weights
+    return [each if each is None else each.detach().requires_grad_(each.requires_grad) for each in weights]
 
 
 def product_route(x: Tensor, dtype: torch.dtype, weights: Sequence[Tensor | None]) -> int:

@@ -2,8 +2,22 @@
 epifuse_python_package_dir(torch torch_dir)
 find_library(EPIFUSE_TORCH_CPU torch_cpu HINTS "${torch_dir}/lib" NO_CACHE REQUIRED)
 
-add_library(epifuse_torch MODULE call.cpp elementwise.cpp facts.cpp form.cpp linear.cpp linear_backward.cpp
-                                 multi_linear.cpp norm_conv1d.cpp platform.cpp product.cpp swoosh.cpp timestep_embedding.cpp)
+add_library(
+  epifuse_torch MODULE
+  call.cpp
+  contiguous.cpp
+  eager.cpp
+  elementwise.cpp
+  facts.cpp
+  form.cpp
+  mlp.cpp
+  mlp_backward.cpp
+  multi_linear.cpp
+  norm_conv1d.cpp
+  platform.cpp
+  product.cpp
+  swoosh.cpp
+  timestep_embedding.cpp)
 target_include_directories(epifuse_torch SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(epifuse_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 set_source_files_properties(facts.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUSE_ARCHITECTURES="${EPIFUSE_ARCHITECTURES}")

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "copy/copy.hpp"
-#include "torch/platform.hpp"
 
 namespace epifuse::binding {
 namespace {
@@ -21,9 +20,7 @@ std::int32_t shim_dtype(DType dtype) {
 }
 
 void* current_stream(int device) {
-  static const auto get = reinterpret_cast<AOTITorchError (*)(std::int32_t, void**)>(
-      torch_cuda_symbol("aoti_torch_get_current_cuda_stream"));
-  if (get == nullptr) refuse(Code::unsupported, "this PyTorch is not built for CUDA");
+  static const auto get = cuda_shim<AOTITorchError(std::int32_t, void**)>("aoti_torch_get_current_cuda_stream");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(get(device, &stream));
   return stream;
@@ -106,7 +103,7 @@ Tensor Call::empty(const View& model, std::int64_t width) const {
 Tensor Call::empty_like(const Tensor& tensor) const {
   const View model = view("x", tensor);
   if (tensor.is_contiguous()) return empty(model);
-  return ready(eager(model.dtype, count(model), [&] { return torch::stable::empty_like(tensor); }));
+  return ready(allocating(model.dtype, count(model), [&] { return torch::stable::empty_like(tensor); }));
 }
 
 Tensor Call::contiguous(const Tensor& tensor) const {
@@ -119,17 +116,7 @@ Tensor Call::contiguous(const Tensor& tensor) const {
       return result;
     }
   }
-  return eager(from.dtype, count(from), [&] { return torch::stable::contiguous(tensor); });
-}
-
-Tensor Call::linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) const {
-  namespace boxed = torch::stable::detail;
-  const std::int64_t rows = x.numel() / std::max<std::int64_t>(weight.size(1), 1);
-  return eager(dtype_of("x", x.scalar_type()), rows * weight.size(0), [&] {
-    std::array stack = {boxed::from(x), boxed::from(weight), boxed::from(bias)};
-    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::linear", "", stack.data(), TORCH_ABI_VERSION));
-    return boxed::to<Tensor>(stack[0]);
-  });
+  return allocating(from.dtype, count(from), [&] { return torch::stable::contiguous(tensor); });
 }
 
 }  // namespace epifuse::binding

@@ -13,6 +13,7 @@
 #include "core/checks.hpp"
 #include "core/device.hpp"
 #include "epifuse/epifuse.hpp"
+#include "torch/platform.hpp"
 
 namespace epifuse::binding {
 
@@ -23,8 +24,22 @@ using Tensors = std::vector<Tensor>;
 
 DType dtype_of(const char* name, ScalarType type);
 
+// The product of every size but the last.
+inline std::int64_t rows_of(const View& view) {
+  std::int64_t rows = 1;
+  for (int axis = 0; axis < view.rank - 1; ++axis) rows *= view.shape[axis];
+  return rows;
+}
+
 inline void raise_unless_ok(const Status& status) {
   if (!status.ok()) raise(status);
+}
+
+template <class Function>
+Function* cuda_shim(const char* name) {
+  void* symbol = torch_cuda_symbol(name);
+  if (symbol == nullptr) refuse(Code::unsupported, "this PyTorch is not built for CUDA");
+  return reinterpret_cast<Function*>(symbol);
 }
 
 class Call {
@@ -47,7 +62,7 @@ class Call {
   // Runs one of PyTorch's operators. The stable ABI hides why one failed, so a failure counts as running out of memory
   // if a tensor like its result, `elements` of `dtype`, cannot be had either.
   template <class Operator>
-  Tensor eager(DType dtype, std::int64_t elements, Operator call) const {
+  Tensor allocating(DType dtype, std::int64_t elements, Operator call) const {
     try {
       return call();
     } catch (const std::runtime_error&) {
@@ -57,7 +72,6 @@ class Call {
   }
 
   [[nodiscard]] Tensor contiguous(const Tensor& tensor) const;
-  [[nodiscard]] Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) const;
 
   template <class Operation>
   void run(const Operation& operation) const {

@@ -27,6 +27,7 @@ void elementwise_out(const Tensor& x, const MaybeTensor& gate, const MaybeTensor
 Tensors elementwise_backward(const Tensor& grad, const Tensor& x, const MaybeTensor& gate, const MaybeTensor& bias,
                              const MaybeTensor& gate_bias, std::int64_t dim, std::int64_t code, double clamp,
                              std::int64_t wanted) {
+  require(wanted >= 0 && wanted < kResult, "wanted is unknown");
   const Call call(x);
   const Form form(code, clamp);
   Operands operands(call, form, x, gate, dim);

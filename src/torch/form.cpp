@@ -4,6 +4,16 @@
 
 namespace epifuse::binding {
 
+std::vector<Form> forms_of(const std::vector<std::int64_t>& codes, const std::vector<double>& clamps,
+                           std::size_t parameters) {
+  require(!codes.empty() && clamps.size() == codes.size() && parameters == kTensorsPerLayer * codes.size(),
+          "each layer needs a form, a clamp and four parameters");
+  std::vector<Form> forms;
+  forms.reserve(codes.size());
+  for (std::size_t i = 0; i < codes.size(); ++i) forms.emplace_back(codes[i], clamps[i]);
+  return forms;
+}
+
 Operands::Operands(const Call& call, const Form& form, const Tensor& first, const MaybeTensor& second, std::int64_t dim)
     : call_(call), form_(form), first_(first), second_(second) {
   const View x = call.view("x", first);

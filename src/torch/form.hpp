@@ -25,6 +25,8 @@ struct Form {
     require_epilogue(epilogue, gated);
   }
 
+  [[nodiscard]] bool is_identity() const { return !gated && epilogue.activation == Activation{}; }
+
   [[nodiscard]] Halves split(const char* name, const View& first, const View& second, int axis, bool paired) const {
     require(paired ? gated : !second, "%s is a pair, which needs a gate and a pair for every operand", name);
     if (paired) return {second, first};
@@ -36,6 +38,13 @@ struct Form {
     return gate_first ? Halves{low, high} : Halves{high, low};
   }
 };
+
+// A chain's parameters travel in one list: each layer's weight, gate weight, bias and gate bias.
+inline constexpr std::size_t kTensorsPerLayer = 4;
+
+// One for each layer of a chain with this many parameters.
+std::vector<Form> forms_of(const std::vector<std::int64_t>& codes, const std::vector<double>& clamps,
+                           std::size_t parameters);
 
 // What a backward operator is asked for. It returns those, in this order. kWideBiases makes theirs float32.
 enum Wanted : std::uint8_t { kFirst = 1, kSecond = 2, kFirstBias = 4, kSecondBias = 8, kResult = 16, kWideBiases = 32 };

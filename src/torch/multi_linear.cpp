@@ -1,3 +1,4 @@
+#include "torch/eager.hpp"
 #include "torch/product.hpp"
 
 namespace epifuse::binding {
@@ -28,7 +29,7 @@ Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<
     for (Projection& layer : layers) layer.out = input.allocate(layer.weight.shape[0], results);
     raise_unless_ok(gemm::run(MultiLinear{input.matrix, layers, input.late_bias}, call.context(), route.tiling()));
   } else {
-    for (std::size_t i = 0; i < weights.size(); ++i) results.push_back(call.linear(x, weights[i], biases[i]));
+    for (std::size_t i = 0; i < weights.size(); ++i) results.push_back(eager::linear(call, x, weights[i], biases[i]));
   }
   return results;
 }

@@ -3,11 +3,7 @@
 namespace epifuse::binding {
 namespace {
 
-View dense_rows(const View& view) {
-  std::int64_t rows = 1;
-  for (int axis = 0; axis < view.rank - 1; ++axis) rows *= view.shape[axis];
-  return dense(view.data, view.dtype, {rows, view.shape[view.rank - 1]});
-}
+View dense_rows(const View& view) { return dense(view.data, view.dtype, {rows_of(view), view.shape[view.rank - 1]}); }
 
 }  // namespace
 

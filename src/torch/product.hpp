@@ -6,6 +6,11 @@
 
 namespace epifuse::binding {
 
+inline const Tensor& weight_of(const MaybeTensor& weight) {
+  if (!weight) refuse(Code::invalid_argument, "weight is None, but must be a tensor");
+  return *weight;
+}
+
 // Checks a layer's weight and bias against the dtype and width of its input.
 Projection projection_of(const Call& call, DType dtype, std::int64_t depth, const Tensor& weight,
                          const MaybeTensor& bias);

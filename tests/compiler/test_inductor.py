@@ -4,9 +4,10 @@ import copy
 import math
 
 import pytest
+import torch
+from torch import nn
 
 import epifuse
-import torch
 from epifuse import _routing
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
 from epifuse.compat import k2
@@ -14,7 +15,6 @@ from epifuse.compiler import Pass, backend, record
 from models import GatedMLP, assert_same, module_of, results
 from operations import every_operation
 from support import assert_exact, randn, runs
-from torch import nn
 
 GATED_SILU, INF = 1 << 16 | 2, math.inf
 
@@ -22,6 +22,8 @@ GATED_SILU, INF = 1 << 16 | 2, math.inf
 def samples(t):
     image = t(2, 8, 3, 4).contiguous(memory_format=torch.channels_last)
     parameters = (t(8, 1, 5), t(8), t(8), None)
+    mixed = [t(8, 8).float().t(), None, t(8).float(), None, t(16, 8), None, t(16), None, t(24, 8), None, None, None]
+    saved, needed = [t(8, 8), t(2, 5, 8), t(2, 5, 16)], [1, *(int(each is not None) for each in mixed)]
     return {
         "elementwise": [
             (image, None, t(8), None, 1, GATED_SILU, INF),
@@ -29,7 +31,7 @@ def samples(t):
             (t(4, 6).t(), None, None, None, 0, 2, INF),
         ],
         "elementwise_out": [(t(3, 8), None, None, None, -1, GATED_SILU, INF, t(3, 4))],
-        "elementwise_backward": [(t(2, 4, 3, 4), image, None, t(8), None, 1, GATED_SILU, INF, 21)],
+        "elementwise_backward": [(t(2, 4, 3, 4), image, None, t(8), None, 1, GATED_SILU, INF, 5)],
         "mlp": [
             (
                 t(2, 8, 5).mT,
@@ -41,10 +43,15 @@ def samples(t):
             ),
             (t(5, 8), [t(16, 8).float(), None, None, None], [2], [INF], 0, torch.bfloat16),
         ],
-        "linear_saving": [(t(2, 5, 8), t(16, 8), t(16, 8), None, t(16), GATED_SILU, INF, 0)],
-        "linear_backward": [(t(5, 24), t(24, 8), t(5, 16), None, GATED_SILU, INF, 0, 21)],
+        "mlp_saving": [
+            (t(2, 5, 8), [t(16, 8), t(16, 8), None, t(16)], [GATED_SILU], [INF], 0, None),
+            (t(2, 5, 8), mixed, [0, GATED_SILU, 0], [INF] * 3, 0, torch.bfloat16),
+        ],
+        "mlp_backward": [
+            (t(2, 5, 24), saved, t(2, 5, 8), mixed, [0, GATED_SILU, 0], [INF] * 3, 0, needed, wide)
+            for wide in (False, True)
+        ],
         "multi_linear": [(t(2, 5, 8), [t(16, 8), t(8, 8)], [None, t(8)], 0)],
-        "cast_all": [([t(8, 4).float(), t(3, 5).float().t()], torch.float16)],
         "contiguous": [(t(2, 8, 5).mT,)],
         "norm_conv1d": [(t(2, 8, 9).mT, *parameters, 1, 1e-5, torch.bfloat16)],
         "norm_conv1d_backward": [(t(2, 9, 8), None, t(2, 9, 2).float(), t(2, 9, 8), *parameters, 1, 15)],

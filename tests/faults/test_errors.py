@@ -3,9 +3,9 @@
 import math
 
 import pytest
+import torch
 
 import epifuse
-import torch
 from epifuse import Layer, _native
 from support import runs
 
@@ -105,14 +105,28 @@ def test_running_out_of_memory_and_going_on():
         assert epifuse.activate(huge[:2], "relu").sum() == 16
 
 
+def one_layer(t):
+    return [t(8, 4), None, None, None]
+
+
+def backward(ops, t, **changes):
+    good = {"grad": t(3, 8), "saved": [t(3, 8)], "x": t(3, 4), "parameters": one_layer(t), "needed": [1, 1, 0, 0, 0]}
+    return ops.mlp_backward(**good | changes, forms=[2], clamps=[math.inf], route=0, wide=False)
+
+
 RAW_CALLS = {
     "activation is unknown": lambda ops, t: ops.elementwise(t(4), None, None, None, 0, 200, math.inf),
     "is a pair": lambda ops, t: ops.elementwise(t(4), t(4), None, None, 0, 2, math.inf),
     "grad_out has shape": lambda ops, t: ops.elementwise_backward(t(3), t(4), None, None, None, 0, 2, math.inf, 1),
     "second operand": lambda ops, t: ops.elementwise_backward(t(4), t(4), None, None, None, 0, 2, math.inf, 2),
     "four parameters": lambda ops, t: ops.mlp(t(4), [t(4, 4)], [2], [math.inf], 0, None),
-    "route is unknown": lambda ops, t: ops.linear_saving(t(4), t(4, 4), None, None, None, 2, math.inf, 99),
-    "grad_next has shape": lambda ops, t: ops.linear_backward(t(2, 8), t(8, 8), t(3, 8), None, 2, math.inf, 0, 1),
+    "route is unknown": lambda ops, t: ops.mlp_saving(t(4), one_layer(t), [2], [math.inf], 99, None),
+    "grad has shape": lambda ops, t: backward(ops, t, grad=t(2, 8)),
+    "saved has too few": lambda ops, t: backward(ops, t, saved=[]),
+    "a pre-activation has shape": lambda ops, t: backward(ops, t, saved=[t(3, 4)]),
+    "needed must have a flag": lambda ops, t: backward(ops, t, needed=[1]),
+    "an operand that is not there": lambda ops, t: backward(ops, t, needed=[1, 1, 1, 0, 0]),
+    "wanted is unknown": lambda ops, t: ops.elementwise_backward(t(4), t(4), None, None, None, 0, 2, math.inf, 16),
     "as many": lambda ops, t: ops.multi_linear(t(4), [t(4, 4)], [], 0),
     "norm is unknown": lambda ops, t: ops.norm_conv1d(t(1, 2, 3), t(3, 1, 1), None, None, None, 7, 0.1, torch.float32),
     "statistics has shape": lambda ops, t: ops.norm_conv1d_backward(

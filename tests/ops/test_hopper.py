@@ -1,9 +1,9 @@
 """The Hopper kernels, forced, with each tiling."""
 
 import pytest
+import torch
 
 import epifuse
-import torch
 from epifuse import Layer, _routing
 from epifuse._compare import every_value
 from support import (
@@ -126,17 +126,23 @@ def test_multi_linear(tiling, dtype, widths):
 def test_ten_thousand_repeats_beside_a_busy_stream(tiling):
     dtype = torch.bfloat16
     x, (weight, bias) = randn(9000, 200, device="cuda", dtype=dtype), layer(528, 200, "cuda", dtype)
-    sums, clamp = randn(9000, 400, device="cuda", dtype=dtype), float("inf")
-    grad = randn(9000, 528, device="cuda", dtype=dtype)
     kernels = {
         "gated": lambda: [epifuse.linear_glu(x, weight, bias, activation="silu")],
         "plain": lambda: [epifuse.linear(x, weight, bias, activation="silu")],
         "multi": lambda: epifuse.multi_linear(x, weight.chunk(2), bias.chunk(2)),
     }
     if tiling == 0:  # backward has one tiling
-        backward = torch.ops.epifuse.linear_backward
-        kernels["gated backward"] = lambda: backward(grad, weight, sums, None, 1 << 16 | 2, clamp, _routing.HOPPER, 21)
-        kernels["plain backward"] = lambda: backward(grad, weight, sums[:, :200], None, 2, clamp, _routing.HOPPER, 21)
+        grad, sums = (randn(9000, width, device="cuda", dtype=dtype) for width in (528, 400))
+
+        def backward(form, sums):
+            """Of a layer with this epilogue and these pre-activations, which `weight` follows."""
+            first, first_bias = layer(sums.shape[1], 200, "cuda", dtype)
+            chain = ([first, None, first_bias, None, weight, None, None, None], [form, 0], [float("inf")] * 2)
+            needed = [1, 0, 0, 1, 0, 1, 0, 0, 0]
+            return lambda: torch.ops.epifuse.mlp_backward(grad, [sums], x, *chain, _routing.HOPPER, needed, False)
+
+        kernels["gated backward"] = backward(1 << 16 | 2, sums)
+        kernels["plain backward"] = backward(2, sums[:, :200])
 
     busy, noise = torch.cuda.Stream(), torch.randn(2**21, device="cuda")
     for name, kernel in kernels.items():

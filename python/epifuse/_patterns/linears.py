@@ -4,14 +4,15 @@ import collections
 import operator
 from typing import Any, NamedTuple
 
+from torch import fx
+
+from epifuse._chain import run_chain
 from epifuse._form import form_of
-from epifuse._linear import run_chain
 from epifuse._multi_linear import multi_linear
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Finding, scope_of
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
 from epifuse._patterns.spelling import example_of, is_barrier, name_of, read, surely_equal
-from torch import fx
 
 
 class _Linear(NamedTuple):

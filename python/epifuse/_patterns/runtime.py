@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
-import torch.nn.functional as F
-
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from epifuse import _autocast, _definitions
 from epifuse._activations import ACTIVATIONS
-from epifuse._chain import contiguous
+from epifuse._chain import run_chain
 from epifuse._elementwise import run_elementwise
 from epifuse._form import Form, form_of
-from epifuse._linear import run_chain
+from epifuse._layout import contiguous
 from epifuse._norm_conv1d import run_norm_conv1d
 from epifuse._patterns.spelling import surely, surely_equal
-from torch import Tensor
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 

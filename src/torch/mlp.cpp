@@ -1,17 +1,17 @@
-// Linear layers going forward. Each takes the hopper route, or PyTorch's GEMM and then our elementwise kernel.
+// A chain of linear layers going forward, in one call, since at small sizes the host is the limit.
+// Each layer takes the hopper route, or PyTorch's GEMM and then our elementwise kernel.
 #include "copy/copy.hpp"
+#include "torch/eager.hpp"
 #include "torch/form.hpp"
 #include "torch/product.hpp"
 
 namespace epifuse::binding {
 namespace {
 
-constexpr std::size_t kTensorsPerLayer = 4;
-
 // A layer whose tensors fit an input of this dtype and width.
 struct Layer {
   Layer(const Call& call, DType dtype, std::int64_t depth, std::span<const MaybeTensor> tensors, const Form& layer_form)
-      : weight(present(tensors[0])),
+      : weight(weight_of(tensors[0])),
         gate_weight(tensors[1]),
         bias(tensors[2]),
         gate_bias(tensors[3]),
@@ -28,11 +28,6 @@ struct Layer {
     return form.split("weight", one, other, axis, gate_weight.has_value());
   }
   [[nodiscard]] std::int64_t width() const { return weights.x.shape[0]; }
-
-  static const Tensor& present(const MaybeTensor& weight) {
-    if (!weight) refuse(Code::invalid_argument, "weight is None, but must be a tensor");
-    return *weight;
-  }
 
   const Tensor& weight;
   const MaybeTensor &gate_weight, &bias, &gate_bias;
@@ -61,8 +56,8 @@ Tensors run_on_hopper(const Call& call, Input& input, const Layer& layer, int ti
 // The result, then with `saves` one pre-activation for each weight.
 Tensors run_layer(const Call& call, const Tensor& x, const Layer& layer, std::int64_t route_code, bool saves) {
   const Form& form = layer.form;
-  const bool has_epilogue = form.gated || form.epilogue.activation != Activation{} || saves;
-  if (!has_epilogue && !Route::forces_hopper(route_code)) return {call.linear(x, layer.weight, layer.bias)};
+  if (form.is_identity() && !Route::forces_hopper(route_code))
+    return {eager::linear(call, x, layer.weight, layer.bias)};
 
   const Gpu gpu = gpu_of(call.context());
   Input input(call, x);
@@ -76,9 +71,9 @@ Tensors run_layer(const Call& call, const Tensor& x, const Layer& layer, std::in
   route.prefer([&] { return gemm::forward_pays(shape, gpu); }, "cuBLAS is faster at this shape");
   if (route.takes_hopper()) return run_on_hopper(call, input, layer, route.tiling(), saves);
 
-  const Tensor sum = call.linear(x, layer.weight, layer.bias);
+  const Tensor sum = eager::linear(call, x, layer.weight, layer.bias);
   const MaybeTensor gate_sum =
-      layer.gate_weight ? MaybeTensor(call.linear(x, *layer.gate_weight, layer.gate_bias)) : std::nullopt;
+      layer.gate_weight ? MaybeTensor(eager::linear(call, x, *layer.gate_weight, layer.gate_bias)) : std::nullopt;
   Operands operands(call, form, sum, gate_sum, -1);
   Tensors results{operands.allocate_result()};
   call.run(operands.forward);
@@ -95,78 +90,68 @@ Tensor cast(const Call& call, const Tensor& tensor, ScalarType type, cuda::Casts
   model.dtype = dtype_of("dtype", type);
   const bool is_simple = tensor.is_cuda() && from.dtype == DType::float32 && size_of(model.dtype) == 2 &&
                          tensor.is_contiguous() && aligned(from.data, 16) && count(from) % 4 == 0;
-  if (!is_simple || casts.size == cuda::Casts::kMost) {
-    return call.eager(model.dtype, count(from), [&] { return torch::stable::to(tensor, type); });
-  }
+  if (!is_simple || casts.size == cuda::Casts::kMost) return eager::to(call, tensor, type);
   Tensor result = call.empty(model);
   casts.jobs[casts.size++] = {static_cast<const float*>(from.data), result.data_ptr(), count(from)};
   return result;
 }
 
-// A whole chain in one call, since at small sizes the host is the limit. Each layer has a weight, gate weight, bias and
-// gate bias in `parameters`. With a `dtype`, all operands are cast to it.
-Tensor mlp(Tensor x, std::vector<MaybeTensor> parameters, const std::vector<std::int64_t>& forms,
-           const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
+// The result. With `saves`, then for each layer: those of its weights that were cast, and its pre-activations.
+// A last layer with no epilogue has none. With a `dtype`, all operands are cast to it.
+Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const std::vector<Form>& forms,
+                  std::int64_t route, std::optional<ScalarType> dtype, bool saves) {
   const Call call(x);
-  require(!forms.empty() && clamps.size() == forms.size() && parameters.size() == kTensorsPerLayer * forms.size(),
-          "each layer needs a form, a clamp and four parameters");
   cuda::Casts casts;
-  Tensors originals;  // kept until the casts are queued
+  Tensors kept{x};  // the first is the next layer's input
+  std::vector<MaybeTensor> parameters = given;
   if (dtype) {
-    x = cast(call, originals.emplace_back(x), *dtype, casts);
+    kept.front() = cast(call, x, *dtype, casts);
     for (MaybeTensor& parameter : parameters) {
-      if (parameter) parameter = cast(call, originals.emplace_back(*parameter), *dtype, casts);
+      if (parameter) parameter = cast(call, *parameter, *dtype, casts);
     }
   }
-  const View input = call.view("x", x);
+  const View input = call.view("x", kept.front());
   require_floats({"x", input});
   std::vector<Layer> layers;
   layers.reserve(forms.size());
-  for (std::size_t i = 0; i < forms.size(); ++i) {
-    const std::int64_t depth = i == 0 ? input.shape[input.rank - 1] : layers.back().width();
-    layers.emplace_back(call, input.dtype, depth, std::span(parameters).subspan(kTensorsPerLayer * i),
-                        Form(forms[i], clamps[i]));
+  for (const Form& form : forms) {
+    const std::int64_t depth = layers.empty() ? input.shape[input.rank - 1] : layers.back().width();
+    layers.emplace_back(call, input.dtype, depth, std::span(parameters).subspan(kTensorsPerLayer * layers.size()),
+                        form);
   }
   if constexpr (kHasCuda) cuda::cast(casts, input.dtype, call.context());
-  for (const Layer& layer : layers) x = run_layer(call, x, layer, route, false).front();
-  return x;
-}
 
-// Autocast's casts for a chain that trains. None of the tensors has that dtype already.
-Tensors cast_all(const Tensors& tensors, ScalarType dtype) {
-  require(!tensors.empty(), "tensors is empty");
-  const Call call(tensors.front());
-  cuda::Casts casts;
-  Tensors results;
-  for (const Tensor& tensor : tensors) {
-    require(tensor.scalar_type() == ScalarType::Float && dtype != ScalarType::Float,
-            "only float32 is cast, to 16 bits");
-    results.push_back(cast(call, tensor, dtype, casts));
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const bool is_plain = forms[i].is_identity();
+    const Tensors results = run_layer(call, kept.front(), layers[i], route, saves && !is_plain);
+    kept.front() = results.front();
+    if (!saves) continue;
+    for (const std::size_t at : {kTensorsPerLayer * i, kTensorsPerLayer * i + 1}) {
+      if (given[at] && given[at]->get() != parameters[at]->get()) kept.push_back(*parameters[at]);
+    }
+    kept.insert(kept.end(), results.begin() + (is_plain && i + 1 < layers.size() ? 0 : 1), results.end());
   }
-  if constexpr (kHasCuda) cuda::cast(casts, dtype_of("dtype", dtype), call.context());
-  return results;
+  return kept;
 }
 
-Tensors linear_saving(const Tensor& x, const Tensor& weight, const MaybeTensor& gate_weight, const MaybeTensor& bias,
-                      const MaybeTensor& gate_bias, std::int64_t code, double clamp, std::int64_t route) {
-  const Call call(x);
-  const View input = call.view("x", x);
-  const MaybeTensor tensors[] = {weight, gate_weight, bias, gate_bias};
-  return run_layer(call, x, Layer(call, input.dtype, input.shape[input.rank - 1], tensors, Form(code, clamp)), route,
-                   true);
+Tensor mlp(const Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+           const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
+  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, dtype, false).front();
 }
 
-Tensor contiguous(const Tensor& x) {
-  require(!x.is_contiguous(), "x is contiguous already");
-  return Call(x).contiguous(x);
+Tensors mlp_saving(const Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+                   const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
+  const std::vector<Form> forms = forms_of(codes, clamps, parameters.size());
+  Tensors kept = run_chain(x, parameters, forms, route, dtype, true);
+  // F.linear may give a view, and autograd would not let our caller edit that.
+  if (forms.back().is_identity()) kept.front() = eager::alias(kept.front());
+  return kept;
 }
 
 template <class Library>
 void implement(Library& library) {
   library.impl("mlp", TORCH_BOX(&mlp));
-  library.impl("cast_all", TORCH_BOX(&cast_all));
-  library.impl("linear_saving", TORCH_BOX(&linear_saving));
-  library.impl("contiguous", TORCH_BOX(&contiguous));
+  library.impl("mlp_saving", TORCH_BOX(&mlp_saving));
 }
 
 }  // namespace

@@ -1,0 +1,84 @@
+#include "torch/eager.hpp"
+
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+
+namespace epifuse::binding::eager {
+namespace {
+
+template <class... Arguments>
+Tensor dispatch(const char* name, const char* overload, const Arguments&... arguments) {
+  namespace boxed = torch::stable::detail;
+  std::array stack = {boxed::from(arguments)...};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
+  return boxed::to<Tensor>(stack[0]);
+}
+
+Tensor restrided(const Tensor& tensor, std::int64_t rank, const std::int64_t* shape, const std::int64_t* strides) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), rank, shape, strides, 0, &handle));
+  return Tensor(handle);
+}
+
+using Pair = std::array<std::int64_t, 2>;
+
+Tensor as_matrix(const Tensor& tensor, Pair shape, Pair strides) {
+  return restrided(tensor, 2, shape.data(), strides.data());
+}
+
+}  // namespace
+
+Tensor to(const Call& call, const Tensor& tensor, ScalarType type) {
+  return call.allocating(dtype_of("dtype", type), tensor.numel(), [&] { return torch::stable::to(tensor, type); });
+}
+
+Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
+  const std::int64_t height = x.numel() / std::max<std::int64_t>(weight.size(1), 1);
+  return call.allocating(dtype_of("x", x.scalar_type()), height * weight.size(0),
+                         [&] { return dispatch("aten::linear", "", x, weight, bias); });
+}
+
+Tensor alias(const Tensor& tensor) {
+  return restrided(tensor, tensor.dim(), tensor.sizes().data(), tensor.strides().data());
+}
+
+Tensor transposed(const Tensor& matrix) {
+  return as_matrix(matrix, {matrix.size(1), matrix.size(0)}, {matrix.stride(1), matrix.stride(0)});
+}
+
+Tensor rows(const Call& call, const Tensor& tensor) {
+  if (tensor.dim() == 2) return tensor;
+  const View whole = call.view("x", tensor);
+  const std::int64_t width = whole.shape[whole.rank - 1];
+  return as_matrix(call.contiguous(tensor), {rows_of(whole), width}, {std::max<std::int64_t>(width, 1), 1});
+}
+
+void multiply(const Tensor& out, const Tensor& a, const Tensor& b) {
+  auto* kernel = aoti_torch_cpu_mm_out;
+  if (out.is_cuda()) {
+    static const auto on_gpu = cuda_shim<decltype(aoti_torch_cpu_mm_out)>("aoti_torch_cuda_mm_out");
+    kernel = on_gpu;
+  }
+  TORCH_ERROR_CODE_CHECK(kernel(out.get(), a.get(), b.get()));
+}
+
+void multiply_add(const Tensor& out, const Tensor& a, const Tensor& b) {
+  auto* kernel = aoti_torch_cpu_addmm_out;
+  if (out.is_cuda()) {
+    static const auto on_gpu = cuda_shim<decltype(aoti_torch_cpu_addmm_out)>("aoti_torch_cuda_addmm_out");
+    kernel = on_gpu;
+  }
+  TORCH_ERROR_CODE_CHECK(kernel(out.get(), out.get(), a.get(), b.get(), 1, 1));
+}
+
+Tensor product(const Call& call, const Tensor& a, const Tensor& b, bool wide) {
+  const Pair shape{a.size(0), b.size(1)};
+  if (wide && a.is_cuda()) {
+    return call.allocating(DType::float32, shape[0] * shape[1],
+                           [&] { return dispatch("aten::mm", "dtype", a, b, ScalarType::Float); });
+  }
+  const Tensor out = call.empty(dtype_of("a gradient", a.scalar_type()), shape);
+  multiply(out, a, b);
+  return wide ? to(call, out, ScalarType::Float) : out;
+}
+
+}  // namespace epifuse::binding::eager

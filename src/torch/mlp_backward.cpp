@@ -1,0 +1,174 @@
+// A chain of linear layers going backward, in one call. Each layer's input gradient takes on the derivative of the
+// epilogue before it, and makes that layer's result again for the weight gradient.
+#include "torch/eager.hpp"
+#include "torch/form.hpp"
+#include "torch/product.hpp"
+
+namespace epifuse::binding {
+namespace {
+
+// As in form.hpp: first and second.
+using Two = std::array<MaybeTensor, 2>;
+
+struct Layer {
+  Form form;
+  std::int64_t wanted = 0;  // kFirst and kSecond stand for the weights
+  bool wide = false;        // whether its parameters' gradients are float32
+  Two weights, sums;
+
+  [[nodiscard]] bool trains() const { return (wanted & (kFirst | kSecond)) != 0; }
+};
+
+struct Gradients {
+  Two sums, biases;
+  MaybeTensor result;
+};
+
+// Sorts what mlp_saving kept into layers, and checks that they fit x and grad.
+std::vector<Layer> read_layers(const Call& call, const View& x, const View& grad,
+                               const std::vector<MaybeTensor>& parameters, const Tensors& saved,
+                               const std::vector<Form>& forms) {
+  auto next = saved.begin();
+  const auto take = [&] {
+    require(next != saved.end(), "saved has too few tensors");
+    return *next++;
+  };
+  View shape = x;
+  std::int64_t& width = shape.shape[x.rank - 1];
+  std::vector<Layer> layers;
+  layers.reserve(forms.size());
+  for (const Form& form : forms) {
+    const MaybeTensor* given = &parameters[kTensorsPerLayer * layers.size()];
+    Layer& layer = layers.emplace_back(Layer{.form = form, .weights = {weight_of(given[0]), given[1]}});
+    View views[2];
+    for (int half = 0; half < 2 && layer.weights[half]; ++half) {
+      if (dtype_of("weight", given[half]->scalar_type()) != x.dtype) layer.weights[half] = take();
+      views[half] = projection_of(call, x.dtype, width, *layer.weights[half], {}).weight;
+    }
+    if (views[1]) require_like({"weight's gate", views[1]}, views[0]);
+    width = views[0].shape[0];
+    for (int half = 0; half < 2 && views[half] && (!form.is_identity() || layers.size() < forms.size()); ++half) {
+      require_like({"a pre-activation", call.view("a pre-activation", layer.sums[half] = take())}, shape);
+    }
+    width = form.split("weight", views[0], views[1], 0, static_cast<bool>(views[1])).x.shape[0];
+  }
+  require_like({"grad", grad}, shape);
+  return layers;
+}
+
+// The gradient of a layer's input, from those of its sums.
+void input_gradient(const Tensor& out, const Two& grads, const Layer& layer) {
+  eager::multiply(out, *grads[0], *layer.weights[0]);
+  if (grads[1]) eager::multiply_add(out, *grads[1], *layer.weights[1]);
+}
+
+bool takes_hopper(const Call& call, const LinearBackward& product, std::int64_t route_code) {
+  const Gpu gpu = gpu_of(call.context());
+  const View& x = product.forward.x;
+  const View& value = product.forward.value;
+  Route route(route_code, gpu, false);
+  for (const View& matrix : {x, value ? value : x, product.grad_next, product.next_weight}) route.consider(matrix);
+  route.consider(gemm::obstacle(product.forward.epilogue));
+  route.prefer([&] { return gemm::backward_pays({x.shape[0], product.next_weight.shape[0], x.shape[1]}, gpu); },
+               "cuBLAS is faster at this shape");
+  return route.takes_hopper();
+}
+
+// Goes back through a layer's epilogue. The gradient of its result is `incoming` times the weights of `next`, or for
+// the last layer `incoming` itself.
+Gradients through_epilogue(const Call& call, const Layer& layer, std::int64_t wanted, const Two& incoming,
+                           const Layer* next, std::int64_t route) {
+  // A last layer with no epilogue saved nothing, and needs only the identity's bias gradient.
+  const Tensor sum = layer.sums[0] ? eager::rows(call, *layer.sums[0]) : *incoming[0];
+  const MaybeTensor gate_sum = layer.sums[1] ? MaybeTensor(eager::rows(call, *layer.sums[1])) : std::nullopt;
+  Operands operands(call, layer.form, sum, gate_sum, 1);
+  LinearBackward fused{.forward = operands.forward};
+  if (next != nullptr && !next->weights[1]) {
+    fused.grad_next = call.view("grad", incoming[0]);
+    fused.next_weight = call.view("weight", next->weights[0]);
+  }
+  const bool hopper = fused.grad_next && takes_hopper(call, fused, route);
+  const Tensors results = operands.allocate_gradients(wanted | (layer.wide ? kWideBiases : 0), fused.grads);
+  fused.forward = operands.forward;
+  if (hopper) {
+    call.run_with_workspace(fused);
+  } else {
+    const Tensor grad = next != nullptr ? call.empty(operands.forward.x) : *incoming[0];
+    if (next != nullptr) input_gradient(grad, incoming, *next);
+    call.run_with_workspace(ElementwiseBackward{fused.forward, call.view("grad", grad), fused.grads});
+  }
+  auto result = results.begin();
+  const auto take = [&](Wanted which) { return (wanted & which) != 0 ? MaybeTensor(*result++) : std::nullopt; };
+  return {{take(kFirst), take(kSecond)}, {take(kFirstBias), take(kSecondBias)}, take(kResult)};
+}
+
+// `needed` has a flag for x, then one for each parameter, and the results are those gradients. With `wide`, a layer
+// whose weight is float32 gets float32 ones.
+Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
+                     const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+                     const std::vector<double>& clamps, std::int64_t route, const std::vector<std::int64_t>& needed,
+                     bool wide) {
+  const Call call(x);
+  const View input = call.view("x", x);
+  require_floats({"x", input});
+  std::vector<Layer> layers =
+      read_layers(call, input, call.view("grad", grad), parameters, saved, forms_of(codes, clamps, parameters.size()));
+  require(needed.size() == 1 + parameters.size(), "needed must have a flag for x and for each parameter");
+  for (std::size_t at = 0; at < parameters.size(); ++at) {
+    Layer& layer = layers[at / kTensorsPerLayer];
+    require(needed[1 + at] == 0 || parameters[at], "a gradient is wanted for an operand that is not there");
+    if (needed[1 + at] != 0) layer.wanted |= 1 << at % kTensorsPerLayer;
+    if (at % kTensorsPerLayer == 0) layer.wide = wide && parameters[at]->scalar_type() == ScalarType::Float;
+  }
+  const bool needs_x = needed[0] != 0;
+  const auto wanted_from = [&](std::size_t i) {
+    const std::int64_t sums = layers[i].weights[1] ? kFirst | kSecond : kFirst;
+    return layers[i].wanted | (i > 0 || needs_x ? sums : 0);
+  };
+
+  const Layer& last = layers.back();
+  Gradients current;
+  if (last.form.is_identity()) {
+    const Two whole{eager::rows(call, call.contiguous(grad))};
+    if ((last.wanted & kFirstBias) != 0) current = through_epilogue(call, last, kFirstBias, whole, nullptr, route);
+    current.sums = whole;
+  } else {
+    current = through_epilogue(call, last, wanted_from(layers.size() - 1), {eager::rows(call, grad)}, nullptr, route);
+  }
+
+  std::vector<MaybeTensor> gradients(needed.size());
+  for (std::size_t i = layers.size(); i-- > 0;) {
+    const Layer& layer = layers[i];
+    Gradients before;
+    if (i > 0) {
+      const std::int64_t wanted = wanted_from(i - 1) | (layer.trains() ? kResult : 0);
+      before = through_epilogue(call, layers[i - 1], wanted, current.sums, &layer, route);
+    } else {
+      if (needs_x) input_gradient(eager::rows(call, gradients[0].emplace(call.empty(input))), current.sums, layer);
+      if (layer.trains()) before.result = eager::rows(call, x);
+    }
+    MaybeTensor* own = &gradients[1 + kTensorsPerLayer * i];
+    for (int half = 0; half < 2; ++half) {
+      own[2 + half] = current.biases[half];
+      if ((layer.wanted >> half & 1) == 0) continue;
+      own[half] = eager::product(call, eager::transposed(*current.sums[half]), *before.result, layer.wide);
+    }
+    current = {before.sums, before.biases};  // which frees the result that was made again
+  }
+  Tensors results;
+  for (const MaybeTensor& gradient : gradients) {
+    if (gradient) results.push_back(*gradient);
+  }
+  return results;
+}
+
+template <class Library>
+void implement(Library& library) {
+  library.impl("mlp_backward", TORCH_BOX(&mlp_backward));
+}
+
+}  // namespace
+
+EPIFUSE_IMPLEMENT(implement)
+
+}  // namespace epifuse::binding
