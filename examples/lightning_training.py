@@ -1,10 +1,10 @@
 """Trains a fused model under Lightning: python examples/lightning_training.py"""
 
 import lightning
-
-import epifuse
 import torch
 from torch import Tensor, nn
+
+import epifuse
 
 
 class Regression(lightning.LightningModule):

@@ -2,11 +2,11 @@
 
 import os
 
+import torch
 import torch.distributed as dist
+from torch import nn
 
 import epifuse
-import torch
-from torch import nn
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 import pytest
-from hypothesis import settings
-
 import torch
+from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 
-import epifuse
 import torch
+
+import epifuse
 from epifuse import Layer, _native
 from epifuse.compat import k2
 from support import FLOATS, HALVES, TILINGS, forced_tiling, misaligned, randn

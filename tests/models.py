@@ -2,13 +2,13 @@
 
 import copy
 
+import torch
 import torch.nn.functional as F
+from torch import nn
 
 import epifuse
-import torch
 from epifuse._compare import distance
 from support import assert_exact, runs
-from torch import nn
 
 
 class GatedMLP(nn.Module):

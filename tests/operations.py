@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 import pytest
+import torch
 
 import epifuse
-import torch
 from epifuse import Layer
 from support import layer, randn
 

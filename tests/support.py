@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import epifuse
-import torch
 from epifuse import _native, _routing
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import inexactness, remoteness

@@ -2,9 +2,9 @@
 
 import argparse
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
-import torch
 from epifuse._cli.bench.training import SIZES, fused, lynxnet2_step
 
 STEPS = 3

@@ -12,10 +12,10 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 
+import torch
 import torch.nn.functional as F
 
 import epifuse
-import torch
 from epifuse import _native, _routing
 from epifuse._cli.bench.case import layer, randn
 from epifuse._cli.bench.timing import graph_replay

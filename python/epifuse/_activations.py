@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-import torch.nn.functional as F
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 SWOOSH_LEAK = 0.08

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from epifuse._definitions import Parameters
 from torch import Tensor
+
+from epifuse._definitions import Parameters
 
 
 def tensor(name: str, value: Tensor, rank: int | None = None) -> None:

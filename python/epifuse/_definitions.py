@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-import torch.nn.functional as F
-
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from epifuse._activations import ACTIVATIONS
 from epifuse._form import Form
-from torch import Tensor
 
 # A layer's weight, gate weight, bias and gate bias.
 Parameters = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from epifuse import _autocast, _checks, _definitions, _operators
 from epifuse._autograd import Gradients, mask_of, spread, through_definition
 from epifuse._form import Form, Operand, OptionalOperand, form_of, gated_operands
 from epifuse._operators import call
 from epifuse._routing import is_native, needs_grad
-from torch import Tensor
 
 
 def activate(x: Tensor, activation: str, *, bias: Tensor | None = None, dim: int = -1) -> Tensor:

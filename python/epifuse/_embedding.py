@@ -1,10 +1,11 @@
 """The sinusoidal embedding of diffusion models."""
 
 import torch
+from torch import Tensor
+
 from epifuse import _definitions, _operators
 from epifuse._operators import call
 from epifuse._routing import FLOATS, is_native, needs_grad
-from torch import Tensor
 
 _TIME_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.float64, torch.uint8)
 

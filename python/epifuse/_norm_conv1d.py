@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from epifuse import _autocast, _checks, _definitions, _operators
 from epifuse._autograd import Gradients, mask_of, spread, through_definition
 from epifuse._operators import call
 from epifuse._routing import FLOATS, is_native, needs_grad
-from torch import Tensor
 
 _NORMS = (None, "layer", "rms")
 MAX_TAPS = 31

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-import torch
 from epifuse import _native, _routing
 from epifuse._patterns import rewrite
-from torch import fx
 
 __all__ = ["Log", "Pass", "backend", "record"]
 

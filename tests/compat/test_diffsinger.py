@@ -3,15 +3,15 @@ import pickle
 import types
 
 import pytest
-import torch.nn.functional as F
-
 import torch
+import torch.nn.functional as F
+from torch import nn
+
 from epifuse._cli import lynxnet2
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, denoising_batch
 from epifuse.compat import diffsinger
 from models import assert_same, results
 from support import layer, randn, runs
-from torch import nn
 
 
 @pytest.mark.parametrize("is_double", [False, True])

@@ -3,10 +3,10 @@ import math
 import sys
 
 import pytest
+import torch
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
-import torch
 from epifuse.compat import k2
 from support import assert_exact, eager, every_float, misaligned, randn, runs
 

@@ -1,8 +1,8 @@
 import pytest
+import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import get_timestep_embedding
 
-import torch
 from epifuse.compat import sglang
 from support import assert_exact, layer, layout, randn, runs
 

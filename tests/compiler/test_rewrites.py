@@ -1,15 +1,15 @@
 """What the pass rewrites, and what it must not. Most of these run the graph as it is, which is quick."""
 
 import pytest
+import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import torch
 from epifuse._cli.lynxnet2 import LYNXNet2Block
 from epifuse.compiler import record
 from models import GatedMLP, compile_and_compare, module_of, swiglu, swoosh
 from support import randn
-from torch import nn
 
 
 class Heads(nn.Module):

@@ -3,11 +3,11 @@
 import math
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import epifuse
-import torch
 from epifuse._activations import ACTIVATIONS
 from support import FLOATS, HALVES, TILINGS, assert_exact, check, eager, forced_tiling, runs
 

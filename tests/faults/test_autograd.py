@@ -1,10 +1,10 @@
 import math
 
 import pytest
+import torch
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
-import torch
 from operations import every_operation
 from support import assert_exact, eager, runs
 

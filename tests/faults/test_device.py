@@ -3,9 +3,9 @@
 import textwrap
 
 import pytest
+import torch
 
 import epifuse
-import torch
 from operations import every_operation
 from support import assert_exact, eager, layer, randn, run_python, runs
 

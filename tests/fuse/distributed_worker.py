@@ -3,17 +3,17 @@
 import copy
 import sys
 
+import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import epifuse
-import torch
 from models import GatedMLP, sequential
 from support import eager, runs
-from torch import nn
 
 
 def whole(tensor):

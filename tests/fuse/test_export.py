@@ -1,14 +1,14 @@
 import onnx
 import onnxruntime
 import pytest
+import torch
+from torch import nn
 
 import epifuse
-import torch
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli.lynxnet2 import LYNXNet2Block
 from models import GatedMLP
 from support import runs
-from torch import nn
 
 pytestmark = pytest.mark.slow
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")

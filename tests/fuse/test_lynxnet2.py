@@ -2,15 +2,15 @@ import copy
 import dataclasses
 
 import pytest
+import torch
 import torch.nn.functional as F
+from torch import nn
 
 import epifuse
-import torch
 from epifuse._cli import demo
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, denoising_batch
 from models import fuse_and_compare, replacements, results
 from support import assert_close, assert_exact, randn, runs
-from torch import nn
 
 
 class DdspBlock(LYNXNet2Block):

@@ -5,6 +5,7 @@ import copy
 import diffusers
 import pytest
 import timm.layers
+import torch
 import torchvision
 import transformers
 from diffusers.models.attention import FeedForward
@@ -15,7 +16,6 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 import epifuse
-import torch
 from models import fuse_and_compare, replacements
 from support import assert_exact, every_float, randn, runs
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
 from diffusers.hooks import apply_layerwise_casting
+from torch import nn
 from torch.nn.utils import prune
 from torch.nn.utils.parametrizations import weight_norm
 
 import epifuse
-import torch
 from epifuse._fuse import patch, plan
 from models import GatedMLP, assert_same, fuse_and_compare, module_of, replacements, results, sequential
 from support import assert_exact, run_python, runs
-from torch import nn
 
 X = torch.randn(7, 32)
 

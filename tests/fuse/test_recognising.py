@@ -5,15 +5,15 @@ import random
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
+from torch import nn
 
 import epifuse
-import torch
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli import lynxnet2
 from models import GatedMLP, assert_same, fuse_and_compare, module_of, replacements, results, swiglu, swoosh
 from support import every_float, randn, runs
-from torch import nn
 
 
 @pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name != "identity"])

@@ -1,7 +1,7 @@
 import pytest
+import torch
 
 import epifuse
-import torch
 from epifuse import Layer
 from support import (
     assert_close,

@@ -1,10 +1,10 @@
 import math
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import epifuse
-import torch
 from epifuse._norm_conv1d import run_norm_conv1d
 from support import assert_close, check, eager, every_float, misaligned, poison, randn, runs
 

@@ -1,8 +1,8 @@
 import pytest
+import torch
 from diffusers.models.embeddings import get_timestep_embedding
 
 import epifuse
-import torch
 from support import assert_exact, runs
 
 OPTIONS = [

@@ -3,8 +3,8 @@ import re
 from pathlib import Path
 
 import pytest
-
 import torch
+
 from epifuse._cli import main, verify
 from support import run_python
 

@@ -5,17 +5,17 @@ import dataclasses
 import statistics
 import time
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 from tqdm import tqdm
 
 import epifuse
-import torch
 from epifuse import _native
 from epifuse._cli.bench import describe, measure
 from epifuse._cli.bench.elementwise import cpu
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
 from epifuse._compare import inexactness
-from torch import Tensor, nn
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 
 import torch
+
 from epifuse import _native
 
 

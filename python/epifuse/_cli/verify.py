@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-import epifuse
 import torch
+from torch import Tensor
+
+import epifuse
 from epifuse import _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import every_value, inexactness
-from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
 SWEEP_ROWS = (1, 2, 8, 16, 33, 64, 128, 250, 512, 1000, 2048, 4096, 16384)

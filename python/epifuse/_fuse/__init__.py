@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
+
 from epifuse._fuse import patch
 from epifuse._fuse.audit import Outcome, audit
 from epifuse._fuse.plan import Exactness, Plan, Planner
 from epifuse._fuse.report import Fused, Report, Skipped
 from epifuse._fuse.tracer import is_product
 from epifuse._patterns.editor import INEXACT
-from torch import nn
 
 _SUGGESTIVE = re.compile(r"glu|gelu|silu|relu|mish|swoosh|mlp|feedforward|ffn|timesteps$", re.IGNORECASE)
 _BACKEND = 'torch.compile(backend="epifuse"), if the pattern is there'

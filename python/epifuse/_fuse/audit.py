@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
+
 from epifuse import _native, _routing
 from epifuse._compare import distance, inexactness
 from epifuse._fuse.guards import original_class
 from epifuse._fuse.patch import choose, is_host_bound
 from epifuse._fuse.plan import Plan
-from torch import Tensor, nn
 
 
 class Outcome(NamedTuple):

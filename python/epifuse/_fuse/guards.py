@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from torch.nn.modules import module as _hooks
 
 from epifuse._routing import PLAIN_TYPES
-from torch import nn
 
 ORIGINAL_CLASS = "_epifuse_original"
 MISSING = "<epifuse: no such attribute>"

@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch.nn.functional as F
-
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
 from epifuse import _definitions
 from epifuse._compare import inexactness
 from epifuse._embedding import timestep_embedding
@@ -17,7 +18,6 @@ from epifuse._fuse.guards import original_class
 from epifuse._fuse.shadow import Place, is_constant
 from epifuse._patterns.spelling import name_of
 from epifuse._routing import FLOATS
-from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from epifuse._fuse.symbols import Symbol

@@ -8,11 +8,12 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
 from epifuse import _autocast
 from epifuse._fuse.guards import ORIGINAL_CLASS, original_class
 from epifuse._fuse.plan import Exactness, Plan, Planner, Variant
 from epifuse._routing import FLOATS, is_native
-from torch import Tensor, nn
 
 _PLAN = "_epifuse_plan"
 _INPUT_DTYPES = (*FLOATS, torch.int64, torch.int32)

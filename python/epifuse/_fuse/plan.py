@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import fx, nn
+
 from epifuse._fuse import known
 from epifuse._fuse.guards import Binder, Guards, original_class
 from epifuse._fuse.symbols import Untraceable
@@ -13,7 +15,6 @@ from epifuse._fuse.tracer import Probe, Tracer, is_product
 from epifuse._patterns import rewrite
 from epifuse._patterns.editor import INEXACT, Finding
 from epifuse._routing import FLOATS
-from torch import fx, nn
 
 
 class Exactness(NamedTuple):

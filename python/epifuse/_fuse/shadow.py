@@ -5,9 +5,10 @@ import inspect
 import types
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor, nn
+
 from epifuse._fuse.guards import MISSING, original_class
 from epifuse._fuse.symbols import CONSTANTS, Untraceable
-from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from epifuse._fuse.tracer import Tracer

@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-import torch
 from epifuse._patterns.activations import operators_of_patterns
 from epifuse._patterns.epilogues import count_of_parts
-from torch import Tensor, fx
 
 # Operators that give one tensor whatever their input, beyond those in the activations' patterns.
 _TENSOR_OPERATORS = {

@@ -7,15 +7,15 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
-import torch
 from epifuse._fuse import known
 from epifuse._fuse.guards import Guards, has_hooks
 from epifuse._fuse.shadow import Place
 from epifuse._fuse.symbols import Recording, Symbol, Untraceable
 from epifuse._routing import PLAIN_TYPES
-from torch import Tensor, fx, nn
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 

@@ -1,10 +1,11 @@
 """The patterns that `fuse` and the compiler pass both find, in a graph of torch-level calls."""
 
+from torch import fx
+
 from epifuse._patterns.convolutions import rewrite_convolutions
 from epifuse._patterns.editor import Editor
 from epifuse._patterns.linears import join_chains, merge_linears, rewrite_epilogues
 from epifuse._patterns.spelling import read
-from torch import fx
 
 
 def rewrite(graph: fx.Graph, exact: bool, whole_graph: bool) -> Editor:

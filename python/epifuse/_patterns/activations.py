@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, fx
+
 from epifuse._activations import ACTIVATIONS
 from epifuse._patterns.spelling import name_of, read
-from torch import Tensor, fx
 
 
 def _gelu_new(x: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 import operator
 from typing import Any
 
+from torch import fx
+
 from epifuse._norm_conv1d import MAX_TAPS
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, scope_of
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
-from torch import fx
 
 
 def _transposed(node: Any) -> fx.Node | None:

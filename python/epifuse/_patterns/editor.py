@@ -6,8 +6,9 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from epifuse._patterns.spelling import example_of, is_barrier, name_of
 from torch import fx
+
+from epifuse._patterns.spelling import example_of, is_barrier, name_of
 
 Path = tuple[str, ...]
 INEXACT = "it would round differently"

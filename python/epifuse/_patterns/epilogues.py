@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from torch import fx
+
 from epifuse._form import Form, form_of
 from epifuse._patterns.activations import Activated, match_activation
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
-from torch import fx
 
 
 class Epilogue(NamedTuple):

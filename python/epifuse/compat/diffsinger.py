@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor, nn
+
 from epifuse._elementwise import glu
 from epifuse._fuse import fuse_with, unfuse
 from epifuse._fuse.plan import Exactness
 from epifuse._linear import linear_glu
-from torch import Tensor, nn
 
 __all__ = [
     "DoubleSoftSignGLU",

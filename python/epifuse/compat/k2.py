@@ -5,13 +5,14 @@ import sys
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from epifuse import _operators
 from epifuse._activations import ACTIVATIONS, SWOOSH_LEAK, SWOOSH_SHIFTS
 from epifuse._autograd import Gradients
 from epifuse._elementwise import activate
 from epifuse._operators import call
 from epifuse._routing import is_native, needs_grad
-from torch import Tensor
 
 __all__ = [
     "install",

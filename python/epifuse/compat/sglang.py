@@ -5,11 +5,12 @@ As there, input that a function does not take raises a `RuntimeError`.
 
 from collections.abc import Callable
 
-import epifuse
 import torch
+from torch import Tensor
+
+import epifuse
 from epifuse import _checks
 from epifuse._routing import FLOATS
-from torch import Tensor
 
 __all__ = [
     "can_use_fused_bias_glu",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 from epifuse import _native
 from epifuse._cli.bench.case import Case, Thunk
 from epifuse._cli.bench.timing import capture_stream

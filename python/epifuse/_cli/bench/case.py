@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import epifuse
-import torch
 from epifuse._cli.bench.timing import Clock, graph_replay
 from epifuse._compare import distance, inexactness
-from torch import Tensor
 
 Thunk = Callable[[], Any]
 

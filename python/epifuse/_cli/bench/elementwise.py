@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import epifuse
-import torch
 from epifuse import _definitions
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli.bench.case import Case, Thunk, beside, randn
 from epifuse._cli.bench.timing import wall
 from epifuse.compat import k2
-from torch import Tensor
 
 _swoosh = ACTIVATIONS["swoosh_l"]
 

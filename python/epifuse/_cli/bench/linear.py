@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Iterator
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import epifuse
-import torch
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli.bench.case import Case, beside, layer, on_route, randn
 from epifuse._cli.bench.timing import wall
 from epifuse._compare import inexactness
-from torch import Tensor
 
 _SHAPES = [
     (50000, 1024, 1024, "softsign", True),

@@ -6,19 +6,19 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from diffusers import FluxTransformer2DModel, SanaTransformer2DModel
 from diffusers.models.attention import FeedForward
 from diffusers.models.transformers.sana_transformer import GLUMBConv
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
 from diffusers.models.transformers.transformer_flux2 import Flux2FeedForward
+from torch import Tensor, nn
 
 import epifuse
-import torch
 from epifuse._cli.bench.case import Case, randn
 from epifuse._cli.bench.timing import wall
 from epifuse._cli.bench.training import SIZES, fused, lynxnet2_step, twin
 from epifuse.compiler import backend as epifuse_backend
-from torch import Tensor, nn
 
 
 def _build(kind: Callable[..., Any], *arguments: Any, **options: Any) -> nn.Module:

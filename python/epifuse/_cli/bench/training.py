@@ -4,14 +4,14 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
 import epifuse
-import torch
 from epifuse._cli.bench.case import Case, Thunk, on_route, randn
 from epifuse._cli.bench.timing import wall
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
-from torch import Tensor, nn
 
 # Channels, bins and frames of DiffSinger's acoustic, pitch and variance models.
 SIZES = [(1024, 128, 1041), (512, 64, 1666), (384, 72, 1666)]
