@@ -68,7 +68,7 @@ class _MultiLinear(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         grad_x, grad_weights, grad_biases = None, {}, {}
         with _autocast.disabled(grads[used[0]]):
-            x = None if x is None else _rows(x)
+            x = _rows(x) if any(wants_weight) else x
             for index in used:
                 grad = _rows(grads[index])
                 if ctx.needs_input_grad[1]:

@@ -14,7 +14,9 @@ from torch.nn.utils import prune
 from torch.nn.utils.parametrizations import weight_norm
 
 import epifuse
+from epifuse._chain import run_chain
 from epifuse._fuse import patch, plan
+from epifuse._patterns import linears
 from models import GatedMLP, assert_same, fuse_and_compare, module_of, replacements, results, sequential
 from support import assert_exact, run_python, runs
 
@@ -125,6 +127,17 @@ def test_changed_attributes_and_containers_are_obeyed():
         assert_exact(results(model, X), results(original, X))
 
 
+def test_a_child_that_is_only_looked_at_may_be_replaced():
+    def forward(self, x):
+        return torch.tanh(self.a(x)) * (1 if isinstance(self.switch, nn.Identity) else 0)
+
+    model = module_of(forward, switch=nn.Identity())
+    assert epifuse.fuse(model).fused
+    assert model(X).any()
+    model.switch = nn.ReLU()
+    assert not model(X).any()
+
+
 def test_a_forward_replaced_on_the_class_is_obeyed(monkeypatch):
     model = GatedMLP()
     epifuse.fuse(model)
@@ -233,11 +246,12 @@ def test_example_inputs_show_the_route_and_disturb_nothing(device):
     assert model.training
 
 
-def test_a_site_that_breaks_its_promise_on_the_example_is_left_out():
-    def forward(self, x):
-        return torch.tanh(self.a(x)) * (1 if type(x).__name__ == "Symbol" else 2)
+def test_a_site_that_breaks_its_promise_on_the_example_is_left_out(monkeypatch):
+    def faulty(*arguments):
+        return 2 * run_chain(*arguments)
 
-    model = module_of(forward)
+    monkeypatch.setattr(linears, "run_chain", faulty)
+    model = sequential()
     report = epifuse.fuse(model, example_inputs=(X,))
     assert not report.fused
     assert "on the example" in report.skipped[0].reason

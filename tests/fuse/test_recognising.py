@@ -1,6 +1,7 @@
 """What a module computes decides whether it is fused, and never what it is called."""
 
 import copy
+import functools
 import random
 
 import numpy as np
@@ -147,6 +148,13 @@ def swallows(self, x):
     return F.gelu(self.a(x)) * scale
 
 
+def counts(self, x):
+    global CALLS
+    CALLS += 1
+    return F.gelu(self.a(x))
+
+
+CALLS = 0
 LEAKED = []
 LEFT_ALONE = {
     "on the host": lambda self, x: F.gelu(self.a(x)) if x.abs().item() > 0 else x,
@@ -164,6 +172,7 @@ LEFT_ALONE = {
     "does not know": lambda self, x: F.gelu(self.a(self.unknown(x))),
     "sets self.last": remembers,
     "changes the grad mode": without_grad,
+    "sets a global": counts,
     "keeps a tensor": lambda self, x: LEAKED.append(x) or F.gelu(self.a(x)),
 }
 
@@ -177,6 +186,59 @@ def test_left_alone_with_the_reason(reason):
     assert reason in report.skipped[0].reason
     assert states[:2] == (random.getstate(), np.random.get_state()[2])
     assert torch.equal(states[2], torch.get_rng_state())
+
+
+def is_gelu(module):
+    return type(module) is nn.GELU
+
+
+def decorated(forward):
+    return lambda self, x: forward(self, x)
+
+
+def either(self, x, holds):
+    return F.gelu(self.a(x)) if holds else F.relu(self.a(x))
+
+
+# Each holds for the real objects, so it must hold for their stand-ins too, or stop the recording.
+SELF_INSPECTIONS = {
+    "a child's type": lambda self, x: either(self, x, type(self.act) is nn.GELU),
+    "its own type": lambda self, x: either(self, x, type(self).__name__ == "Custom"),
+    "the input's type": lambda self, x: either(self, x, type(x) == torch.Tensor),  # noqa: E721
+    "in a helper": lambda self, x: either(self, x, is_gelu(self.act)),
+    "in an attribute": lambda self, x: either(self, x, self.test(self.act)),
+    "under a decorator": decorated(lambda self, x: either(self, x, type(self.act) is nn.GELU)),
+    "in a generator": lambda self, x: either(self, x, any(type(each) is nn.GELU for each in [self.act])),
+    "identity": lambda self, x: either(self, x, self.act is self.same),
+    "id": lambda self, x: either(self, x, id(self.act) == id(self.same)),
+    "equality": lambda self, x: either(self, x, self.act == self.same),
+    "membership": lambda self, x: either(self, x, self.act in {self.same}),
+    "text": lambda self, x: either(self, x, "GELU" in f"{self.act}"),
+    "a Parameter": lambda self, x: either(self, x, isinstance(self.a.weight, nn.Parameter)),
+    "a class's name": lambda self, x: either(self, x, x.__class__.__name__ == "Tensor"),
+    "a mark on a weight": lambda self, x: either(self, x, hasattr(self.a.weight, "is_marked")),
+    "a size": lambda self, x: either(self, x, isinstance(x.shape[0], int) and isinstance(x.shape, tuple)),
+    "isinstance": lambda self, x: either(self, x, isinstance(self.act, nn.GELU)),
+}
+
+
+@pytest.mark.parametrize("inspection", SELF_INSPECTIONS)
+def test_a_forward_that_inspects_its_objects_keeps_its_branch(inspection):
+    act, x = nn.GELU(), torch.randn(5, 32)
+    model = module_of(SELF_INSPECTIONS[inspection], act=act, same=act, test=functools.partial(is_gelu))
+    model.a.weight.is_marked = True
+    report = epifuse.fuse(model)
+    torch.testing.assert_close(model(x), F.gelu(model.a(x)))
+    assert bool(report.fused) == (inspection in ("a class's name", "a size", "isinstance"))
+
+
+def test_a_type_in_an_error_message_is_no_obstacle():
+    def forward(self, x):
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"{type(self).__name__} got a {type(x)}")
+        return F.gelu(self.a(x))
+
+    assert replacements(fuse_and_compare(module_of(forward), torch.randn(5, 32))[0]) == ["linear(gelu)"]
 
 
 def test_a_branch_on_training_gets_both_plans(device):

@@ -38,8 +38,9 @@ class Guards:
     """
 
     children: list[tuple[int, str]] = dataclasses.field(default_factory=list)
+    kinds: list[tuple[int, type]] = dataclasses.field(default_factory=list)
     # Children whose forward was followed, and not called.
-    inlined: list[tuple[int, type]] = dataclasses.field(default_factory=list)
+    inlined: list[tuple[int]] = dataclasses.field(default_factory=list)
     methods: list[tuple[int, type, str, Any]] = dataclasses.field(default_factory=list)
     attributes: list[tuple[int, str, Any]] = dataclasses.field(default_factory=list)
     containers: list[tuple[int, list[str]]] = dataclasses.field(default_factory=list)
@@ -78,11 +79,12 @@ class Guards:
             lines.append(f"d{index} = m{index}.__dict__")
         if self.inlined:
             refuse("has_global_hooks()")
-        for index, kind in self.inlined:
+        for index, kind in self.kinds:
             known = constant(kind)
             refuse(
                 f"type(m{index}) is not {known} and getattr(type(m{index}), {ORIGINAL_CLASS!r}, None) is not {known}"
             )
+        for (index,) in self.inlined:
             refuse(*(f"d{index}[{table!r}]" for table in _HOOKS), f"d{index}.get('_compiled_call_impl') is not None")
         for index, kind, name, function in self.methods:
             refuse(f"getattr({constant(kind)}, {name!r}) is not {constant(function)}", f"{name!r} in d{index}")

@@ -88,7 +88,7 @@ class Planner:
 
     def __init__(self, exactness: Exactness) -> None:
         self.exactness = exactness
-        self._verdicts: dict[Any, bool] = {}
+        self._verdicts: dict[Any, Any] = {}
         self._sites: dict[type, list[tuple[Plan, Binder, Any]]] = {}
 
     def plan(self, module: nn.Module) -> Plan:

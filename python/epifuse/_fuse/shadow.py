@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
 
@@ -31,6 +31,8 @@ class Place:
     def read(self, name: str) -> Any:
         module, tracer = self.module, self.tracer
         if name == "__class__":  # satisfies isinstance and super()
+            if self.index > 0:
+                tracer.guard("kinds", self.index, self.kind)
             return self.kind
         if name == "training":
             tracer.guard("attributes", self.index, name, tracer.training)
@@ -48,6 +50,7 @@ class Place:
         if isinstance(static, property):
             return static.__get__(self.shadow)
         if inspect.isfunction(static) and name not in vars(module):
+            tracer.vet(static, self.kind)
             tracer.guard("methods", self.index, self.kind, name, static)
             return types.MethodType(static, self.shadow)
         value = getattr(module, name, MISSING)
@@ -55,6 +58,8 @@ class Place:
             return tracer.tensor(self, name, value)
         if not (is_constant(value) or isinstance(value, _FUNCTIONS)) or name == "forward":
             raise Untraceable(f"it reads self.{name}, a {type(value).__name__} that may change unseen")
+        if isinstance(value, _FUNCTIONS):
+            tracer.vet(value, self.kind)
         tracer.guard("attributes", self.index, name, list(value) if type(value) is list else value)
         if value is MISSING:
             raise AttributeError(name)
@@ -79,6 +84,11 @@ class _Shadow:
     def __setattr__(self, name: str, value: object) -> None:
         raise Untraceable(f"it sets self.{name}")
 
+    def _tell_apart(self, *_: object) -> NoReturn:
+        raise Untraceable("it compares, hashes or prints a module")
+
+    __eq__ = __ne__ = __hash__ = __repr__ = _tell_apart
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return _place(self).tracer.call(_place(self), arguments, options)
 
@@ -92,7 +102,7 @@ class _Shadow:
         return len(self[:])
 
     def __bool__(self) -> bool:
-        return not hasattr(_place(self).kind, "__len__") or len(self) > 0
+        return not hasattr(self.__class__, "__len__") or len(self) > 0
 
 
 def _place(shadow: _Shadow) -> Place:

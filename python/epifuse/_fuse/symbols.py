@@ -15,21 +15,9 @@ from epifuse._patterns.epilogues import count_of_parts
 
 # Operators that give one tensor whatever their input, beyond those in the activations' patterns.
 _TENSOR_OPERATORS = {
-    *(
-        "linear",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "layer_norm",
-        "rms_norm",
-        "dropout",
-        "glu",
-        "clamp",
-        "clip",
-        "neg",
-        "exp",
-    ),
-    *("transpose", "permute", "unsqueeze", "squeeze", "flatten", "contiguous", "movedim", "cat", "arctan", "square"),
+    *("linear", "conv1d", "conv2d", "conv3d", "layer_norm", "rms_norm", "dropout", "glu"),
+    *("clamp", "clip", "neg", "exp", "arctan", "square"),
+    *("transpose", "permute", "unsqueeze", "squeeze", "flatten", "contiguous", "movedim", "cat"),
 }
 _PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
     "__getitem__": operator.getitem,
@@ -53,25 +41,44 @@ class Untraceable(BaseException):
 
 class Symbol(Tensor):
     node: fx.Node
+    kind: type
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """A real tensor may have it."""
+        raise Untraceable(f"its forward depends on a tensor's {name}")
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise Untraceable(f"it sets a tensor's {name}")
 
 
 class Size:
     """A shape, or one size. Arithmetic on it is recorded, and a decision on it is refused."""
 
-    def __init__(self, recording: "Recording", node: fx.Node) -> None:
-        self.recording, self.node = recording, node
+    def __init__(self, recording: "Recording", node: fx.Node, kind: type) -> None:
+        self.recording, self.node, self.kind = recording, node, kind
 
-    def __getitem__(self, index: int) -> "Size":
-        return Size(self.recording, self.recording.add(operator.getitem, self, index))
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Satisfies isinstance."""
+        return self.kind
+
+    def __getitem__(self, index: int | slice) -> "Size":
+        kind = torch.Size if isinstance(index, slice) else int
+        return Size(self.recording, self.recording.add(operator.getitem, self, index), kind)
 
     def __floordiv__(self, other: int) -> "Size":
-        return Size(self.recording, self.recording.add(operator.floordiv, self, other))
+        return Size(self.recording, self.recording.add(operator.floordiv, self, other), int)
 
     def _decide(self, *_: object) -> NoReturn:
         raise Untraceable("its forward depends on a tensor's shape")
 
     __bool__ = __index__ = __len__ = __iter__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _decide  # type: ignore[assignment]
     __mod__ = __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __hash__ = _decide  # type: ignore[assignment]
+    __getattr__ = __repr__ = _decide
 
 
 def _modes() -> tuple[bool, ...]:
@@ -91,10 +98,10 @@ class Recording(TorchFunctionMode):
         self._modes = (*_modes(), torch.get_autocast_dtype("cuda"))
         self._zero = torch.empty((), device="meta")
 
-    def symbol(self, node: fx.Node) -> Symbol:
+    def symbol(self, node: fx.Node, kind: type = Tensor) -> Symbol:
         with torch._C.DisableTorchFunction():
             symbol = Tensor._make_subclass(Symbol, self._zero, True)
-        symbol.node = node
+        vars(symbol).update(node=node, kind=kind)
         self.symbols.append(weakref.ref(symbol))
         return symbol
 
@@ -125,7 +132,7 @@ class Recording(TorchFunctionMode):
         if name in _TELLTALES:
             raise Untraceable(_TELLTALES[name])
         if name == "size":
-            return Size(self, self.add("size", *args, **kwargs))
+            return Size(self, self.add("size", *args, **kwargs), int if args[1:] or kwargs else torch.Size)
         if name in ("tensor", "zeros", "new_zeros") and isinstance(args[-1], (float, tuple)) and not args[-1]:
             return self._zero
         if name == "logaddexp" and any(operand is self._zero for operand in args):
@@ -150,7 +157,7 @@ class Recording(TorchFunctionMode):
 
     def _property(self, name: str, symbol: Any) -> Any:
         if name == "shape":
-            return Size(self, self.add("size", symbol))
+            return Size(self, self.add("size", symbol), torch.Size)
         if name == "mT":
             return self.symbol(self.add("transpose", symbol, -2, -1))
         if name not in self._answers:

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
 from epifuse._fuse import known
+from epifuse._fuse.bytecode import blind_spot
 from epifuse._fuse.guards import Guards, has_hooks
 from epifuse._fuse.shadow import Place
 from epifuse._fuse.symbols import Recording, Symbol, Untraceable
@@ -111,8 +112,8 @@ def _refusing_chance() -> Iterator[None]:
 
 
 class Tracer:
-    def __init__(self, site: nn.Module, inputs: int, probe: Probe, verdicts: dict[Any, bool]) -> None:
-        """Raises Untraceable, with the reason, if the forward cannot be followed. `verdicts` caches known modules."""
+    def __init__(self, site: nn.Module, inputs: int, probe: Probe, verdicts: dict[Any, Any]) -> None:
+        """Raises Untraceable, with the reason, if the forward cannot be followed. `verdicts` caches slow checks."""
         self.training, self.half, self.exact, self.verdicts = probe.training, probe.half, probe.exact, verdicts
         self.asked_half = False
         self.inexact_scopes: list[tuple[str, ...]] = []  # known modules whose stand-in rounds differently
@@ -145,6 +146,10 @@ class Tracer:
         if entry not in entries:
             entries.append(entry)
 
+    def _guard_inlined(self, place: Place) -> None:
+        self.guard("kinds", place.index, place.kind)
+        self.guard("inlined", place.index)
+
     def child(self, parent: Place, name: str) -> Place:
         if (parent.index, name) not in self.guards.children:
             self.guards.children.append((parent.index, name))
@@ -163,7 +168,7 @@ class Tracer:
         node = self._slot("tensors", (place.index, name))
         with torch._C.DisableTorchFunction():
             node.meta["example_value"] = torch.empty(value.shape, device="meta")
-        return self.recording.symbol(node)
+        return self.recording.symbol(node, type(value))
 
     def call(self, place: Place, arguments: tuple[Any, ...], options: dict[str, Any], piped: bool = False) -> Any:
         """With `piped`, the caller hands the result on without looking at it, so it may be anything."""
@@ -175,7 +180,7 @@ class Tracer:
             except Untraceable as error:
                 reason = str(error)
             else:
-                self.guard("inlined", place.index, place.kind)
+                self._guard_inlined(place)
                 return result
         if not (piped or _gives_a_tensor(place.module)):
             raise Untraceable(f"it calls {place.name}, a {place.kind.__name__} that fuse does not know")
@@ -186,7 +191,7 @@ class Tracer:
         node = self.recording.add(call_child, self._slot("called", place.index), *arguments, **options)
         node.meta.update(scope=self._scope_inside(place), is_product=is_product(place.module))
         if why_called_as_is(place.module) is None and known.is_layer_norm(place.module) and len(arguments) == 1:
-            self.guard("inlined", place.index, place.kind)
+            self._guard_inlined(place)
             place.read("forward")
             weight, bias, eps = (self.recording.lower(place.read(name)) for name in ("weight", "bias", "eps"))
             node.meta["as_norm"] = (node.args[1], weight, bias, "layer", eps)
@@ -231,8 +236,16 @@ class Tracer:
         finally:
             self.recording.scope = outer
 
-    @staticmethod
-    def _run(forward: Callable[..., Any], place: Place, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def vet(self, function: Callable[..., Any], kind: type) -> None:
+        if (function, kind) not in self.verdicts:
+            self.verdicts[function, kind] = blind_spot(function, kind)
+        if self.verdicts[function, kind]:
+            raise Untraceable(self.verdicts[function, kind])
+
+    def _run(
+        self, forward: Callable[..., Any], place: Place, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        self.vet(forward, place.kind)
         try:
             return forward(place.shadow, *arguments, **options)
         except Exception as error:
