@@ -1,5 +1,6 @@
 """Runs a chain of linear layers. For backward it saves the input and the pre-activations, and no activation."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) ->
     if frozen > 0:  # these save nothing
         _check(x, forms, parameters, dtype is not None)
         x = call(_operators.mlp, x, parameters[: 4 * frozen], *_options(forms[:frozen]), route, dtype)
-    return _Chain.apply(forms[frozen:], route, dtype, x, *parameters[4 * frozen :])
+    return _Chain.apply(forms[frozen:], route, dtype, x, *parameters[4 * frozen :])[0]
 
 
 def _options(forms: Sequence[Form]) -> tuple[list[int], list[float]]:
@@ -65,27 +66,53 @@ def _check(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None]
 
 
 class _Chain(torch.autograd.Function):
+    """Like eager, it keeps x only for the first weight's gradient. Else it keeps zeros of x's shape, which take no
+    memory. They are a second result, so that second derivatives can flow back through them to x.
+    """
+
     @staticmethod
     def forward(
         ctx: Any, forms: tuple[Form, ...], route: int, dtype: torch.dtype | None, x: Tensor, *parameters: Any
-    ) -> Tensor:
+    ) -> tuple[Tensor, ...]:
         y, *saved = call(_operators.mlp_saving, x, as_eager_sees(x, parameters), *_options(forms), route, dtype)
-        ctx.save_for_backward(x, *parameters, *saved)
-        ctx.forms = forms
-        return y
+        ctx.forms, ctx.keeps_x = forms, any(ctx.needs_input_grad[4:6])
+        kept = x if ctx.keeps_x else x.new_zeros(1).expand(x.shape)
+        ctx.save_for_backward(kept, *parameters, *saved)
+        if ctx.keeps_x or is_dynamo_compiling():
+            return (y,)
+        ctx.set_materialize_grads(False)
+        return y, kept
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None, grad_zeros: Tensor | None = None) -> Gradients:
         forms, needed, tensors = ctx.forms, ctx.needs_input_grad[3:], ctx.saved_tensors
         x, parameters, saved = tensors[0], tensors[1 : len(needed)], tensors[len(needed) :]
-        if torch.is_grad_enabled():
-
-            def definition(x: Tensor, *given: Tensor | None) -> list[Tensor]:
-                return [_definitions.mlp(x, layers_of([_autocast.cast(each, x.dtype) for each in given]), forms)]
-
+        if grad is None:
+            grads: Gradients = (None,) * len(needed)
+        elif torch.is_grad_enabled():
+            sums = () if ctx.keeps_x else _first_sums(x, parameters, saved)
             with _autocast.disabled(grad):
-                return None, None, None, *through_definition(definition, (x, *parameters), needed, [grad])
-        # cuBLAS can give a float32 weight's gradient with no cast after it.
-        wide = grad.dtype == torch.float16 and not sums_in_half()
-        options = (*_options(forms), max(forced.code, AUTO), [int(flag) for flag in needed], wide)
-        return None, None, None, *spread(call(_operators.mlp_backward, grad, saved, x, parameters, *options), needed)
+                grads = through_definition(functools.partial(_again, forms, sums), (x, *parameters), needed, [grad])
+        else:
+            # cuBLAS can give a float32 weight's gradient with no cast after it.
+            wide = grad.dtype == torch.float16 and not sums_in_half()
+            options = (*_options(forms), max(forced.code, AUTO), [int(flag) for flag in needed], wide)
+            grads = spread(call(_operators.mlp_backward, grad, saved, x, parameters, *options), needed)
+        if grad_zeros is not None and needed[0]:
+            grads = (grad_zeros if grads[0] is None else grads[0] + grad_zeros, *grads[1:])
+        return None, None, None, *grads
+
+
+def _first_sums(x: Tensor, parameters: Sequence[Tensor | None], saved: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The first layer's pre-activations, which follow those of its weights that were cast."""
+    weights = [weight for weight in parameters[:2] if weight is not None]
+    return saved[sum(weight.dtype != x.dtype for weight in weights) :][: len(weights)]
+
+
+def _again(forms: Sequence[Form], sums: Sequence[Tensor], x: Tensor, *given: Tensor | None) -> list[Tensor]:
+    """The definition. With `sums`, x is zeros, and the first layer's pre-activations come in as its biases."""
+    parameters = [_autocast.cast(each, x.dtype) for each in given]
+    for at, value in enumerate(sums, 2):
+        bias = parameters[at]
+        parameters[at] = value if bias is None else value + (bias - bias.detach())
+    return [_definitions.mlp(x, layers_of(parameters), forms)]

@@ -90,6 +90,17 @@ def test_every_operation_in_one_dynamic_graph(device, operation, grad):
         assert_same(actual, expected)
 
 
+@every_operation
+def test_frozen_parameters_in_one_graph(device, operation):
+    x, *parameters = operation.inputs(device, grad=False)
+
+    def gradient(function):
+        return torch.autograd.grad(function(x.requires_grad_(), *parameters).square().sum(), x)
+
+    compiled = torch.compile(operation.function, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same(gradient(compiled), gradient(operation), exact=False)
+
+
 def test_the_other_functions_have_no_graph_break(device):
     def function(x, t, out):
         epifuse.glu(x.detach(), "silu", out=out)

@@ -5,8 +5,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
+from epifuse import Layer
 from operations import every_operation
-from support import assert_exact, eager, runs
+from support import assert_exact, eager, randn, runs
 
 
 def gradients(function, inputs):
@@ -121,6 +122,38 @@ def test_editing_a_saved_input_is_caught(device, operation):
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+FROZEN_CHAINS = {
+    "packed": lambda w, b, last: [Layer(w, b, activation="silu", gated=True), Layer(last, activation="tanh")],
+    "pair": lambda w, b, last: [Layer(w.chunk(2), (None, b[:8]), activation="atan", gated=True), Layer(last)],
+    "plain first": lambda w, b, last: [Layer(w[:8], b[:8]), Layer(last, activation="gelu")],
+    "plain alone": lambda w, b, last: [Layer(w, b)],
+}
+
+
+@pytest.mark.parametrize("chain", FROZEN_CHAINS)
+@pytest.mark.parametrize("shape", [(8,), (5, 8), (3, 5, 8)], ids=len)
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("training", ["x", "bias", "x bias last"])
+def test_a_frozen_first_weight_keeps_no_input(device, chain, shape, autocast, training):
+    shapes = {"x": shape, "weight": (16, 8), "bias": (16,), "last": (4, 8)}
+    tensors = [randn(*size, device=device, scale=0.5).requires_grad_(name in training) for name, size in shapes.items()]
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+
+    def derivatives():
+        x = tensors[0].clone()
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            y = epifuse.mlp(x, FROZEN_CHAINS[chain](*tensors[1:]))
+        x.add_(1)
+        loss, options = y.float().square().sum(), {"retain_graph": True, "materialize_grads": True}
+        first = torch.autograd.grad(loss, leaves, create_graph=True, **options)
+        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves, **options)
+        return torch.autograd.grad(loss, leaves, **options), first, second
+
+    for ours, theirs in zip(derivatives(), eager(derivatives), strict=True):
+        ours, theirs = (torch.cat([grad.flatten() for grad in grads]) for grads in (ours, theirs))
+        assert (ours - theirs).norm() < (0.05 if autocast else 1e-5) * theirs.norm()
 
 
 @every_operation
