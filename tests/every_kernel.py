@@ -1,14 +1,19 @@
-"""Runs every GPU kernel and tiling once, on ragged shapes, for compute-sanitizer. See scripts/gpu-check."""
+"""Runs one family of GPU kernels, with every tiling, on ragged shapes, for compute-sanitizer. See scripts/gpu-check.
 
-import contextlib
+With no argument it lists the families.
+"""
+
 import itertools
+import sys
 
 import torch
 
 import epifuse
 from epifuse import Layer, _native
+from epifuse._layout import contiguous
+from epifuse._routing import FLOATS, HALVES
 from epifuse.compat import k2
-from support import FLOATS, HALVES, TILINGS, forced_tiling, misaligned, randn
+from support import TILINGS, forced_tiling, layer, misaligned, randn
 
 
 def train(function, dtype, *shapes, offset=0):
@@ -19,44 +24,64 @@ def train(function, dtype, *shapes, offset=0):
 
 def chain(x, *p):
     layers = [Layer(*p[:2], activation="atan", gated=True), Layer(*p[2:4], activation="gelu")]
-    y = epifuse.mlp(x.mT, [*layers, Layer(*p[2:4], activation="silu", gated=True, clamp=1.0), Layer(p[4])])
-    return torch.cat(epifuse.multi_linear(y, [p[0], p[0][:40]], [p[1], None]), -1)
+    return epifuse.mlp(x.mT, [*layers, Layer(*p[2:4], activation="silu", gated=True, clamp=1.0), Layer(p[4])])
 
 
-def convolve(x, weight, bias):
-    return epifuse.norm_conv1d(x, weight, bias, norm="layer", norm_weight=bias, norm_bias=bias)
+def hopper_cases():
+    """A dtype and a length under each tiling. The last has more tiles than clusters, so that stages and turns wrap."""
+    if _native.hopper_obstacle(0) is None:
+        for dtype, tiling, length in [*itertools.product(HALVES, TILINGS, [167]), (torch.bfloat16, 3, 9000)]:
+            with forced_tiling(tiling):
+                yield dtype, length
 
 
-def main():
-    has_hopper = torch.cuda.get_device_capability() == (9, 0)
-    shapes = (2, 72, 167), (288, 72), (288,), (144, 144), (144,), (72, 72)
-    for dtype, tiling in itertools.product(HALVES, TILINGS if has_hopper else [None]):
-        with contextlib.nullcontext() if tiling is None else forced_tiling(tiling):
-            train(chain, dtype, *shapes)
-    if has_hopper:  # more tiles than clusters, so that stages and turns wrap round
-        with forced_tiling(3):
-            train(chain, torch.bfloat16, (2, 72, 9000), *shapes[1:])
-    for dtype, offset, dim in itertools.product(FLOATS, (0, 1), (1, 2)):
-        for function in (epifuse.glu, epifuse.activate):
-            train(
-                lambda x, b, f=function, dim=dim: f(x, "silu", bias=b, dim=dim),
-                dtype,
-                (3, 48, 48),
-                (48,),
-                offset=offset,
-            )
-        train(convolve, dtype, (3, 45, 136), (136, 1, 31 if dim == 1 else 5), (136,), offset=offset)
+def linear():
+    for dtype, length in hopper_cases():
+        train(chain, dtype, (2, 72, length), (288, 72), (288,), (144, 144), (144,), (72, 72))
+
+
+def multi_linear():
+    """Forward only: its backward is cuBLAS's products and an elementwise kernel."""
+    for dtype, length in hopper_cases():
+        x, (weight, bias) = randn(2, length, 72, device="cuda", dtype=dtype), layer(288, 72, "cuda", dtype)
+        epifuse.multi_linear(x, [weight, weight[:40]], [bias, None])
+
+
+def elementwise():
+    for dtype, offset, dim, function in itertools.product(FLOATS, (0, 1), (1, 2), (epifuse.glu, epifuse.activate)):
+        train(lambda x, b, f=function, dim=dim: f(x, "silu", bias=b, dim=dim), dtype, (3, 48, 48), (48,), offset=offset)
+
+
+def convolution():
+    def convolve(x, weight, bias):
+        return epifuse.norm_conv1d(x, weight, bias, norm="layer", norm_weight=bias, norm_bias=bias)
+
+    for offset, taps in itertools.product((0, 1), (31, 5)):
+        shapes = (3, 45, 136), (136, 1, taps), (136,)
+        for dtype in FLOATS:
+            train(convolve, dtype, *shapes, offset=offset)
+        for dtype in HALVES:
+            train(torch.autocast("cuda", dtype)(convolve), torch.float32, *shapes, offset=offset)
+
+
+def others():
+    for dtype, offset in itertools.product(FLOATS, (0, 1)):
         train(lambda x: k2.swoosh_l(x, 0.1), dtype, (9001,), offset=offset)
-        k2.swoosh_r_forward_and_deriv(randn(9001, device="cuda", dtype=dtype))
+        k2.swoosh_r_forward_and_deriv(misaligned(randn(9001, device="cuda", dtype=dtype), offset))
         epifuse.timestep_embedding(torch.arange(9, device="cuda"), 255, dtype=dtype)
-    for dtype, offset in itertools.product(HALVES, (0, 1)):
-        with torch.autocast("cuda", dtype):
-            train(convolve, torch.float32, (3, 45, 136), (136, 1, 31), (136,), offset=offset)
-            epifuse.linear(*(randn(*shape, device="cuda") for shape in ((33, 72), (40, 72), (40,))), activation="relu")
-    torch.cuda.synchronize()
+    for dtype in HALVES:
+        with torch.autocast("cuda", dtype):  # for the casts
+            epifuse.linear(randn(33, 72, device="cuda"), *layer(40, 72, "cuda", torch.float32), activation="relu")
+        contiguous(randn(2, 72, 167, device="cuda", dtype=dtype).mT)
 
+
+FAMILIES = {family.__name__: family for family in (linear, multi_linear, elementwise, convolution, others)}
 
 if __name__ == "__main__":
-    with _native.launches() as ran:
-        main()
-    print(dict(ran))
+    if len(sys.argv) == 1:
+        print(*FAMILIES)
+    else:
+        with _native.launches() as ran:
+            FAMILIES[sys.argv[1]]()
+        torch.cuda.synchronize()
+        print(dict(ran))

@@ -13,9 +13,8 @@ import epifuse
 from epifuse import _native, _routing
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import inexactness, remoteness
+from epifuse._routing import FLOATS, HALVES
 
-HALVES = [torch.float16, torch.bfloat16]
-FLOATS = [torch.float32, *HALVES]
 TILINGS = range(_native.tiling_count())
 
 every_activation = pytest.mark.parametrize("activation", list(ACTIVATIONS))

@@ -49,6 +49,12 @@ def device_problem(index: int) -> str | None:
         return ask("device_problem", index)
 
 
+def hopper_obstacle(index: int) -> str | None:
+    """Why no call on this GPU can take the hopper route."""
+    major, minor = torch.cuda.get_device_capability(index)
+    return load_problem or ask("hopper_obstacle", 10 * major + minor)
+
+
 def _launch_counts() -> collections.Counter[str]:
     if library is None:
         return collections.Counter()

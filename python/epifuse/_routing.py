@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ from epifuse import _native
 REFERENCE, AUTO, BATCHED, PORTABLE, HOPPER, FIRST_TILING = range(-1, 5)
 _CODES = {"auto": AUTO, "hopper": HOPPER, "portable": PORTABLE, "reference": REFERENCE}
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, *HALVES)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _MAX_RANK = 8
 # Looked up once, since a small call's time goes in the host.
@@ -139,6 +140,11 @@ def product_route(x: Tensor, dtype: torch.dtype, weights: Sequence[Tensor | None
         return AUTO
     folds = all(weight is None or (weight.ndim == 2 and weight.t().requires_grad) for weight in weights)
     return AUTO if folds and not _FLATTENS_EVERY_INPUT else BATCHED
+
+
+def route_taken(ran: Mapping[str, int]) -> str:
+    """From the counts that `_native.launches` gives."""
+    return "hopper" if ran.get("linear") else "portable" if ran else "reference"
 
 
 def refuse_forced_hopper() -> None:

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import epifuse
 from epifuse._activations import ACTIVATIONS
-from support import FLOATS, HALVES, TILINGS, assert_exact, check, eager, forced_tiling, runs
+from epifuse._routing import FLOATS, HALVES
+from support import TILINGS, assert_exact, check, eager, forced_tiling, runs
 
 GUARD = 12345.0
 activations = st.sampled_from(list(ACTIVATIONS))

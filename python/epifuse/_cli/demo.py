@@ -16,6 +16,7 @@ from epifuse._cli.bench import describe, measure
 from epifuse._cli.bench.elementwise import cpu
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
 from epifuse._compare import inexactness
+from epifuse._routing import route_taken
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +66,7 @@ def train(model: nn.Module, size: Size, title: str) -> Run:
             seconds.append(time.perf_counter() - start)
             if step == 0:
                 outputs.append(output.detach().cpu())
-    route = "hopper" if ran["linear"] else "portable" if ran else "PyTorch"
-    return Run(outputs[0], losses, seconds, torch.cuda.max_memory_allocated() if on_gpu else 0, route)
+    return Run(outputs[0], losses, seconds, torch.cuda.max_memory_allocated() if on_gpu else 0, route_taken(ran))
 
 
 def compare(size: Size) -> dict[str, Run]:

@@ -14,8 +14,7 @@ def _route(index: int) -> str:
         return f"reference, because {problem}"
     if index < 0:
         return "portable"
-    major, minor = torch.cuda.get_device_capability(index)
-    obstacle = _native.ask("hopper_obstacle", 10 * major + minor)
+    obstacle = _native.hopper_obstacle(index)
     return f"portable, because {obstacle}" if obstacle else "hopper where it is exact and faster, else portable"
 
 

@@ -10,8 +10,8 @@ import epifuse
 from epifuse import _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import every_value, inexactness
+from epifuse._routing import HALVES
 
-HALVES = (torch.float16, torch.bfloat16)
 SWEEP_ROWS = (1, 2, 8, 16, 33, 64, 128, 250, 512, 1000, 2048, 4096, 16384)
 SWEEP_DEPTHS = (16, 64, 256, 520, 1024, 1536, 2048, 2560, 3072, 4096, 8192, 14336)
 SWEEP_WIDTHS = (16, 64, 256, 768, 1024, 2048, 4096, 12288)
@@ -85,9 +85,8 @@ def verify() -> int:
         print("The exact promise is about CUDA, and PyTorch finds no GPU here: nothing was verified.")
         return 2
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    major, minor = torch.cuda.get_device_capability()
     proofs = {"activations": _activations, "timestep embeddings": _embeddings, "matrix shapes": _shapes}
-    if _native.library and _native.ask("hopper_obstacle", 10 * major + minor) is None:
+    if _native.hopper_obstacle(torch.cuda.current_device()) is None:
         proofs["Hopper epilogues"] = _epilogues
     failed = False
     for title, proof in proofs.items():

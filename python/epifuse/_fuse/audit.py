@@ -70,7 +70,7 @@ def _try(module: nn.Module, plan: Plan, inputs: tuple[Any, ...]) -> Outcome:
         return Outcome("reference: on so few rows the host is the limit")
     with _native.launches() as ran:
         actual = variant.function(None, *_copies(inputs), *arguments)
-    route = "hopper" if ran["linear"] else "portable" if ran else "reference"
+    route = _routing.route_taken(ran)
     if route == "portable" and any(finding.kind in ("linear", "linear_glu", "mlp") for finding in plan.rewrites):
         route += f": {_native.ask('last_obstacle')}"
     with _routing.route("reference"):
