@@ -34,6 +34,8 @@ list(APPEND CMAKE_CUDA_ARCHITECTURES "${newest}-virtual") # PTX, for later GPUs
 list(APPEND EPIFUSE_ARCHITECTURES "compute_${newest}")
 
 enable_language(CUDA)
+# Else a runtime of another release in a system folder is linked in place of this compiler's own.
+list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 find_package(CUDAToolkit 12.8 REQUIRED)
 set(EPIFUSE_HAS_CUDA ON)
 

@@ -41,7 +41,7 @@ template <class T, class Function>
 void combine(const T* __restrict a, const T* __restrict b, T* __restrict to, Function function) {
 #if defined(EPIFUSE_HAS_F16C)
   if constexpr (std::is_same_v<T, Half>) {
-    if (__builtin_cpu_supports("f16c")) {
+    if (__builtin_cpu_supports("avx2")) {  // which implies F16C, a name that older Clang does not know
       float left[kBatch];
       float right[kBatch];
       widen_with_f16c(a, left);
