@@ -83,8 +83,8 @@ Tensors run_layer(const Call& call, const Tensor& x, const Layer& layer, std::in
 }
 
 // Autocast. Float32 tensors get their new memory now, and their values from `casts`.
-Tensor cast(const Call& call, const Tensor& tensor, ScalarType type, cuda::Casts& casts) {
-  const View from = call.view("a tensor", tensor);
+Tensor cast(const Call& call, const char* name, const Tensor& tensor, ScalarType type, cuda::Casts& casts) {
+  const View from = call.view(name, tensor);
   if (tensor.scalar_type() == type || !computes_in(from.dtype)) return tensor;
   View model = from;
   model.dtype = dtype_of("dtype", type);
@@ -105,9 +105,10 @@ Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const 
   Tensors kept{x};  // the first is the next layer's input
   std::vector<MaybeTensor> parameters = given;
   if (dtype) {
-    kept.front() = cast(call, x, *dtype, casts);
-    for (MaybeTensor& parameter : parameters) {
-      if (parameter) parameter = cast(call, *parameter, *dtype, casts);
+    kept.front() = cast(call, "x", x, *dtype, casts);
+    for (std::size_t at = 0; at < given.size(); ++at) {
+      const char* name = at % kTensorsPerLayer < 2 ? "weight" : "bias";
+      if (given[at]) parameters[at] = cast(call, name, *given[at], *dtype, casts);
     }
   }
   const View input = call.view("x", kept.front());

@@ -62,6 +62,15 @@ def test_bad_input_is_named(device, route, message):
     assert not ran
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("shape", [(), (5,)], ids=len)
+def test_bad_input_is_named_under_autocast(device, trains, shape):
+    x, weight, bias = (torch.ones(size, device=device, requires_grad=trains) for size in ((3, 4), (6, 4), shape))
+    with runs() as ran, torch.autocast(device), pytest.raises(ValueError, match="bias has"):
+        epifuse.linear(x, weight, bias, activation="silu")
+    assert not ran
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("x_on", "bias_on"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_mixed_devices(x_on, bias_on):

@@ -41,31 +41,11 @@ def test_the_demo_runs_and_pytorch_stays(source, tmp_path):
 
 
 def test_find_package_with_no_pytorch(tmp_path):
-    run(
-        "cmake",
-        "-S",
-        ROOT,
-        "-B",
-        "library",
-        "-G",
-        "Ninja",
-        "-DEPIFUSE_CUDA=OFF",
-        "-DBUILD_SHARED_LIBS=ON",
-        "-DCMAKE_BUILD_TYPE=Debug",
-        cwd=tmp_path,
-    )
-    run("cmake", "--build", "library", cwd=tmp_path)
+    def build(source, folder, *options):
+        run("cmake", "-S", source, "-B", folder, "-G", "Ninja", *options, cwd=tmp_path)
+        run("cmake", "--build", folder, cwd=tmp_path)
+
+    build(ROOT, "library", "-DEPIFUSE_CUDA=OFF", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_BUILD_TYPE=Debug")
     run("cmake", "--install", "library", "--prefix", tmp_path / "prefix", cwd=tmp_path)
-    run(
-        "cmake",
-        "-S",
-        ROOT / "examples/cpp",
-        "-B",
-        "user",
-        "-G",
-        "Ninja",
-        f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix",
-        cwd=tmp_path,
-    )
-    run("cmake", "--build", "user", cwd=tmp_path)
+    build(ROOT / "examples/cpp", "user", f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix")
     assert run("user/glu_on_cpu", cwd=tmp_path).split() == ["2.85772", "7.85611"]
