@@ -1,11 +1,30 @@
 """What our autograd functions share."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 Gradients = tuple[Tensor | None, ...]
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`. Given one tensor twice, Dynamo drops a gradient in PyTorch 2.11, and later breaks the graph."""
+    if not is_dynamo_compiling():
+        return function.apply(*arguments)
+    distinct: list[Any] = []
+    for each in arguments:
+        is_repeat = isinstance(each, Tensor) and any(each is earlier for earlier in distinct)
+        distinct.append(each[...] if is_repeat else each)
+    return function.apply(*distinct)
+
+
+def allow_missing_gradients(ctx: Any) -> None:
+    """For a result that gets no gradient, backward is given None and not zeros. It passes on None, as eager does."""
+    if not is_dynamo_compiling():
+        ctx.set_materialize_grads(False)
 
 
 def mask_of(flags: Sequence[bool]) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from epifuse import _autocast, _checks, _definitions, _operators
-from epifuse._autograd import Gradients, spread, through_definition
+from epifuse._autograd import Gradients, allow_missing_gradients, apply, spread, through_definition
 from epifuse._form import Form, layers_of
 from epifuse._operators import call
 from epifuse._routing import (
@@ -51,7 +51,7 @@ def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) ->
     if frozen > 0:  # these save nothing
         _check(x, forms, parameters, dtype is not None)
         x = call(_operators.mlp, x, parameters[: 4 * frozen], *_options(forms[:frozen]), route, dtype)
-    return _Chain.apply(forms[frozen:], route, dtype, x, *parameters[4 * frozen :])[0]
+    return apply(_Chain, forms[frozen:], route, dtype, x, *parameters[4 * frozen :])[0]
 
 
 def _options(forms: Sequence[Form]) -> tuple[list[int], list[float]]:
@@ -78,10 +78,8 @@ class _Chain(torch.autograd.Function):
         ctx.forms, ctx.keeps_x = forms, any(ctx.needs_input_grad[4:6])
         kept = x if ctx.keeps_x else x.new_zeros(1).expand(x.shape)
         ctx.save_for_backward(kept, *parameters, *saved)
-        if ctx.keeps_x or is_dynamo_compiling():
-            return (y,)
-        ctx.set_materialize_grads(False)
-        return y, kept
+        allow_missing_gradients(ctx)
+        return (y,) if ctx.keeps_x or is_dynamo_compiling() else (y, kept)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_zeros: Tensor | None = None) -> Gradients:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from epifuse import _autocast, _checks, _definitions, _operators
-from epifuse._autograd import Gradients, mask_of, spread, through_definition
+from epifuse._autograd import Gradients, allow_missing_gradients, apply, mask_of, spread, through_definition
 from epifuse._form import Form, Operand, OptionalOperand, form_of, gated_operands
 from epifuse._operators import call
 from epifuse._routing import is_native, needs_grad
@@ -60,7 +60,7 @@ def run_elementwise(
         result = _definitions.elementwise(x, gate, bias, gate_bias, dim, form)
         return result if out is None else out.copy_(result)
     if trains:
-        return _Elementwise.apply(x, gate, bias, gate_bias, dim, form)
+        return apply(_Elementwise, x, gate, bias, gate_bias, dim, form)
     if out is None:
         return call(_operators.elementwise, x, gate, bias, gate_bias, dim, form.code, form.clamp)
     call(_operators.elementwise_out, x, gate, bias, gate_bias, dim, form.code, form.clamp, out)
@@ -76,10 +76,13 @@ class _Elementwise(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, gate, bias, gate_bias)
         ctx.dim, ctx.form = dim, form
+        allow_missing_gradients(ctx)
         return call(_operators.elementwise, x, gate, bias, gate_bias, dim, form.code, form.clamp)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return (None,) * 6
         saved, needed, dim, form = ctx.saved_tensors, ctx.needs_input_grad[:4], ctx.dim, ctx.form
         if torch.is_grad_enabled():
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from epifuse import _autocast, _checks, _definitions, _operators
-from epifuse._autograd import Gradients
+from epifuse._autograd import Gradients, allow_missing_gradients, apply
 from epifuse._form import FIRST_BIAS
 from epifuse._layout import contiguous
 from epifuse._operators import call
@@ -41,7 +41,7 @@ def multi_linear(
         return _definitions.multi_linear(x, weights, biases)
     route = product_route(x, x.dtype, weights)
     if needs_grad(x, *weights, *biases):
-        return _MultiLinear.apply(route, x, *weights, *biases)
+        return apply(_MultiLinear, route, x, *weights, *biases)
     return tuple(call(_operators.multi_linear, x, weights, biases, route))
 
 
@@ -53,8 +53,8 @@ class _MultiLinear(torch.autograd.Function):
         ctx.save_for_backward(x if any(wants_weight) else None, *weights)
         # Detached, since F.linear may give views, which could not be edited.
         results = [y.detach() for y in call(_operators.multi_linear, x, as_eager_sees(x, weights), biases, route)]
+        allow_missing_gradients(ctx)
         if not torch.compiler.is_dynamo_compiling():
-            ctx.set_materialize_grads(False)  # an unused layer's gradient stays None
             layers = zip(results, wants_weight, wants_bias, strict=True)
             ctx.mark_non_differentiable(*(y for y, *needs in layers if not (ctx.needs_input_grad[1] or any(needs))))
         return tuple(results)

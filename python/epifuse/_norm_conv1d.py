@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from epifuse import _autocast, _checks, _definitions, _operators
-from epifuse._autograd import Gradients, mask_of, spread, through_definition
+from epifuse._autograd import Gradients, allow_missing_gradients, apply, mask_of, spread, through_definition
 from epifuse._operators import call
 from epifuse._routing import FLOATS, is_native, needs_grad
 
@@ -57,8 +57,8 @@ def run_norm_conv1d(
     if not needs_grad(x, *parameters):
         return call(_operators.norm_conv1d, *arguments)[0], x
     if with_residual and fits and x.requires_grad and not torch.compiler.is_dynamo_compiling():
-        return _NormConv1d.apply(*arguments, True)
-    return _NormConv1d.apply(*arguments, False)[0], x
+        return apply(_NormConv1d, *arguments, True)
+    return apply(_NormConv1d, *arguments, False)[0], x
 
 
 def _suits_the_kernel(x: Tensor, parameters: tuple[Any, ...], norm: str | None, autocast: bool) -> bool:
@@ -104,21 +104,23 @@ class _NormConv1d(torch.autograd.Function):
         y, statistics = call(_operators.norm_conv1d, *arguments[:8])
         ctx.save_for_backward(statistics, *arguments[:5])
         ctx.norm, ctx.eps, ctx.dtype = arguments[5:8]
+        allow_missing_gradients(ctx)
         return (y, arguments[0]) if arguments[8] else (y,)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None, grad_residual: Tensor | None = None) -> Gradients:
+        if grad is None:
+            return grad_residual, *[None] * 8
         (statistics, *inputs), needed = ctx.saved_tensors, ctx.needs_input_grad[:5]
         if torch.is_grad_enabled():
 
             def definition(*operands: Any) -> list[Tensor]:
                 y = _definitions.norm_conv1d(*operands, norm=_NORMS[ctx.norm], eps=ctx.eps, dtype=ctx.dtype)  # type: ignore[misc]
-                return [y, operands[0]][: len(grads)]
+                return [y, operands[0]]
 
-            with _autocast.disabled(grads[0]):
-                return *through_definition(definition, inputs, needed, grads), None, None, None, None
-        residual = grads[1] if len(grads) > 1 else None
-        results = call(
-            _operators.norm_conv1d_backward, grads[0], residual, statistics, *inputs, ctx.norm, mask_of(needed)
+            with _autocast.disabled(grad):
+                return *through_definition(definition, inputs, needed, [grad, grad_residual]), None, None, None, None
+        grads = call(
+            _operators.norm_conv1d_backward, grad, grad_residual, statistics, *inputs, ctx.norm, mask_of(needed)
         )
-        return *spread(results, needed), None, None, None, None
+        return *spread(grads, needed), None, None, None, None

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 import epifuse
-from epifuse import _routing
+from epifuse import Layer, _routing
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
 from epifuse.compat import k2
 from epifuse.compiler import Pass, backend, record
 from models import GatedMLP, assert_same, module_of, results
 from operations import every_operation
-from support import assert_exact, randn, runs
+from support import assert_exact, differentiate, eager, layer, randn, runs
 
 GATED_SILU, INF = 1 << 16 | 2, math.inf
 
@@ -99,6 +99,33 @@ def test_frozen_parameters_in_one_graph(device, operation):
 
     compiled = torch.compile(operation.function, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_same(gradient(compiled), gradient(operation), exact=False)
+
+
+GIVEN_TWICE = {
+    "tied layers": lambda x, w, b: epifuse.mlp(x, [Layer(w, b, activation="gelu"), Layer(w, b)]),
+    "both halves": lambda x, w, b: epifuse.glu((x, x), "tanh", bias=(b, b)) @ w,
+    "merged twins": lambda x, w, b: torch.mul(*epifuse.multi_linear(x, [w, w], [b, b])),
+    "input as weight": lambda x, w, b: x @ epifuse.linear(w, w, b, activation="gelu"),
+    "two biases": lambda x, w, b: epifuse.norm_conv1d(x, w[:, None, :3], b, norm="layer", norm_weight=b, norm_bias=b),
+}
+
+
+@pytest.mark.parametrize("case", GIVEN_TWICE)
+def test_a_tensor_given_twice_gets_both_gradients(device, case):
+    inputs = [each.requires_grad_() for each in (randn(2, 5, 16, device=device), *layer(16, 16, device, torch.float32))]
+    compiled = torch.compile(GIVEN_TWICE[case], backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(
+        differentiate(compiled, inputs), eager(differentiate, GIVEN_TWICE[case], inputs), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_a_fused_model_with_tied_weights(device):
+    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)).to(device)
+    model[2].weight, x = model[0].weight, randn(5, 32, device=device)
+    expected = results(model, x)
+    epifuse.fuse(model)
+    with runs("elementwise_backward"):
+        assert_same(results(torch.compile(model, backend="aot_eager", fullgraph=True), x), expected)
 
 
 def test_the_other_functions_have_no_graph_break(device):

@@ -71,6 +71,23 @@ def test_one_input_at_a_time(device, operation):
         assert_exact(torch.autograd.grad(operation(*some).sum(), some[index]), [expected])
 
 
+class Blocking(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+@every_operation
+def test_a_missing_gradient_stays_missing(device, operation):
+    inputs = operation.inputs(device)
+    Blocking.apply(operation(*inputs)).sum().backward()
+    assert all(x.grad is None for x in inputs)
+
+
 @every_operation
 def test_inference_mode(device, operation):
     inputs = operation.inputs(device, torch.bfloat16)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from epifuse import _operators
 from epifuse._activations import ACTIVATIONS, SWOOSH_LEAK, SWOOSH_SHIFTS
-from epifuse._autograd import Gradients
+from epifuse._autograd import Gradients, allow_missing_gradients, apply
 from epifuse._elementwise import activate
 from epifuse._operators import call
 from epifuse._routing import is_native, needs_grad
@@ -99,7 +99,7 @@ def _differentiable(x: Tensor, activation: str, dropout: float) -> Tensor:
         return _forward(x, activation, False)[0]
     # Drawn on the device, it follows torch.manual_seed, checkpointing and CUDA graphs, with no host sync.
     seed = torch.randint(2**62, (1,), device=x.device)
-    return _Swoosh.apply(x, seed, activation == "swoosh_r", dropout)
+    return apply(_Swoosh, x, seed, activation == "swoosh_r", dropout)
 
 
 class _Swoosh(torch.autograd.Function):
@@ -108,10 +108,13 @@ class _Swoosh(torch.autograd.Function):
         y, codes = call(_operators.k2_swoosh, x, seed, right, dropout, False)
         ctx.save_for_backward(codes)
         ctx.dropout, ctx.dtype = dropout, x.dtype
+        allow_missing_gradients(ctx)
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return (None,) * 4
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "k2's Swoosh saves only its first derivative: use swoosh(x, name) with create_graph=True"
