@@ -61,6 +61,18 @@ def residual_in_place(self, x):
     return x
 
 
+def biased_input_edited(self, x):
+    x = x * self.out.bias
+    x += F.relu(x + self.out.bias)
+    return x
+
+
+def gate_edited(self, x):
+    gate = x * self.out.bias
+    gate += x * gate.sigmoid()
+    return gate
+
+
 def weight_edited(self, x):
     weight = self.b.weight.clone()
     first = self.a(x)
@@ -121,6 +133,8 @@ GRAPHS = {
     "x edited": (edited, {}, "may edit"),
     "x edited through a view": (edited_through_a_view, {}, "may edit"),
     "residual in place": (residual_in_place, {}, "edited later"),
+    "biased input edited": (biased_input_edited, {}, "edited later"),
+    "gate edited": (gate_edited, {}, "edited later"),
     "weight edited": (weight_edited, {}, "may edit"),
     "weight made later": (lambda self, x: self.a(x) + F.linear(x, 2 * self.b.weight), {}, "made after"),
     "one unused": (unused, {}, None),

@@ -35,6 +35,10 @@ def scope_of(nodes: Iterable[fx.Node]) -> Path:
     return tuple(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
+def _is_edited_after(value: fx.Node, last: fx.Node) -> bool:
+    return any(user > last and user.args[:1] == (value,) and is_barrier(user) for user in value.users)
+
+
 class Editor:
     def __init__(self, graph: fx.Graph, exact: bool, whole_graph: bool) -> None:
         self.graph, self.exact, self.whole_graph = graph, exact, whole_graph
@@ -64,8 +68,13 @@ class Editor:
                 return f"{node.name} is also used elsewhere"
         return self.barrier_between(min(nodes), last, nodes)
 
-    def allows(self, kind: str, detail: str, nodes: Sequence[fx.Node], exact: bool) -> bool:
+    def allows(
+        self, kind: str, detail: str, nodes: Sequence[fx.Node], exact: bool, saved: Sequence[fx.Node] = ()
+    ) -> bool:
+        """`saved` are the inputs that the new call keeps for backward, where eager may keep something else."""
         reason = self.obstacle(nodes) or (INEXACT if self.exact and not exact else None)
+        if not reason and any(_is_edited_after(each, max(nodes)) for each in saved):
+            reason = "its input, which we would save for backward, may be edited later"
         if reason:
             self.miss(kind, detail, nodes, reason)
         return reason is None

@@ -12,7 +12,7 @@ from epifuse._multi_linear import multi_linear
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Finding, scope_of
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
-from epifuse._patterns.spelling import example_of, is_barrier, name_of, read, surely_equal
+from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
 
 
 class _Linear(NamedTuple):
@@ -43,10 +43,7 @@ def _with_linear(editor: Editor, found: Epilogue) -> bool:
             return False
         nodes, parameters = [*nodes, found.second], [first.weight, second.weight, first.bias, second.bias]
     kind = "linear_glu" if found.form.gated else "linear"
-    if any(user > max(nodes) and user.args[:1] == (first.input,) and is_barrier(user) for user in first.input.users):
-        editor.miss(kind, found.detail, nodes, "its input, which we would save for backward, may be edited later")
-        return False
-    if not editor.allows(kind, found.detail, nodes, found.exact):
+    if not editor.allows(kind, found.detail, nodes, found.exact, saved=[first.input]):
         return False
     editor.replace(kind, found.detail, nodes, found.exact, run_chain, (first.input, (found.form,), *parameters))
     return True
@@ -78,7 +75,7 @@ def _with_bias(editor: Editor, found: Epilogue) -> bool:
             is_bias = runtime.bias_axis(*examples, found.dim, found.form) is not None
         else:
             is_bias = examples[0] is None and examples[1] is not None
-        if is_bias:
+        if is_bias and editor.allows(kind, f"bias + {found.detail}", nodes, found.exact, saved=[x, bias]):
             editor.replace(
                 kind, f"bias + {found.detail}", nodes, found.exact, runtime.biased, (x, bias, found.dim, found.form)
             )
@@ -105,7 +102,7 @@ def _alone(editor: Editor, found: Epilogue) -> None:
             for each in arguments[:2]
         ):
             return  # most likely a broadcast, as in squeeze-and-excitation
-    if editor.allows(kind, found.detail, found.nodes, found.exact):
+    if editor.allows(kind, found.detail, found.nodes, found.exact, saved=[found.first, found.second or found.first]):
         editor.replace(kind, found.detail, found.nodes, found.exact, function, arguments)
 
 
