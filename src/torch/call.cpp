@@ -12,6 +12,9 @@ namespace {
 constexpr std::array kScalarTypes = {ScalarType::Float, ScalarType::Half, ScalarType::BFloat16, ScalarType::Double,
                                      ScalarType::Int,   ScalarType::Long, ScalarType::Byte};
 
+constexpr Axes kInOrder = {0, 1, 2, 3, 4, 5, 6, 7};
+static_assert(kInOrder.back() == kMaxRank - 1);
+
 std::int32_t shim_dtype(DType dtype) {
   static const std::array codes = {aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
                                    aoti_torch_dtype_float64(), aoti_torch_dtype_int32(),   aoti_torch_dtype_int64(),
@@ -33,6 +36,30 @@ void on_torch_threads(std::int64_t count, const std::function<void(std::int64_t,
 Tensor ready(Tensor made) {
   if (made.is_cpu()) prefer_huge_pages(made.data_ptr(), made.numel() * made.element_size());
   return made;
+}
+
+bool is_dense(const View& view, const Axes& order) {
+  std::int64_t step = 1;
+  for (int place = view.rank - 1; place >= 0; step *= view.shape[order[place--]]) {
+    if (view.shape[order[place]] != 1 && view.strides[order[place]] != step) return false;
+  }
+  return true;
+}
+
+// The order of axes that eager's elementwise operators give their result, unless zero or equal strides leave it open.
+// Even an axis of size 1 counts, since its stride can decide which layout a convolution takes next.
+std::optional<Axes> order_of(const View& view) {
+  constexpr Axes kChannelsLast = {0, 2, 3, 1};
+  if (is_dense(view, kInOrder)) return kInOrder;
+  if (view.rank == 4 && is_dense(view, kChannelsLast)) return kChannelsLast;
+  const auto& strides = view.strides;
+  Axes order = kInOrder;
+  std::ranges::sort(order, {}, [&](int axis) { return std::pair(axis < view.rank ? -strides[axis] : 1, axis); });
+  for (int place = 1; place < view.rank; ++place) {
+    const int inner = order[place];
+    if (strides[order[place - 1]] == strides[inner] && (order != kInOrder || view.shape[inner] != 1)) return {};
+  }
+  return strides[order[view.rank - 1]] > 0 ? std::optional(order) : std::nullopt;
 }
 
 std::string device_name(int device) { return device == kCpu ? "cpu" : "cuda:" + std::to_string(device); }
@@ -74,10 +101,13 @@ View Call::view(const char* name, const Tensor& tensor) const {
   return view;
 }
 
-Tensor Call::empty(DType dtype, std::span<const std::int64_t> shape) const {
+Tensor Call::empty(DType dtype, std::span<const std::int64_t> shape) const { return empty(dtype, shape, kInOrder); }
+
+Tensor Call::empty(DType dtype, std::span<const std::int64_t> shape, const Axes& order) const {
   std::array<std::int64_t, kMaxRank> strides{};
   double elements = 1;
-  for (auto axis = std::ssize(shape) - 1; axis >= 0; --axis) {
+  for (auto place = std::ssize(shape) - 1; place >= 0; --place) {
+    const int axis = order[place];
     strides[axis] = static_cast<std::int64_t>(elements);
     elements *= static_cast<double>(std::max<std::int64_t>(shape[axis], 1));
     require(shape[axis] >= 0 && elements <= kMaxElements, "the result is too large: the limit is 2^40 elements");
@@ -100,10 +130,13 @@ Tensor Call::empty(const View& model, std::int64_t width) const {
   return empty(model.dtype, std::span(shape.data(), model.rank));
 }
 
-Tensor Call::empty_like(const Tensor& tensor) const {
-  const View model = view("x", tensor);
-  if (tensor.is_contiguous()) return empty(model);
-  return ready(allocating(model.dtype, count(model), [&] { return torch::stable::empty_like(tensor); }));
+Tensor Call::empty_like(const Tensor& tensor, const View& part) const {
+  if (const auto order = order_of(part)) return empty(part.dtype, std::span(part.shape.data(), part.rank), *order);
+  Tensor model = tensor;
+  for (int axis = 0; axis < part.rank; ++axis) {
+    if (part.shape[axis] != tensor.size(axis)) model = torch::stable::narrow(model, axis, 0, part.shape[axis]);
+  }
+  return ready(allocating(part.dtype, count(part), [&] { return torch::stable::empty_like(model); }));
 }
 
 Tensor Call::contiguous(const Tensor& tensor) const {

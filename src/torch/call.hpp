@@ -21,6 +21,7 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using Tensors = std::vector<Tensor>;
+using Axes = std::array<int, kMaxRank>;
 
 DType dtype_of(const char* name, ScalarType type);
 
@@ -56,8 +57,9 @@ class Call {
   [[nodiscard]] Tensor empty(DType dtype, std::span<const std::int64_t> shape) const;
   // With the shape and dtype of `model`, contiguous, and `width` in place of its last size if that is given.
   [[nodiscard]] Tensor empty(const View& model, std::int64_t width = -1) const;
-  // With the tensor's order of axes in memory, as eager's elementwise results have.
-  [[nodiscard]] Tensor empty_like(const Tensor& tensor) const;
+  // With the tensor's order of axes in memory, as eager's elementwise results have. `part` is its view, or a slice of
+  // that along one axis, and gives the shape.
+  [[nodiscard]] Tensor empty_like(const Tensor& tensor, const View& part) const;
 
   // Runs one of PyTorch's operators. The stable ABI hides why one failed, so a failure counts as running out of memory
   // if a tensor like its result, `elements` of `dtype`, cannot be had either.
@@ -93,6 +95,9 @@ class Call {
   [[nodiscard]] const Context& context() const { return context_; }
 
  private:
+  // `order` lists the axes, outermost first.
+  [[nodiscard]] Tensor empty(DType dtype, std::span<const std::int64_t> shape, const Axes& order) const;
+
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   Context context_;
 };

@@ -1,7 +1,5 @@
 #include "torch/form.hpp"
 
-#include <algorithm>
-
 namespace epifuse::binding {
 
 std::vector<Form> forms_of(const std::vector<std::int64_t>& codes, const std::vector<double>& clamps,
@@ -38,14 +36,7 @@ void Operands::add_biases(const MaybeTensor& first, const MaybeTensor& second) {
 }
 
 Tensor Operands::allocate_result() {
-  const View& x = forward.value ? forward.value : forward.x;
-  const auto allocate = [&] {
-    if (x.strides[x.rank - 1] > 0 && std::is_sorted(x.strides.begin(), x.strides.begin() + x.rank, std::greater{}))
-      return call_.empty(x);
-    Tensor whole = first_;
-    return call_.empty_like(torch::stable::narrow(whole, forward.axis, 0, x.shape[forward.axis]));
-  };
-  Tensor result = allocate();
+  Tensor result = call_.empty_like(first_, forward.value ? forward.value : forward.x);
   forward.out = call_.view("out", result);
   return result;
 }
@@ -56,11 +47,12 @@ Tensors Operands::allocate_gradients(std::int64_t wanted, EpilogueGradients& gra
   const auto keep = [&](Wanted which, auto allocate) {
     return (wanted & which) != 0 ? call_.view("a gradient", results.emplace_back(allocate())) : View{};
   };
+  const auto like = [&](const Tensor& operand) { return call_.empty_like(operand, call_.view("x", operand)); };
   const auto bias = [&] {
     return call_.empty((wanted & kWideBiases) != 0 ? DType::float32 : forward.x.dtype, std::span(&width_, 1));
   };
-  const View first = keep(kFirst, [&] { return call_.empty_like(first_); });
-  const View second = keep(kSecond, [&] { return call_.empty_like(second_.value()); });
+  const View first = keep(kFirst, [&] { return like(first_); });
+  const View second = keep(kSecond, [&] { return like(second_.value()); });
   const View first_bias = keep(kFirstBias, bias);
   const View second_bias = keep(kSecondBias, bias);
   keep(kResult, [&] { return allocate_result(); });

@@ -14,6 +14,7 @@ from support import (
     every_activation,
     every_float,
     every_half,
+    layout,
     misaligned,
     randn,
     runs,
@@ -73,6 +74,20 @@ def test_cpu_sums_products_and_relu_round_as_eager_does(dtype, width):
             with runs("elementwise"):
                 assert_exact(function(), eager(function), x)
     torch.testing.assert_close(epifuse.activate(x, "relu"), x.relu(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("strides", [(24, 1, 1), (4, 2, 2), (1, 12, 2), (50, 1, 4), (0, 1, 6), (1, 1, 1)], ids=str)
+def test_any_order_of_strides_gives_eagers_layout(device, strides):
+    x = randn(200, device=device).as_strided((2, 4, 6), strides)
+    for function in (lambda: epifuse.activate(x, "silu"), lambda: epifuse.glu(x, "silu", dim=1)):
+        assert layout(function()) == layout(eager(function))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1, 3), (2, 4, 1, 3), (1, 4, 3, 2), (2, 4, 3, 1)], ids=str)
+def test_an_image_with_an_axis_of_one_gets_eagers_strides(device, shape):
+    x = randn(*shape, device=device).contiguous(memory_format=torch.channels_last)
+    x = x.as_strided(shape, [1 if size == 1 else stride for size, stride in zip(shape, x.stride(), strict=True)])
+    assert epifuse.activate(x, "silu").stride() == torch.nn.functional.silu(x).stride()
 
 
 @every_activation
