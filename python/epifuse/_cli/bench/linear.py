@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import epifuse
+from epifuse import _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli.bench.case import Case, beside, layer, on_route, randn
 from epifuse._cli.bench.timing import wall
@@ -64,7 +65,7 @@ def sweep() -> Iterator[Case]:
             case.candidates["portable"] = on_route("portable", ours)
             hopper = on_route("hopper", ours)
             if (
-                torch.cuda.get_device_capability() == (9, 0)
+                _native.hopper_obstacle(torch.cuda.current_device()) is None
                 and inexactness(hopper(), case.candidates["eager"]()) is None
             ):
                 case.candidates["hopper"] = hopper
