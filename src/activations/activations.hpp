@@ -129,7 +129,7 @@ struct Atan {
   static constexpr const char* kName = "atan";
   template <class V>
   static EPIFUSE_INLINE V forward(V z) {
-    return each([](float x) { return atanf(x); }, z);
+    return each([](float x) { return V::Math::atan(x); }, z);
   }
   template <class M>
   static EPIFUSE_INLINE float backward(float z, float grad) {

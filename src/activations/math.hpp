@@ -41,6 +41,7 @@ struct Math {
   static EPIFUSE_INLINE float ratio(float a, float b) { return a / b; }
   // For a caller that adds 1 to it.
   static EPIFUSE_INLINE float tanh_near_one(float x) { return tanhf(x); }
+  static EPIFUSE_INLINE float atan(float x) { return atanf(x); }
   // For x in [0, 1].
   static EPIFUSE_INLINE float log1p(float x) {
 #if defined(__CUDA_ARCH__)
@@ -73,6 +74,13 @@ struct Math<BFloat> {
   static __device__ __forceinline__ float tanh_near_one(float x) {
     return copysignf(fmaf(-2.F, rough_reciprocal(rough_exp2(fabsf(x) * (2 * kLog2E)) + 1.F), 1.F), x);
   }
+  // Half the instructions of atanf. The polynomial is not the most accurate of its degree: a linear program chose it to
+  // round as atanf does on every bfloat16, with 4e-6 to spare.
+  static __device__ __forceinline__ float atan(float x) {
+    const float size = fabsf(x), t = fminf(size, rough_reciprocal(size)), s = t * t;
+    const float angle = t * ((((0.016956089F * s - 0.07966677F) * s + 0.17859259F) * s - 0.33056828F) * s + 0.9999433F);
+    return copysignf(size > 1.F ? 1.57079633F - angle : angle, x);
+  }
   static __device__ __forceinline__ float log1p(float x) { return log1p_polynomial(x); }
 };
 
@@ -87,12 +95,14 @@ struct Math<Half> {
   }
   static __device__ __forceinline__ float ratio(float a, float b) { return a * rough_reciprocal(b); }
   static __device__ __forceinline__ float tanh_near_one(float x) { return tanhf(x); }
+  static __device__ __forceinline__ float atan(float x) { return atanf(x); }
   static __device__ __forceinline__ float log1p(float x) { return log1p_polynomial(x); }
 };
 #endif
 
 // For results that need only be close: good to a few float32 ulps, and zero where a quotient is below 2^-126 of a.
 struct RoughMath : Math<BFloat> {
+  static float atan(float x) = delete;  // that of bfloat16 is too rough
 #if defined(__CUDA_ARCH__)
   static __device__ __forceinline__ float divide(float a, float b) { return a * rough_reciprocal(b); }
 #endif
