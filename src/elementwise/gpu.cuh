@@ -6,6 +6,7 @@
 #include "activations/epilogue.hpp"
 #include "core/launch.cuh"
 #include "core/vector.cuh"
+#include "elementwise/flat.cuh"
 #include "elementwise/kernels.hpp"
 
 namespace epifuse::cuda {
@@ -210,6 +211,7 @@ auto elementwise_kernel(const Walk& walk) {
 
 template <class T>
 void elementwise(const Walk& walk, const ThreadPlan& plan, const Context& context) {
+  if (plan.flat) return launch_flat<T>(activations::All{}, walk, context);
   const int last = walk.rank - 1;
   const std::int64_t lanes = plan.digits[plan.step_axis];
   const std::int64_t length = walk.shape[plan.step_axis] / (plan.step_axis == last ? plan.width : 1);

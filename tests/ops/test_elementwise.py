@@ -46,8 +46,9 @@ def test_every_input_has_eagers_bits(activation, dtype, offset):
 def test_float32_has_eagers_bits(activation):
     any_bits = torch.randint(-(2**31), 2**31, (2**22,), device="cuda").int().view(torch.float32)
     x = torch.cat([any_bits, randn(2**23, device="cuda", scale=4)])
-    with runs("elementwise"):
-        assert_exact(epifuse.activate(x, activation), eager(epifuse.activate, x, activation), x)
+    for part in (x, x.view(-1, 2**12)[:, 8:]):  # contiguous data has a kernel of its own
+        with runs("elementwise"):
+            assert_exact(epifuse.activate(part, activation), eager(epifuse.activate, part, activation), part)
 
 
 @every_activation
