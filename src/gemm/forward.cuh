@@ -209,8 +209,7 @@ template <class Job>
 void launch_forward(const View& x, std::span<const Projection> layers, const View& out, const Epilogue& epilogue,
                     bool late_bias, const Gpu& gpu, const Context& context) {
   cuda::enter(context);
-  Job job{.x = tensor_map(x, Job::kTiling.tile_rows(), kDepth),
-          .epilogue = epilogue,
+  Job job{.epilogue = epilogue,
           .layer_count = static_cast<int>(layers.size()),
           .saves = static_cast<bool>(layers[0].out),
           .late_bias = late_bias};
@@ -226,6 +225,7 @@ void launch_forward(const View& x, std::span<const Projection> layers, const Vie
     panels += (width + Job::kPanel - 1) / Job::kPanel;
   }
   job.schedule = plan_schedule(Job::kTiling, x.shape[0], x.shape[1], panels, gpu);
+  job.x = tensor_map(x, job.schedule.box_rows, kDepth);
   launch(job, context);
 }
 

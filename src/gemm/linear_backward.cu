@@ -185,21 +185,22 @@ void launch_backward(const LinearBackward& call, float* partial, const Gpu& gpu,
   using Operand = Matrix<typename Job::Element>;
   const Elementwise& forward = call.forward;
   const std::int64_t m = forward.x.shape[0], n = forward.x.shape[1];
+  const Schedule schedule =
+      plan_schedule(Job::kTiling, m, call.grad_next.shape[1], ceil_div(n, Job::kTiling.panel()), gpu);
   cuda::enter(context);
-  launch(
-      Job{.x = tensor_map(call.grad_next, Job::kRows, kDepth),
-          .weight = tensor_map(call.next_weight, kDepth, Job::kTiling.panel()),
-          .schedule = plan_schedule(Job::kTiling, m, call.grad_next.shape[1], ceil_div(n, Job::kTiling.panel()), gpu),
-          .gates = Operand::of(forward.x),
-          .values = Operand::of(forward.value),
-          .out = Operand::of(forward.out),
-          .grad_gates = Operand::of(call.grads.x),
-          .grad_values = Operand::of(call.grads.value),
-          .partial = partial,
-          .m = static_cast<int>(m),
-          .n = static_cast<int>(n),
-          .epilogue = forward.epilogue},
-      context);
+  launch(Job{.x = tensor_map(call.grad_next, schedule.box_rows, kDepth),
+             .weight = tensor_map(call.next_weight, kDepth, Job::kTiling.panel()),
+             .schedule = schedule,
+             .gates = Operand::of(forward.x),
+             .values = Operand::of(forward.value),
+             .out = Operand::of(forward.out),
+             .grad_gates = Operand::of(call.grads.x),
+             .grad_values = Operand::of(call.grads.value),
+             .partial = partial,
+             .m = static_cast<int>(m),
+             .n = static_cast<int>(n),
+             .epilogue = forward.epilogue},
+         context);
 }
 
 template <class T>

@@ -90,11 +90,12 @@ class Pipeline : Layout<Job> {
     for (int round = 0; tile_of(round) < tiles(); ++round) {
       const Corner at = corner(tile_of(round));
       const Source source = job_.source(at.tile_column, side());
+      const int x_bytes = at.row < job_.schedule.rows ? job_.schedule.box_rows * kRowBytes : 0;
       for (int depth = 0; depth < job_.schedule.steps * kDepth; depth += kDepth) {
         char* to = shared_ + stage * L::kStageBytes;
         Barrier::wait(empty(stage), phase);
-        Full::arrive_and_expect_tx(full(stage), L::kStageBytes);
-        cute::SM90_TMA_LOAD_2D::copy(&job_.x, full(stage), kHint, to, depth, at.row);
+        Full::arrive_and_expect_tx(full(stage), x_bytes + 2 * L::kPanelBytes);
+        if (x_bytes > 0) cute::SM90_TMA_LOAD_2D::copy(&job_.x, full(stage), kHint, to, depth, at.row);
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
             source.map, full(stage), 0b11, kHint, to + L::kXBytes + side() * L::kPanelBytes,
             Job::kWeightsByRows ? source.column : depth, Job::kWeightsByRows ? depth : source.column);

@@ -24,8 +24,8 @@ struct Sizes {
 
 double hopper_time(const Tiling& tiling, const Shape& shape, const Gpu& gpu) {
   constexpr double kLaunch = 1.77;
-  constexpr double kPerProduct = 1.82e-5, kPerStep = 0.029;      // an accumulator's element, for one step of K
-  constexpr double kPerRowFromL2 = 1.81e-3, kSharedRows = 2.1;   // a short x is read by every block at once
+  constexpr double kPerProduct = 1.82e-5, kPerStep = 0.029;  // an accumulator's element, for one step of K
+  constexpr double kPerRowFromL2 = 1.81e-3;
   constexpr double kPerElement[] = {3.36e-4, 2.07e-4, 1.06e-4};  // of the epilogue, by Mode
   constexpr double kPerEpilogue = 0.32, kNarrowStores = 1.39, kUnhidden = 1.61;
   constexpr double kPerByte = 0.291e-6;
@@ -36,8 +36,7 @@ double hopper_time(const Tiling& tiling, const Shape& shape, const Gpu& gpu) {
   const double tiles =
       std::ceil(size.m / (2 * rows)) * std::ceil(size.weights * std::ceil(size.n / tiling.panel()) / 2);
   const double waves = std::ceil(tiles / clusters);
-  const double loading =
-      kPerRowFromL2 * (rows + tiling.panel()) * tiles / (waves * clusters) * (size.m < rows ? kSharedRows : 1);
+  const double loading = kPerRowFromL2 * (std::min(rows, size.m) + tiling.panel()) * tiles / (waves * clusters);
   const double products =
       std::ceil(size.k / kDepth) * soft_max(kPerProduct * rows * tiling.columns + kPerStep, loading);
   const double epilogue = kPerEpilogue + kPerElement[static_cast<int>(shape.mode)] * tiling.rows * tiling.columns *
@@ -85,6 +84,14 @@ bool forward_pays(const Shape& shape, const Gpu& gpu) {
   return hopper_time(kTilings[choose_tiling(shape, gpu)], shape, gpu) < portable;
 }
 
+bool plain_pays(const Shape& shape, const Gpu& gpu) {
+  constexpr double kCallingCublas = 20, kMostLost = 2;
+  const auto [m, k, n, weights] = Sizes(shape);
+  const Shape bare{shape.m, shape.k, shape.n, Mode::multi};  // whose epilogue only stores
+  return hopper_time(kTilings[choose_tiling(shape, gpu)], bare, gpu) <
+         std::min(kCallingCublas, cublas_time(m, k, n) + kMostLost);
+}
+
 bool backward_pays(const Shape& shape, const Gpu& gpu) {
   const auto [m, k, n, weights] = Sizes(shape);
   // Both routes move the saved tensors and the gradients, but ours hides most of that behind the products.
@@ -102,7 +109,9 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t m, std::int64_t k, std
           .group = weights_stay ? 1 : std::min(down, kRowsPerGroup / (2 * tiling.tile_rows())),
           .steps = static_cast<int>(ceil_div(k, kDepth)),
           .clusters =
-              static_cast<int>(std::min<std::int64_t>(std::max(gpu.processors / 2, 1), std::int64_t{down} * across))};
+              static_cast<int>(std::min<std::int64_t>(std::max(gpu.processors / 2, 1), std::int64_t{down} * across)),
+          .rows = static_cast<int>(m),
+          .box_rows = static_cast<int>(std::min<std::int64_t>(m, tiling.tile_rows()))};
 }
 
 }  // namespace epifuse::gemm

@@ -51,6 +51,8 @@ bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n);
 // Whether our kernel is faster than cuBLAS: with an elementwise pass, or for `multi` once for each layer.
 bool forward_pays(const Shape& shape, const Gpu& gpu);
 bool backward_pays(const Shape& shape, const Gpu& gpu);
+// For a layer with no epilogue: whether the host would take longer to call cuBLAS than our kernel takes to run.
+bool plain_pays(const Shape& shape, const Gpu& gpu);
 
 // An index into kTilings.
 int choose_tiling(const Shape& shape, const Gpu& gpu);
@@ -60,6 +62,9 @@ int choose_tiling(const Shape& shape, const Gpu& gpu);
 struct Schedule {
   int down, across, group, steps;
   int clusters;
+  // TMA is slow to fill rows past the end with zeros. So a short x is loaded in a box of its own height, and a tile
+  // below x loads none. The rows of sums that then hold rubbish are never stored.
+  int rows, box_rows;
 };
 
 Schedule plan_schedule(const Tiling& tiling, std::int64_t m, std::int64_t k, std::int64_t panels, const Gpu& gpu);

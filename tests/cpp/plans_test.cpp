@@ -31,7 +31,12 @@ TEST(GemmPlan, GivesSmallProductsSmallTiles) {
   EXPECT_EQ(area({34, 256, 256}), 64 * 64);
   EXPECT_EQ(area({50000, 1024, 1024, gemm::Mode::gated}), 128 * 192);
   EXPECT_TRUE(gemm::forward_pays({50000, 1024, 1024, gemm::Mode::gated}, kH100));
-  EXPECT_FALSE(gemm::forward_pays({4, 2560, 12288}, kH100));
+  EXPECT_FALSE(gemm::forward_pays({600, 3072, 12288}, kH100));
+}
+
+TEST(GemmPlan, LeavesLargePlainLayersToCublas) {
+  EXPECT_TRUE(gemm::plain_pays({2000, 1024, 1024}, kH100));
+  EXPECT_FALSE(gemm::plain_pays({50000, 1024, 1024}, kH100));
 }
 
 TEST(GemmPlan, SchedulesCoverTheProductOnAnyNumberOfProcessors) {
@@ -41,6 +46,7 @@ TEST(GemmPlan, SchedulesCoverTheProductOnAnyNumberOfProcessors) {
       EXPECT_EQ(schedule.down, ceil_div(4097, 2 * tiling.tile_rows()));
       EXPECT_EQ(schedule.across, 39);
       EXPECT_EQ(schedule.steps, 65);
+      EXPECT_EQ(schedule.box_rows, tiling.tile_rows());
       EXPECT_EQ(schedule.clusters, std::max(processors / 2, 1));
       EXPECT_GE(schedule.group, 1);
     }
@@ -55,6 +61,17 @@ TEST(Walk, MergesAxesButNotAcrossTheChannels) {
   EXPECT_EQ(walk.channel_axis, 1);
   EXPECT_EQ(walk.shape[2], 32);
   EXPECT_EQ(plan_threads(walk, kH100).width, 8);
+}
+
+TEST(Walk, IsFlatOnlyForAContiguousActivationAlone) {
+  const auto is_flat = [](const Elementwise& call) { return plan_threads(plan_walk({.forward = call}), kH100).flat; };
+  const View x = halves({4, 64});
+  const View large = halves({1 << 20, 1 << 13});
+  EXPECT_TRUE(is_flat({.x = x, .out = x}));
+  EXPECT_FALSE(is_flat({.x = large, .out = large}));
+  EXPECT_FALSE(is_flat({.x = x, .value = x, .out = x}));
+  EXPECT_FALSE(is_flat({.x = halves({1, 64}), .bias = halves({64}), .out = halves({1, 64}), .axis = 1}));
+  EXPECT_FALSE(is_flat({.x = slice(halves({4, 128}), 1, 0, 64), .out = x}));
 }
 
 TEST(Walk, KeepsThreadNumbersSmallOnHugeOperandsAndNeverStepsAlongChannels) {
