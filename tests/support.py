@@ -35,6 +35,11 @@ def runs(*kernels, never=()):
     assert not any(ran[kernel] for kernel in never), f"expected none of {never}, but ran {dict(ran)}"
 
 
+def assert_layers(ran, activated, plain):
+    """For small chains, whose plain layers run our kernel only behind another layer that did."""
+    assert (ran["linear"], ran["elementwise"]) in ((0, activated), (activated + plain, 0))
+
+
 def eager(function, *arguments, **options):
     with epifuse.route("reference"):
         return function(*arguments, **options)

@@ -32,11 +32,10 @@ def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) ->
         # Our operators cast every weight in one launch, but know nothing of how that bears on a strided input's
         # product. A compiler that traces a backward pass fuses the casts itself.
         is_traced = trains and (is_dynamo_compiling() or type(x) is not Tensor)
-        casts_inside = native and not is_traced and x.is_contiguous()
-        if trains or not casts_inside:
+        if not native or is_traced or not x.is_contiguous():
+            (x, parameters), dtype = _cast(x, parameters, dtype), None
+        elif trains:
             x = _autocast.cast(x, dtype)
-        if not casts_inside:
-            parameters, dtype = tuple([_autocast.cast_weight(parameter, dtype) for parameter in parameters]), None
     if not native:
         _check(x, forms, parameters, False)
         refuse_forced_hopper()
@@ -52,6 +51,24 @@ def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) ->
         _check(x, forms, parameters, dtype is not None)
         x = call(_operators.mlp, x, parameters[: 4 * frozen], *_options(forms[:frozen]), route, dtype)
     return apply(_Chain, forms[frozen:], route, dtype, x, *parameters[4 * frozen :])[0]
+
+
+def run_chain_between(
+    before: Sequence[Tensor], after: Sequence[Tensor], x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None
+) -> Tensor:
+    """The chain's result between others of its dtype along the last axis, written there and not copied."""
+    others = (*parameters, *before, *after)
+    if not is_native(x, *others) or needs_grad(x, *others):
+        return torch.cat([*before, run_chain(x, forms, *parameters), *after], -1)
+    dtype = _autocast.dtype_for(x)
+    if dtype is not None:
+        x, parameters = _cast(x, parameters, dtype)
+    route = product_route(x, x.dtype, parameters[:2])
+    return call(_operators.mlp_between, before, after, x, parameters, *_options(forms), route)
+
+
+def _cast(x: Tensor, parameters: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, tuple[Any, ...]]:
+    return _autocast.cast(x, dtype), tuple([_autocast.cast_weight(parameter, dtype) for parameter in parameters])
 
 
 def _options(forms: Sequence[Form]) -> tuple[list[int], list[float]]:

@@ -124,6 +124,14 @@ def mlp(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> 
     return _chain_results(x, parameters, forms, arguments[-1])[0]
 
 
+@_define(f"(Tensor[] before, Tensor[] after, {_CHAIN}) -> Tensor")
+def mlp_between(
+    before: list[Tensor], after: list[Tensor], x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any
+) -> Tensor:
+    joined = torch.cat([*before, _chain_results(x, parameters, forms, None)[0], *after], -1)
+    return joined.new_empty(joined.shape)
+
+
 @_define(f"({_CHAIN}, ScalarType? dtype) -> Tensor[]")
 def mlp_saving(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> list[Tensor]:
     return _chain_results(x, parameters, forms, arguments[-1])

@@ -4,12 +4,15 @@ find_library(EPIFUSE_TORCH_CPU torch_cpu HINTS "${torch_dir}/lib" NO_CACHE REQUI
 
 add_library(
   epifuse_torch MODULE
+  autocast.cpp
   call.cpp
+  concatenation.cpp
   contiguous.cpp
   eager.cpp
   elementwise.cpp
   facts.cpp
   form.cpp
+  layer.cpp
   mlp.cpp
   mlp_backward.cpp
   multi_linear.cpp

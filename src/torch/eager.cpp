@@ -13,9 +13,10 @@ Tensor dispatch(const char* name, const char* overload, const Arguments&... argu
   return boxed::to<Tensor>(stack[0]);
 }
 
-Tensor restrided(const Tensor& tensor, std::int64_t rank, const std::int64_t* shape, const std::int64_t* strides) {
+Tensor restrided(const Tensor& tensor, std::int64_t rank, const std::int64_t* shape, const std::int64_t* strides,
+                 std::int64_t start = 0) {
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), rank, shape, strides, 0, &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), rank, shape, strides, start, &handle));
   return Tensor(handle);
 }
 
@@ -37,8 +38,10 @@ Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const May
                          [&] { return dispatch("aten::linear", "", x, weight, bias); });
 }
 
-Tensor alias(const Tensor& tensor) {
-  return restrided(tensor, tensor.dim(), tensor.sizes().data(), tensor.strides().data());
+Tensor alias(const Tensor& tensor) { return part(tensor, 0, tensor); }
+
+Tensor part(const Tensor& buffer, std::int64_t start, const Tensor& model) {
+  return restrided(buffer, model.dim(), model.sizes().data(), model.strides().data(), start);
 }
 
 Tensor transposed(const Tensor& matrix) {

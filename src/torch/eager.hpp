@@ -9,8 +9,9 @@ Tensor to(const Call& call, const Tensor& tensor, ScalarType type);
 
 Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const MaybeTensor& bias);
 
-// These three share their argument's memory, unknown to autograd. `rows` copies where it has to.
+// These four share their argument's memory, unknown to autograd. `rows` copies where it has to.
 Tensor alias(const Tensor& tensor);
+Tensor part(const Tensor& buffer, std::int64_t start, const Tensor& model);  // with the model's sizes and strides
 Tensor transposed(const Tensor& matrix);
 Tensor rows(const Call& call, const Tensor& tensor);
 

@@ -11,7 +11,7 @@ from epifuse._cli import lynxnet2
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, denoising_batch
 from epifuse.compat import diffsinger
 from models import assert_same, results
-from support import layer, randn, runs
+from support import assert_layers, layer, randn, runs
 
 
 @pytest.mark.parametrize("is_double", [False, True])
@@ -49,7 +49,7 @@ def test_inexact_in_training_and_exact_in_eval(device, glu_type):
                 results(original.to(device).train(training), *inputs),
                 not training,
             )
-        assert ran["linear"] + ran["elementwise"] == 4
+        assert_layers(ran, activated=4, plain=2)
         assert ran["norm_conv1d"] == (2 if training and device == "cuda" else 0)
 
 

@@ -43,6 +43,7 @@ def samples(t):
             ),
             (t(5, 8), [t(16, 8).float(), None, None, None], [2], [INF], 0, torch.bfloat16),
         ],
+        "mlp_between": [([t(2, 3, 5).mT], [t(2, 5, 8)], t(2, 5, 8), [t(16, 8), None, None, None], [2], [INF], 0)],
         "mlp_saving": [
             (t(2, 5, 8), [t(16, 8), t(16, 8), None, t(16)], [GATED_SILU], [INF], 0, None),
             (t(2, 5, 8), mixed, [0, GATED_SILU, 0], [INF] * 3, 0, torch.bfloat16),

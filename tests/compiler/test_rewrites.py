@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from epifuse._cli.lynxnet2 import LYNXNet2Block
 from epifuse.compiler import record
 from models import GatedMLP, compile_and_compare, module_of, swiglu, swoosh
-from support import randn
+from support import assert_layers, randn
 
 
 class Heads(nn.Module):
@@ -187,6 +187,56 @@ def test_graphs_under_inductor(device, graph):
     assert bool(ran["elementwise"]) == bool(set(rewrites) - {"multi_linear"})
 
 
+def joined(self, x):
+    first = F.gelu(self.a(x))
+    return F.linear(torch.cat([x[..., :8], first, x[..., 8:24].sin()], dim=2), x.new_ones(4, 88))
+
+
+def joined_after_an_edit(self, x):
+    weight = self.a.weight.clone()
+    first = F.gelu(F.linear(x, weight))
+    weight[0] = 0
+    return F.linear(torch.cat([first, x], -1), x.new_ones(4, 96))
+
+
+def joined_with(parts, width, dim=-1):
+    return lambda self, x: F.linear(torch.cat(parts(F.gelu(self.a(x)), x), dim), x.new_ones(4, width))
+
+
+# The forward, and how many neighbours our kernel copies. With none, the concatenation is left as it is.
+CONCATENATIONS = {
+    "between two": (joined, 2),
+    "odd neighbour": (joined_with(lambda y, x: (x[..., :3], y), 67), 1),
+    "weight edited": (joined_after_an_edit, 0),
+    "given twice": (joined_with(lambda y, x: [y, y], 128), 0),
+    "used elsewhere": (joined_with(lambda y, x: [y, y[..., :8]], 72), 0),
+    "a small part": (joined_with(lambda y, x: [y, x, x, x], 160), 0),
+    "another axis": (joined_with(lambda y, x: [y, x.repeat(1, 1, 2)], 64, dim=0), 0),
+    "another dtype": (
+        lambda self, x: F.linear(torch.cat([self.a(x).relu(), x.float()], 2), x.new_ones(4, 96).float()),
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", CONCATENATIONS)
+def test_a_result_is_written_into_its_concatenation(device, case, inductor):
+    forward, copies = CONCATENATIONS[case]
+    model, x = module_of(forward).to(device, torch.bfloat16), randn(3, 9, 32, device=device, dtype=torch.bfloat16)
+    with torch.no_grad():
+        log, ran = compile_and_compare(model, x, inductor=inductor)
+    assert log.rewrites == {"linear": 1}
+    assert ran["linear"] + ran["elementwise"] == 1 + copies
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_concatenation_that_needs_a_gradient_or_is_promoted_is_left(device, autocast):
+    with torch.autocast(device, torch.bfloat16, enabled=autocast), torch.set_grad_enabled(not autocast):
+        _, ran = compile_and_compare(module_of(joined).to(device), randn(3, 9, 32, device=device))
+    assert ran["linear"] + ran["elementwise"] == 1
+
+
 def test_merged_results_have_eagers_strides(device):
     model, x = module_of(lambda self, x: (self.a(x), self.out(x))).to(device), randn(3, 9, 32, device=device)
     with record() as log:
@@ -204,6 +254,9 @@ def test_a_flux_block(device, inductor):
     log, ran = compile_and_compare(block, *inputs, inductor=inductor)
     assert log.rewrites == {"multi_linear": 1, "linear": 1}
     assert ran["linear"] + ran["elementwise"] == 1
+    with torch.autocast(device, torch.bfloat16, enabled=not inductor), torch.no_grad():
+        _, ran = compile_and_compare(block, *inputs, inductor=inductor)
+    assert ran["linear"] + ran["elementwise"] == 2  # and the copy of the attention's result
 
 
 @pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -224,7 +277,7 @@ def test_a_llama(device, inductor):
         model, torch.randint(50, (2, 40), device=device), inductor=inductor, return_dict=False
     )
     assert log.rewrites == {"multi_linear": 2, "mlp": 2}
-    assert ran["linear"] + ran["elementwise"] == 2
+    assert_layers(ran, activated=2, plain=2)
 
 
 @pytest.mark.slow

@@ -106,8 +106,8 @@ def test_a_whole_llama(device):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("name", "sites"), [("vit_b_16", 12), ("convnext_tiny", 18)])
-def test_torchvision_logits_have_the_same_bits(name, sites):
+@pytest.mark.parametrize(("name", "sites", "plain"), [("vit_b_16", 12, 0), ("convnext_tiny", 18, 3)])
+def test_torchvision_logits_have_the_same_bits(name, sites, plain):
     with torch.device("cuda"):
         model = torchvision.models.get_model(name).bfloat16().eval()
     for key, parameter in model.named_parameters():
@@ -118,7 +118,7 @@ def test_torchvision_logits_have_the_same_bits(name, sites):
     with torch.no_grad(), runs(never=["elementwise"]) as ran:
         logits = model(images)
         assert_exact(logits, original(images))
-    assert ran["linear"] == sites
+    assert ran["linear"] == sites + plain  # the smallest plain layers take our kernel too
     assert logits.std() > 0.1
 
 

@@ -24,7 +24,7 @@ from support import (
 
 pytestmark = pytest.mark.hopper
 
-RAGGED = [(333, 72, 40), (1000, 520, 264), (129, 8, 8), (20011, 200, 392)]
+RAGGED = [(333, 72, 40), (1000, 520, 264), (129, 8, 8), (1, 1096, 72), (13, 136, 4104), (20011, 200, 392)]
 
 
 @every_activation
@@ -95,10 +95,11 @@ def test_signed_zeros(dtype, bias, shape):
 @pytest.mark.parametrize(
     "options", [{}, {"gated": True}, {"gated": True, "clamp": 0.7, "value_activation": "softsign"}], ids=str
 )
-def test_fused_backward(activation, dtype, options):
+@pytest.mark.parametrize("rows", [777, 75])
+def test_fused_backward(activation, dtype, options, rows):
     width = 200 if options else 400
     inputs = (
-        randn(777, 72, device="cuda", dtype=dtype),
+        randn(rows, 72, device="cuda", dtype=dtype),
         *layer(400, 72, "cuda", dtype),
         layer(136, width, "cuda", dtype)[0],
     )
@@ -167,6 +168,18 @@ def test_the_route_does_not_depend_on_grad_mode():
         trained, _ = differentiate(lambda *args: epifuse.linear_glu(*args, activation="silu"), inputs)
     with runs("linear"), torch.inference_mode():
         assert_exact([epifuse.linear_glu(*inputs, activation="silu")], trained)
+
+
+@every_half
+@pytest.mark.parametrize(("rows", "launches"), [(1, 2), (300, 2), (2000, 2), (40000, 1)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_plain_layer_takes_our_kernel_where_the_host_is_the_limit(dtype, rows, launches, autocast):
+    given = torch.float32 if autocast else dtype
+    x, first, last = randn(rows, 512, device="cuda", dtype=given), *(layer(n, 512, "cuda", given) for n in (1024, 520))
+    layers = [Layer(*first, activation="atan", gated=True), Layer(*last)]
+    with torch.autocast("cuda", dtype, enabled=autocast), runs(never=["elementwise"]) as ran:
+        assert_exact(epifuse.mlp(x, layers), eager(epifuse.mlp, x, layers))
+    assert ran["linear"] == launches
 
 
 def test_half_accumulation_takes_portable(monkeypatch):

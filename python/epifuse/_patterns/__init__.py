@@ -2,6 +2,7 @@
 
 from torch import fx
 
+from epifuse._patterns.concatenations import write_into_concatenations
 from epifuse._patterns.convolutions import rewrite_convolutions
 from epifuse._patterns.editor import Editor
 from epifuse._patterns.linears import join_chains, merge_linears, rewrite_epilogues
@@ -20,5 +21,6 @@ def rewrite(graph: fx.Graph, exact: bool, whole_graph: bool) -> Editor:
     rewrite_epilogues(editor)
     join_chains(editor)
     if whole_graph:
+        write_into_concatenations(editor)
         merge_linears(editor)
     return editor

@@ -17,6 +17,7 @@ from epifuse._norm_conv1d import run_norm_conv1d
 from epifuse._patterns.spelling import surely, surely_equal
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+_CUDNN = int(torch._C._ConvBackend.Cudnn)  # type: ignore[attr-defined]
 
 
 def _are_compatible(a: Any, b: Any) -> bool:
@@ -68,10 +69,10 @@ def _adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: A
     """cuDNN's path does; PyTorch's own depthwise kernel does not."""
     if isinstance(padding, str) or torch.compiler.is_dynamo_compiling():
         return False
-    axes = weight.dim() - 2
-    options = [[each] * axes if isinstance(each, int) else list(each) for each in (stride, padding, dilation)]
-    backend = torch._C._select_conv_backend(x, weight, None, *options, False, [0] * axes, groups, None)  # type: ignore[attr-defined]
-    return backend == torch._C._ConvBackend.Cudnn  # type: ignore[attr-defined]
+    # PyTorch repeats a single size for each axis. The answer is not kept, as it depends on flags that releases add to.
+    options = [(each,) if isinstance(each, int) else each for each in (stride, padding, dilation)]
+    backend: Any = torch._C._select_conv_backend(x, weight, None, *options, False, (0,), groups)  # type: ignore[attr-defined]
+    return int(backend) == _CUDNN
 
 
 def convolved(dim: int, form: Form, exact: bool, x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:
@@ -106,6 +107,8 @@ def normed_for_linear(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps
     if not x.is_cuda or _autocast.dtype_for(x) is None or x.numel() == 0:
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
     one_tap = x.new_ones(x.shape[-1], 1, 1)
+    if x.dim() == 3:
+        return run_norm_conv1d(x, one_tap, None, weight, bias, "layer", eps)[0]
     return run_norm_conv1d(x.reshape(1, -1, x.shape[-1]), one_tap, None, weight, bias, "layer", eps)[0].view(x.shape)
 
 

@@ -27,6 +27,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "glu": {"input": _NEEDED, "dim": -1},
     "clamp": {"input": _NEEDED, "min": None, "max": None},
     "size": {"input": _NEEDED, "dim": None},
+    "cat": {"tensors": _NEEDED, "dim": 0},
     "chunk": {"input": _NEEDED, "chunks": _NEEDED, "dim": 0},
     "split": {"input": _NEEDED, "split_size_or_sections": _NEEDED, "dim": 0},
     "transpose": {"input": _NEEDED, "dim0": _NEEDED, "dim1": _NEEDED},
@@ -38,7 +39,14 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "conv2d": _CONV,
     "conv3d": _CONV,
 }
-_SYNONYMS = {"truediv": "div", "multiply": "mul", "arctan": "atan", "clip": "clamp", "expit": "sigmoid"}
+_SYNONYMS = {
+    "truediv": "div",
+    "multiply": "mul",
+    "arctan": "atan",
+    "clip": "clamp",
+    "expit": "sigmoid",
+    "concat": "cat",
+}
 _MAKE_NEW_TENSORS = ("linear", "conv1d", "conv2d", "conv3d", "add")
 _LIBRARIES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "builtins", "math")
 _EDITING_OPERATORS = {"setitem", "delitem", "setattr", *(f"i{name}" for name in dir(operator))} - {"is_", "is_not"}

@@ -1,0 +1,68 @@
+#include "torch/layer.hpp"
+
+#include "torch/eager.hpp"
+
+namespace epifuse::binding {
+namespace {
+
+View rows_in(const View& slice) {
+  View rows = dense(slice.data, slice.dtype, {rows_of(slice), slice.shape[slice.rank - 1]});
+  if (slice.rank > 1) rows.strides[0] = slice.strides[slice.rank - 2];
+  return rows;
+}
+
+Tensors run_on_hopper(const Call& call, Input& input, const Layer& layer, int tiling, const Request& request) {
+  Tensors results;
+  input.gather();
+  const View out = request.out ? rows_in(request.out) : input.allocate(layer.width(), results);
+  const View saved = request.saves ? input.allocate(layer.first.weight.shape[0], results) : View{};
+  const Halves sums =
+      layer.split(saved, request.saves && layer.gate_weight ? input.allocate(layer.width(), results) : View{}, 1);
+  const Linear product{input.matrix,
+                       {layer.weights.x, layer.biases.x, sums.x},
+                       {layer.weights.value, layer.biases.value, sums.value},
+                       out,
+                       layer.form.epilogue,
+                       input.late_bias};
+  raise_unless_ok(gemm::run(product, call.context(), tiling));
+  return results;
+}
+
+Tensors run_portably(const Call& call, const Tensor& x, const Layer& layer, const Request& request) {
+  const Tensor sum = eager::linear(call, x, layer.weight, layer.bias);
+  if (layer.form.is_identity() && !request.out) return {sum};
+  const MaybeTensor gate_sum =
+      layer.gate_weight ? MaybeTensor(eager::linear(call, x, *layer.gate_weight, layer.gate_bias)) : std::nullopt;
+  Operands operands(call, layer.form, sum, gate_sum, -1);
+  Tensors results;
+  operands.forward.out = request.out;
+  if (!request.out) results.push_back(operands.allocate_result());
+  call.run(operands.forward);
+  if (request.saves) results.push_back(sum);
+  if (request.saves && gate_sum) results.push_back(*gate_sum);
+  return results;
+}
+
+}  // namespace
+
+Results run_layer(const Call& call, const Tensor& x, const Layer& layer, const Request& request) {
+  const Form& form = layer.form;
+  if (form.is_identity() && !request.follows_ours && !Route::forces_hopper(request.route))
+    return {run_portably(call, x, layer, request)};
+
+  const Gpu gpu = gpu_of(call.context());
+  Input input(call, x);
+  const gemm::Shape shape{input.matrix.shape[0], input.matrix.shape[1], layer.width(),
+                          form.gated ? gemm::Mode::gated : gemm::Mode::plain};
+  Route route(request.route, gpu, input.late_bias);
+  input.weigh(route, layer.first);
+  if (layer.gate_weight) input.weigh(route, layer.second);
+  route.consider(request.out ? rows_in(request.out) : dense(nullptr, input.matrix.dtype, {shape.m, shape.n}));
+  route.consider(gemm::obstacle(form.epilogue));
+  route.prefer([&] { return form.is_identity() ? gemm::plain_pays(shape, gpu) : gemm::forward_pays(shape, gpu); },
+               "cuBLAS is faster at this shape");
+  if (route.takes_hopper()) return {run_on_hopper(call, input, layer, route.tiling(), request), true};
+  return {run_portably(call, x, layer, request)};
+}
+
+}  // namespace epifuse::binding
