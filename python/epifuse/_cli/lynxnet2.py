@@ -101,14 +101,14 @@ class LYNXNet2Block(nn.Module):
         return x + self.net(x)
 
 
-class Sinusoid(nn.Module):
-    def __init__(self, channels: int) -> None:
+class SinusoidalPosEmb(nn.Module):
+    def __init__(self, dim: int) -> None:
         super().__init__()
-        self.half_width = channels // 2
+        self.dim = dim
 
     def forward(self, t: Tensor) -> Tensor:
-        rate = -math.log(10000) / (self.half_width - 1)
-        angles = t[:, None] * torch.exp(torch.arange(self.half_width, device=t.device) * rate)
+        half = self.dim // 2
+        angles = t[:, None] * torch.exp(torch.arange(half, device=t.device) * (-math.log(10000) / (half - 1)))
         return torch.cat([angles.sin(), angles.cos()], -1)
 
 
@@ -124,7 +124,7 @@ class LYNXNet2(nn.Module):
         self.input_projection = nn.Linear(bins, channels)
         self.conditioner_projection = nn.Conv1d(CONDITION_CHANNELS, channels, 1)
         self.diffusion_embedding = nn.Sequential(
-            Sinusoid(channels), nn.Linear(channels, 4 * channels), nn.GELU(), nn.Linear(4 * channels, channels)
+            SinusoidalPosEmb(channels), nn.Linear(channels, 4 * channels), nn.GELU(), nn.Linear(4 * channels, channels)
         )
         self.residual_layers = nn.ModuleList(LYNXNet2Block(channels, glu_type) for _ in range(layers))
         self.norm = nn.LayerNorm(channels)

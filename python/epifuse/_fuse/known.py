@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -30,12 +31,11 @@ _GLUS = {
     "SwiGLU": form_of("silu", True),
 }
 _HALF_SWIGLU = form_of("silu", True, clamp=1000.0)
-_TIMESTEPS_OPTIONS = ("num_channels", "flip_sin_to_cos", "downscale_freq_shift", "scale")
 
 
 def has_known_name(module: nn.Module) -> bool:
     is_bare = not (module._modules or module._parameters or module._buffers)
-    return is_bare and type(module).__name__ in (*_GLUS, "Timesteps")
+    return is_bare and type(module).__name__ in (*_GLUS, *EMBEDDINGS)
 
 
 def _settings(module: nn.Module) -> tuple[tuple[str, Any], ...]:
@@ -110,6 +110,23 @@ def _is_timesteps(module: nn.Module, dim: int, flip: bool, shift: float, scale: 
     return True
 
 
+def _written_out(t: Tensor, half: int) -> Tensor:
+    angles = t[:, None] * torch.arange(half, device=t.device).mul(-math.log(10000) / (half - 1)).exp()
+    return torch.cat([angles.sin(), angles.cos()], -1)
+
+
+def _is_sinusoid(module: nn.Module, dim: int) -> bool:
+    ours, shapes = functools.partial(_written_out, half=dim // 2), [(64,), (3, 1), (3, dim // 2)]
+    for dtype, training, shape in itertools.product((*FLOATS, torch.float64, torch.int64), (False, True), shapes):
+        t = _noise(*shape, decades=4).to(dtype)
+        if inexactness(_forward_of(module, training)(t), ours(t)):
+            return False
+    t = _noise(64).requires_grad_()  # so that it takes the definition, whose frequencies the GPU's kernel has
+    if inexactness(sinusoid(t, dim).detach(), ours(t).detach()):
+        return False
+    return all(_gradients_agree(ours, _forward_of(module, training), _noise(64)) for training in (False, True))
+
+
 def _is_layer_norm(module: nn.LayerNorm) -> bool:
     (channels,) = module.normalized_shape
     values = {
@@ -137,6 +154,21 @@ def timesteps(t: Tensor, dim: int, flip: bool, shift: float, scale: float) -> Te
     return timestep_embedding(t, dim, flip_sin_to_cos=flip, downscale_freq_shift=shift, scale=scale)
 
 
+def sinusoid(t: Tensor, dim: int) -> Tensor:
+    """DiffSinger's. With this shift and period, diffusers' formula divides by 1 and so rounds as this one does."""
+    half = dim // 2
+    if t.dim() != 1 or t.dtype == torch.float64 or torch.get_default_dtype() != torch.float32:
+        return _written_out(t, half)
+    return timestep_embedding(t, 2 * half, downscale_freq_shift=half - 1, max_period=10000 ** (1 / (half - 1)))
+
+
+# What stands in for each, the check of that, and the settings that both take.
+EMBEDDINGS: dict[str, tuple[Callable[..., Tensor], Callable[..., bool], tuple[str, ...]]] = {
+    "Timesteps": (timesteps, _is_timesteps, ("num_channels", "flip_sin_to_cos", "downscale_freq_shift", "scale")),
+    "SinusoidalPosEmb": (sinusoid, _is_sinusoid, ("dim",)),
+}
+
+
 def record(place: Place, x: "Symbol") -> Any:
     """Records what a known module computes and returns its result, or returns None."""
     module, tracer = place.module, place.tracer
@@ -150,10 +182,10 @@ def record(place: Place, x: "Symbol") -> Any:
             tracer.verdicts[key] = _confirmed(check, module, *arguments)
         return tracer.verdicts[key]
 
-    if place.kind.__name__ == "Timesteps":
-        options = [settings.get(name) for name in _TIMESTEPS_OPTIONS]
-        recording = tracer.recording
-        return recording.symbol(recording.add(timesteps, x, *options)) if confirmed(_is_timesteps, *options) else None
+    if place.kind.__name__ in EMBEDDINGS:
+        function, check, names = EMBEDDINGS[place.kind.__name__]
+        options, recording = [settings.get(name) for name in names], tracer.recording
+        return recording.symbol(recording.add(function, x, *options)) if confirmed(check, *options) else None
 
     form, dim = _GLUS[place.kind.__name__], settings.get("dim", -1)
     if not confirmed(_is_glu, form, dim):

@@ -122,8 +122,9 @@ class Planner:
         unfused = _function_of(tracer.graph)
         editor = rewrite(tracer.graph, probe.exact, whole_graph=False)
         rewrites = list(editor.rewrites.values())
-        for node in tracer.graph.find_nodes(op="call_function", target=known.timesteps):
-            rewrites.append(Finding("timestep_embedding", f"dim {node.args[1]}", node.name, node.meta["scope"]))
+        for function, *_ in known.EMBEDDINGS.values():
+            for node in tracer.graph.find_nodes(op="call_function", target=function):
+                rewrites.append(Finding("timestep_embedding", f"dim {node.args[1]}", node.name, node.meta["scope"]))
         misses = editor.misses + _children_left(tracer)
         for scope, finding in itertools.product(tracer.inexact_scopes, rewrites):
             if (
