@@ -8,9 +8,10 @@ from torch import nn
 
 import epifuse
 from epifuse._cli import demo
-from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, denoising_batch
+from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, SinusoidalPosEmb, denoising_batch
+from epifuse._fuse import known
 from models import fuse_and_compare, replacements, results
-from support import assert_close, assert_exact, randn, runs
+from support import assert_close, assert_exact, assert_layers, randn, runs
 
 
 class DdspBlock(LYNXNet2Block):
@@ -59,7 +60,7 @@ def test_every_block(device, kind, glu_type, training, exact):
     kinds = [each.partition("(")[0] for each in replacements(report)]
     assert kinds == (["mlp"] if exact else ["norm_conv1d", "mlp"])
     assert "no norm" not in str(report.fused)
-    assert ran["linear"] + ran["elementwise"] == 2
+    assert_layers(ran, activated=2, plain=1)
     assert ran["norm_conv1d"] == ran["norm_conv1d_backward"] == (device == "cuda" and not exact)
 
 
@@ -75,7 +76,7 @@ def test_swiglu_in_half_is_rewritten_only_as_inexact(device, autocast):
             assert_exact(block(x), original(x))
         report, ran = fuse_and_compare(block, x, exact=False)
     assert not any(site.exact for site in report.fused)
-    assert ran["linear"] + ran["elementwise"] == 2
+    assert_layers(ran, activated=2, plain=1)
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -90,18 +91,45 @@ def test_every_gradient_of_the_backbone_is_close_and_repeats(device, exact, glu_
             actual = results(model, *inputs)
         assert_exact(results(model, *inputs), actual)
         expected = results(original, *inputs)
-    assert ran["linear"] + ran["elementwise"] == 5
+    assert_layers(ran, activated=5, plain=3 if exact else 4)
     if exact and device == "cuda":
         assert_exact(actual[0], expected[0])
     assert_close(actual, expected, results(original.double(), *(each.double() for each in inputs)))
 
 
+@pytest.mark.parametrize("dim", [4, 129, 384, 1024])
+def test_the_sinusoid_has_eagers_bits(device, dim):
+    times = 1000 * torch.rand(200, device=device)
+    for t in (times, times.half(), times.long()):
+        model = SinusoidalPosEmb(dim)
+        expected = model(t)
+        assert replacements(epifuse.fuse(model)) == [f"timestep_embedding(dim {dim})"]
+        with runs("timestep_embedding"):
+            actual = model(t)
+        assert_exact(actual, expected) if device == "cuda" else torch.testing.assert_close(
+            actual, expected, atol=2e-4, rtol=0
+        )
+    assert_exact(model(times[:, None]), SinusoidalPosEmb(dim)(times[:, None]))
+
+
+def test_the_sinusoid_has_eagers_frequencies_at_every_width():
+    t = torch.ones(1, requires_grad=True)  # which takes the definition
+    for dim in range(4, 4100, 2):
+        assert_exact(known.sinusoid(t, dim), SinusoidalPosEmb(dim)(t))
+
+
+@pytest.mark.parametrize("change", [lambda t: 1000 * t, lambda t: t.clamp(max=1000), torch.detach, torch.flatten])
+def test_another_sinusoid_of_that_name_is_left(change):
+    members = {"forward": lambda self, t: SinusoidalPosEmb.forward(self, change(t))}
+    assert not epifuse.fuse(type("SinusoidalPosEmb", (SinusoidalPosEmb,), members)(64)).fused
+
+
 @pytest.mark.slow
 def test_training_follows_the_eager_loss_curve(device):
     size = dataclasses.replace(demo.ACOUSTIC, channels=256, batch=8, frames=500) if device == "cuda" else demo.SMALL
-    runs_by_title = demo.compare(size)
+    runs_by_title = demo.compare(dataclasses.replace(size, lengths=size.steps))
     eager = torch.tensor(runs_by_title.pop("eager").losses)
     assert eager[-5:].mean() < 0.8 * eager[0]
     for run in runs_by_title.values():
-        assert run.route != "PyTorch"
+        assert run.route != "reference"
         torch.testing.assert_close(torch.tensor(run.losses), eager, rtol=0.01, atol=0)

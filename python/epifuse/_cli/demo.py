@@ -27,6 +27,7 @@ class Size:
     batch: int
     frames: int
     steps: int
+    lengths: int = 12  # which come round again, since cuDNN can take ten steps' time to plan for a new one
 
 
 ACOUSTIC = Size("cuda", channels=1024, bins=128, batch=48, frames=1041, steps=200)
@@ -52,7 +53,7 @@ def train(model: nn.Module, size: Size, title: str) -> Run:
     outputs, losses, seconds = [], [], []
     with _native.launches() as ran:
         for step in tqdm(range(size.steps), desc=f"{title:<12}", unit="step"):
-            frames = size.frames - 37 * step % (size.frames // 5 + 1)
+            frames = size.frames - 37 * (step % size.lengths) % (size.frames // 5 + 1)
             inputs, noise = denoising_batch(size.bins, size.batch, frames, size.device, seed=step)
             start = time.perf_counter()
             with torch.autocast(size.device, torch.float16, enabled=on_gpu):
@@ -73,7 +74,8 @@ def compare(size: Size) -> dict[str, Run]:
     torch.manual_seed(0)
     original = LYNXNet2(size.channels, size.bins)
     runs = {}
-    for title, exact in (("eager", None), ("exact", True), ("exact=False", False)):
+    # The first run finds nothing that the others have cached.
+    for title, exact in (("exact=False", False), ("eager", None), ("exact", True)):
         model = copy.deepcopy(original).to(size.device)
         if exact is not None:
             epifuse.fuse(model, exact=exact)
@@ -81,11 +83,11 @@ def compare(size: Size) -> dict[str, Run]:
     return runs
 
 
-def _column(run: Run, eager: Run) -> dict[str, str]:
+def _column(run: Run, eager: Run, size: Size) -> dict[str, str]:
     difference = (run.first_output.float() - eager.first_output.float()).abs().max().item()
     same = inexactness(run.first_output, eager.first_output) is None
     return {
-        "step time": f"{1e3 * statistics.median(run.seconds):.1f} ms",
+        "step time": f"{1e3 * statistics.median(run.seconds[size.lengths :] or run.seconds):.1f} ms",
         "slowest later step": f"{1e3 * max(run.seconds[2:] or run.seconds):.1f} ms",
         "peak memory": f"{run.peak_bytes / 1e9:.2f} GB" if run.peak_bytes else "GPU only",
         "first loss": f"{run.losses[0]:.4f}",
@@ -107,11 +109,13 @@ def demo(steps: int | None) -> int:
     print(f"LYNXNet2 with {size.channels} channels, {size.batch} x up to {size.frames} frames, on {where}", flush=True)
 
     runs = compare(size)
-    columns = {title: _column(run, runs["eager"]) for title, run in runs.items()}
+    columns = {title: _column(runs[title], runs["eager"], size) for title in ("eager", "exact", "exact=False")}
     print(f"\n{'':<20}" + "".join(f"{title:>16}" for title in columns))
     for fact in columns["eager"]:
         print(f"{fact:<20}" + "".join(f"{column[fact]:>16}" for column in columns.values()))
-    if size.device == "cpu":
+    if size.device == "cuda":
+        print("\nThe eager run waits for cuDNN to plan each new length, and the exact run reuses those plans.")
+    else:
         print(
             "\nThere is no GPU here, so this shows correctness, not GPU speed. Eager's bits are promised on CUDA only."
         )
