@@ -72,10 +72,10 @@ def _flux() -> Case:
     return _case("FLUX.1 transformer, 4608 tokens", model, compiles=False, return_dict=False, **inputs)
 
 
-def _sana(batch: int) -> Case:
+def _sana(batch: int, suffix: str = "") -> Case:
     inputs = randn(batch, 32, 32, 32), randn(batch, 300, 2304), 1000 * torch.rand(batch, device="cuda")
     return _case(
-        f"Sana transformer, {batch} x 1024 tokens",
+        f"Sana transformer, {batch} x 1024 tokens{suffix}",
         _build(SanaTransformer2DModel),
         *inputs,
         compiles=False,
@@ -89,8 +89,9 @@ def modules() -> Iterator[Case]:
     yield _case("Sana GLUMBConv, 2 x 2240 x 32 x 32", convolutions, randn(2, 32, 32, 2240).permute(0, 3, 1, 2))
     pixel = randn(1, 1, 1, 2240).permute(0, 3, 1, 2)
     yield dataclasses.replace(_case("host: Sana GLUMBConv, 1 pixel", convolutions, pixel, compiles=False), clock=wall)
-    for whole in (functools.partial(_sana, 2), functools.partial(_sana, 8), _flux):
-        yield dataclasses.replace(whole(), clock=lambda candidates: wall(candidates, rounds=7))
+    yield _sana(2, ", CUDA graph")
+    for whole in (functools.partial(_sana, 2), functools.partial(_sana, 4), _flux):
+        yield dataclasses.replace(whole(), clock=lambda candidates: wall(candidates, rounds=15))
 
 
 def _backends(module: nn.Module) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def _interleave(samplers: Mapping[str, Callable[[], float]], rounds: int, rest: 
 
 def _gpu_microseconds(function: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(100_000)  # the launch is queued by the time the clock starts
+    torch.cuda._sleep(1_000_000)  # the launch is queued when the clock starts, even by a host that has just slept
     start.record()
     function()
     end.record()
