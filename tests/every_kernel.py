@@ -10,16 +10,20 @@ import torch
 
 import epifuse
 from epifuse import Layer, _native
+from epifuse._activations import ACTIVATIONS
+from epifuse._chain import run_chain_between
+from epifuse._form import form_of
 from epifuse._layout import contiguous
 from epifuse._routing import FLOATS, HALVES
 from epifuse.compat import k2
 from support import TILINGS, forced_tiling, layer, misaligned, randn
 
 
-def train(function, dtype, *shapes, offset=0):
-    inputs = [misaligned(randn(*shape, device="cuda", dtype=dtype), offset).requires_grad_() for shape in shapes]
+def train(function, dtype, *shapes, offset=0, matrices=True):
+    inputs = [misaligned(randn(*shape, device="cuda", dtype=dtype), offset) for shape in shapes]
+    leaves = [each.requires_grad_() for each in inputs if matrices or each.dim() != 2]
     y = function(*inputs)
-    torch.autograd.grad(y, inputs, torch.ones_like(y))
+    torch.autograd.grad(y, leaves, torch.ones_like(y))
 
 
 def chain(x, *p):
@@ -30,26 +34,30 @@ def chain(x, *p):
 def hopper_cases():
     """A dtype and a length under each tiling. The last has more tiles than clusters, so that stages and turns wrap."""
     if _native.hopper_obstacle(0) is None:
-        for dtype, tiling, length in [*itertools.product(HALVES, TILINGS, [167]), (torch.bfloat16, 3, 9000)]:
+        for dtype, tiling, length in [*itertools.product(HALVES, TILINGS, [167, 5]), (torch.bfloat16, 3, 9000)]:
             with forced_tiling(tiling):
                 yield dtype, length
 
 
 def linear():
     for dtype, length in hopper_cases():
-        train(chain, dtype, (2, 72, length), (288, 72), (288,), (144, 144), (144,), (72, 72))
+        # cuBLAS splits a long weight gradient, in a kernel that racecheck finds fault with.
+        train(chain, dtype, (2, 72, length), (288, 72), (288,), (144, 144), (144,), (72, 72), matrices=length < 1000)
 
 
 def multi_linear():
-    """Forward only: its backward is cuBLAS's products and an elementwise kernel."""
+    """And a layer inside a concatenation. Neither has a backward kernel of its own."""
     for dtype, length in hopper_cases():
         x, (weight, bias) = randn(2, length, 72, device="cuda", dtype=dtype), layer(288, 72, "cuda", dtype)
         epifuse.multi_linear(x, [weight, weight[:40]], [bias, None])
+        run_chain_between([x], [x[..., :8]], x, (form_of("gelu"),), weight, None, bias, None)
 
 
 def elementwise():
     for dtype, offset, dim, function in itertools.product(FLOATS, (0, 1), (1, 2), (epifuse.glu, epifuse.activate)):
         train(lambda x, b, f=function, dim=dim: f(x, "silu", bias=b, dim=dim), dtype, (3, 48, 48), (48,), offset=offset)
+    for dtype, activation in itertools.product(FLOATS, ACTIVATIONS):
+        epifuse.activate(randn(1064, device="cuda", dtype=dtype), activation)
 
 
 def convolution():
