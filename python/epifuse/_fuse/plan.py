@@ -12,7 +12,7 @@ from epifuse._fuse import known
 from epifuse._fuse.guards import Binder, Guards, original_class
 from epifuse._fuse.symbols import Untraceable
 from epifuse._fuse.tracer import Probe, Tracer, is_product
-from epifuse._patterns import rewrite
+from epifuse._patterns import remove_idle_dropout, rewrite
 from epifuse._patterns.editor import INEXACT, Finding
 from epifuse._routing import FLOATS
 
@@ -27,7 +27,7 @@ class Variant:
     guards: Guards
     bind: Binder
     function: Callable[..., Any]
-    unfused: Callable[..., Any]  # the graph as it was recorded
+    unfused: Callable[..., Any]  # the graph in PyTorch's own operators
 
 
 @dataclasses.dataclass
@@ -119,6 +119,7 @@ class Planner:
         tracer = Tracer(module, plan.inputs, probe, self._verdicts)
         plan.depends_on_half |= tracer.asked_half
         recorded = _fingerprint(tracer)
+        remove_idle_dropout(tracer.graph)
         unfused = _function_of(tracer.graph)
         editor = rewrite(tracer.graph, probe.exact, whole_graph=False)
         rewrites = list(editor.rewrites.values())

@@ -9,14 +9,18 @@ from epifuse._patterns.linears import join_chains, merge_linears, rewrite_epilog
 from epifuse._patterns.spelling import read
 
 
-def rewrite(graph: fx.Graph, exact: bool, whole_graph: bool) -> Editor:
-    """Rewrites in place. `whole_graph` is for a compiler's graph, in which every value has an example."""
-    editor = Editor(graph, exact, whole_graph)
+def remove_idle_dropout(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         dropout = read(node, "dropout")
         if dropout and (dropout["p"] == 0 or dropout["training"] is False):
             node.replace_all_uses_with(dropout["input"])
             graph.erase_node(node)
+
+
+def rewrite(graph: fx.Graph, exact: bool, whole_graph: bool) -> Editor:
+    """Rewrites in place. `whole_graph` is for a compiler's graph, in which every value has an example."""
+    editor = Editor(graph, exact, whole_graph)
+    remove_idle_dropout(graph)
     rewrite_convolutions(editor)
     rewrite_epilogues(editor)
     join_chains(editor)
