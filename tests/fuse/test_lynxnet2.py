@@ -106,9 +106,10 @@ def test_the_sinusoid_has_eagers_bits(device, dim):
         assert replacements(epifuse.fuse(model)) == [f"timestep_embedding(dim {dim})"]
         with runs("timestep_embedding"):
             actual = model(t)
-        assert_exact(actual, expected) if device == "cuda" else torch.testing.assert_close(
-            actual, expected, atol=2e-4, rtol=0
-        )
+        if device == "cuda":
+            assert_exact(actual, expected)
+        else:
+            torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
     assert_exact(model(times[:, None]), SinusoidalPosEmb(dim)(times[:, None]))
 
 
