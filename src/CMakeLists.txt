@@ -46,6 +46,8 @@ if(EPIFUSE_HAS_LIBMVEC)
   endif()
 endif()
 
+add_subdirectory(generate)
+
 if(NOT EPIFUSE_HAS_CUDA)
   return()
 endif()

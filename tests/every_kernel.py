@@ -11,10 +11,10 @@ import torch
 import epifuse
 from epifuse import Layer, _native
 from epifuse._activations import ACTIVATIONS
-from epifuse._chain import run_chain_between
-from epifuse._form import form_of
-from epifuse._layout import contiguous
-from epifuse._routing import FLOATS, HALVES
+from epifuse._ops.chain import run_chain_between
+from epifuse._ops.form import form_of
+from epifuse._ops.layout import contiguous
+from epifuse._ops.routing import FLOATS, HALVES
 from epifuse.compat import k2
 from support import TILINGS, forced_tiling, layer, misaligned, randn
 

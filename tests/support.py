@@ -10,10 +10,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import epifuse
-from epifuse import _native, _routing
+from epifuse import _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import inexactness, remoteness
-from epifuse._routing import FLOATS, HALVES
+from epifuse._ops import routing
+from epifuse._ops.routing import FLOATS, HALVES
 
 TILINGS = range(_native.tiling_count())
 
@@ -24,7 +25,7 @@ every_tiling = pytest.mark.parametrize("tiling", TILINGS)
 
 
 def forced_tiling(tiling):
-    return _routing.force(_routing.FIRST_TILING + tiling)
+    return routing.force(routing.FIRST_TILING + tiling)
 
 
 @contextlib.contextmanager

@@ -16,10 +16,11 @@ import torch
 import torch.nn.functional as F
 
 import epifuse
-from epifuse import _native, _routing
+from epifuse import _native
 from epifuse._cli.bench.case import layer, randn
 from epifuse._cli.bench.timing import graph_replay
 from epifuse._cli.verify import HALVES, cancelling_operands
+from epifuse._ops import routing
 
 Row = dict[str, object]
 MOST_ROWS, MOST_COLUMNS = 65536, 32768
@@ -59,13 +60,13 @@ def exactness(count: int) -> Iterator[Row]:
 
 
 def _forcing(code: int, function: Callable[[], object]) -> object:
-    with _routing.force(code):
+    with routing.force(code):
         return function()
 
 
 def speed(count: int) -> Iterator[Row]:
-    routes = {"auto": _routing.AUTO, "portable": _routing.PORTABLE}
-    routes |= {f"tiling{index}": _routing.FIRST_TILING + index for index in range(_native.tiling_count())}
+    routes = {"auto": routing.AUTO, "portable": routing.PORTABLE}
+    routes |= {f"tiling{index}": routing.FIRST_TILING + index for index in range(_native.tiling_count())}
     while count > 0:
         m, k, n = 4 * _sample(MOST_ROWS // 4), _sample(8192, 128), _sample(16384, 128)
         if m * n * k > 1.5e11:

@@ -12,6 +12,15 @@ def every_value(dtype: torch.dtype, device: torch.device | str) -> Tensor:
     return torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
 
 
+def like_but_apart(x: Tensor) -> Tensor:
+    """A copy with the same strides and alignment, which decide what kernels run."""
+    lead = x.data_ptr() % 16 // x.element_size()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+    memory = x.new_empty(lead + span)
+    memory[lead:] = x.detach().as_strided((span,), (1,))
+    return memory.as_strided(x.shape, x.stride(), lead)
+
+
 def inexactness(actual: Tensor, expected: Tensor, inputs: Tensor | None = None) -> str | None:
     """How `actual` breaks the exact promise, if it does. Signed zeros count, and any NaN equals any NaN."""
     if actual.shape != expected.shape or actual.dtype != expected.dtype:

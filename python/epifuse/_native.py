@@ -7,30 +7,38 @@ import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 PATH = Path(__file__).with_name("libepifuse_torch.dll" if sys.platform == "win32" else "libepifuse_torch.so")
 
 
-def _load() -> tuple[ctypes.CDLL | None, str | None]:
+_TEXTS = (
+    *("architectures", "device_problem", "hopper_obstacle", "kernel_name", "last_obstacle", "use_nvrtc"),
+    *("program_add", "program_compile", "program_describe"),
+)
+
+
+def _load() -> tuple[Any, str | None]:
     try:
         loaded = ctypes.CDLL(str(PATH))
     except OSError as error:
         return None, f"its native library did not load ({error})"
-    for name in ("architectures", "device_problem", "hopper_obstacle", "kernel_name", "last_obstacle"):
+    for name in _TEXTS:
         getattr(loaded, f"epifuse_{name}").restype = ctypes.c_char_p
-    loaded.epifuse_launches.restype = ctypes.c_int64
+    loaded.epifuse_launches.restype = loaded.epifuse_compilations.restype = ctypes.c_int64
+    loaded.epifuse_program_new.restype = ctypes.c_void_p
     return loaded, None
 
 
 library, load_problem = _load()
 
 
-def ask(question: str, *arguments: int) -> str | None:
-    """The text that one of the functions in src/torch/facts.cpp returns."""
+def ask(question: str, *arguments: object) -> str | None:
+    """The text that one of the functions in src/torch/facts.cpp or programs.cpp returns."""
     answer = getattr(library, f"epifuse_{question}")(*arguments) if library else None
-    return None if answer is None else answer.decode()
+    return None if answer is None else answer.decode(errors="replace")
 
 
 def activation_number(name: str) -> int:
@@ -55,11 +63,16 @@ def hopper_obstacle(index: int) -> str | None:
     return load_problem or ask("hopper_obstacle", 10 * major + minor)
 
 
+KERNELS = [str(name) for name in itertools.takewhile(bool, (ask("kernel_name", each) for each in itertools.count()))]
+
+
 def _launch_counts() -> collections.Counter[str]:
-    if library is None:
-        return collections.Counter()
-    names = itertools.takewhile(bool, (ask("kernel_name", kernel) for kernel in itertools.count()))
-    return collections.Counter({str(name): library.epifuse_launches(kernel) for kernel, name in enumerate(names)})
+    return collections.Counter({name: library.epifuse_launches(kernel) for kernel, name in enumerate(KERNELS)})
+
+
+def compilations() -> int:
+    """How often NVRTC has run in this process."""
+    return library.epifuse_compilations()
 
 
 @contextlib.contextmanager

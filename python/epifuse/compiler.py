@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,11 @@ import torch
 from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from epifuse import _native, _routing
+from epifuse import _native
+from epifuse._ops import routing
 from epifuse._patterns import rewrite
+from epifuse._patterns.editor import Finding, Sequel
+from epifuse._pipeline import optimise
 
 __all__ = ["Log", "Pass", "backend", "record"]
 
@@ -48,6 +51,17 @@ def record() -> Iterator[Log]:
         _open_logs[:] = [each for each in _open_logs if each is not log]
 
 
+def _note(rewrites: Iterable[Finding], misses: Iterable[Finding]) -> None:
+    found = Log(
+        collections.Counter(each.kind for each in rewrites),
+        list(dict.fromkeys(f"no {each.kind} at {each.node}: {each.reason}" for each in misses)),
+    )
+    _logger.info("%s", found)
+    for log in _open_logs:
+        log.rewrites.update(found.rewrites)
+        log.near_misses += found.near_misses
+
+
 @functools.cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
@@ -63,25 +77,13 @@ class Pass(CustomGraphPass):
         self.exact = exact
 
     def __call__(self, graph: fx.Graph) -> None:
-        for node in graph.nodes:
-            if node.target is torch.ops.higher_order.tag_activation_checkpoint:
-                body = getattr(graph.owning_module, node.args[0].target)
-                self(body.graph)
-                body.recompile()
-        editor = rewrite(graph, self.exact, whole_graph=True)
+        editor = rewrite(graph, self.exact, Sequel.INDUCTOR)
         graph.lint()
-        found = Log(
-            collections.Counter(each.kind for each in editor.rewrites.values()),
-            list(dict.fromkeys(f"no {each.kind} at {each.node}: {each.reason}" for each in editor.misses)),
-        )
-        _logger.info("%s", found)
-        for log in _open_logs:
-            log.rewrites.update(found.rewrites)
-            log.near_misses += found.near_misses
+        _note(editor.rewrites.values(), editor.misses)
 
     def uuid(self) -> str:
         """Keys Inductor's caches on all that decides what a rewritten graph becomes."""
-        return f"epifuse {_source_digest()} {self.exact} {_routing.forced.code} {_native.ask('architectures')}"
+        return f"epifuse {_source_digest()} {self.exact} {routing.forced.code} {_native.ask('architectures')}"
 
 
 def backend(
@@ -91,13 +93,15 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Rewrites the graph, then hands it to Inductor. With `options={"inductor": False}` it runs as it is."""
+    """Rewrites the graph, then hands it to Inductor. With `options={"inductor": False}` it runs as under `fuse`."""
     options = dict(options or {})
     with_inductor = options.pop("inductor", True)
     if not with_inductor and options:
         raise ValueError(f"options has {', '.join(options)}, which need Inductor, but 'inductor' is False")
-    Pass(exact=not with_inductor)(module.graph)
-    module.recompile()
     if not with_inductor:
-        return module.forward
+        optimised = optimise(module, exact=True)
+        _note(optimised.rewrites, optimised.misses)
+        return optimised.function
+    Pass()(module.graph)
+    module.recompile()
     return torch._TorchCompileInductorWrapper(mode, options, None)(module, example_inputs)

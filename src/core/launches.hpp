@@ -18,15 +18,22 @@ enum class Kernel : std::uint8_t {
   timestep_embedding,
   swoosh,
   swoosh_backward,
+  generated,
 };
 
 inline constexpr std::array kKernelNames = {
     "elementwise",          "elementwise_backward", "linear", "linear_backward", "multi_linear", "norm_conv1d",
-    "norm_conv1d_backward", "timestep_embedding",   "swoosh", "swoosh_backward"};
+    "norm_conv1d_backward", "timestep_embedding",   "swoosh", "swoosh_backward", "generated"};
 
 inline std::array<std::atomic<std::int64_t>, kKernelNames.size()> launch_counts{};
 
+inline std::atomic<std::int64_t> compilations = 0;
+
+// A bit for each kernel that this thread has run since it was last cleared.
+inline thread_local unsigned recent_kernels = 0;
+
 inline void count_launch(Kernel kernel) {
+  recent_kernels |= 1U << static_cast<int>(kernel);
   launch_counts[static_cast<int>(kernel)].fetch_add(1, std::memory_order_relaxed);
 }
 

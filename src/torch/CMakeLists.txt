@@ -6,6 +6,7 @@ add_library(
   epifuse_torch MODULE
   autocast.cpp
   call.cpp
+  calls.cpp
   concatenation.cpp
   contiguous.cpp
   eager.cpp
@@ -19,12 +20,17 @@ add_library(
   norm_conv1d.cpp
   platform.cpp
   product.cpp
+  programs.cpp
+  runner.cpp
   swoosh.cpp
-  timestep_embedding.cpp)
+  timestep_embedding.cpp
+  ../nvrtc/cache.cpp
+  ../nvrtc/compiler.cpp
+  ../nvrtc/driver.cpp)
 target_include_directories(epifuse_torch SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(epifuse_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 set_source_files_properties(facts.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUSE_ARCHITECTURES="${EPIFUSE_ARCHITECTURES}")
-target_link_libraries(epifuse_torch PRIVATE epifuse epifuse_internal "${EPIFUSE_TORCH_CPU}" ${CMAKE_DL_LIBS})
+target_link_libraries(epifuse_torch PRIVATE epifuse epifuse_generate epifuse_internal "${EPIFUSE_TORCH_CPU}" ${CMAKE_DL_LIBS})
 set_target_properties(epifuse_torch PROPERTIES PREFIX "lib" SKIP_BUILD_RPATH ON)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Our CUDA runtime stays apart from PyTorch's.

@@ -5,25 +5,10 @@
 namespace epifuse::binding::eager {
 namespace {
 
-template <class... Arguments>
-Tensor dispatch(const char* name, const char* overload, const Arguments&... arguments) {
-  namespace boxed = torch::stable::detail;
-  std::array stack = {boxed::from(arguments)...};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
-  return boxed::to<Tensor>(stack[0]);
-}
-
-Tensor restrided(const Tensor& tensor, std::int64_t rank, const std::int64_t* shape, const std::int64_t* strides,
-                 std::int64_t start = 0) {
-  AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), rank, shape, strides, start, &handle));
-  return Tensor(handle);
-}
-
 using Pair = std::array<std::int64_t, 2>;
 
 Tensor as_matrix(const Tensor& tensor, Pair shape, Pair strides) {
-  return restrided(tensor, 2, shape.data(), strides.data());
+  return restrided(tensor, shape, strides, 0);
 }
 
 }  // namespace
@@ -38,10 +23,16 @@ Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const May
                          [&] { return dispatch("aten::linear", "", x, weight, bias); });
 }
 
+Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides, std::int64_t start) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), std::ssize(shape), shape.data(), strides.data(), start, &handle));
+  return Tensor(handle);
+}
+
 Tensor alias(const Tensor& tensor) { return part(tensor, 0, tensor); }
 
 Tensor part(const Tensor& buffer, std::int64_t start, const Tensor& model) {
-  return restrided(buffer, model.dim(), model.sizes().data(), model.strides().data(), start);
+  return restrided(buffer, model.sizes(), model.strides(), start);
 }
 
 Tensor transposed(const Tensor& matrix) {

@@ -1,15 +1,27 @@
-// PyTorch's own operators, as the linear layers use them.
+// PyTorch's own operators, as ours use them.
 #pragma once
 
 #include "torch/call.hpp"
 
 namespace epifuse::binding::eager {
 
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// Calls an operator that has one result.
+template <class Result = Tensor, class... Arguments>
+Result dispatch(const char* name, const char* overload, const Arguments&... arguments) {
+  namespace boxed = torch::stable::detail;
+  std::array stack = {boxed::from(arguments)...};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
+  return boxed::to<Result>(stack[0]);
+}
+
 Tensor to(const Call& call, const Tensor& tensor, ScalarType type);
 
 Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const MaybeTensor& bias);
 
-// These four share their argument's memory, unknown to autograd. `rows` copies where it has to.
+// These five share their argument's memory, unknown to autograd. `rows` copies where it has to.
+Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides, std::int64_t start);
 Tensor alias(const Tensor& tensor);
 Tensor part(const Tensor& buffer, std::int64_t start, const Tensor& model);  // with the model's sizes and strides
 Tensor transposed(const Tensor& matrix);

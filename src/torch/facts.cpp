@@ -1,4 +1,6 @@
 // What Python asks of the library outside any operator, through ctypes.
+#include <utility>
+
 #include "core/launches.hpp"
 #include "torch/platform.hpp"
 #include "torch/route.hpp"
@@ -19,6 +21,8 @@ EPIFUSE_EXPORT const char* epifuse_kernel_name(unsigned kernel) {
 EPIFUSE_EXPORT std::int64_t epifuse_launches(unsigned kernel) {
   return kernel < launch_counts.size() ? launch_counts[kernel].load() : 0;
 }
+
+EPIFUSE_EXPORT unsigned epifuse_take_recent_kernels() { return std::exchange(recent_kernels, 0); }
 
 // Why no kernel can run on the current CUDA device, or null.
 EPIFUSE_EXPORT const char* epifuse_device_problem(int device) {

@@ -12,7 +12,7 @@ struct Halves {
   View x, value;
 };
 
-// The bits of `code` are laid out in python/epifuse/_form.py.
+// The bits of `code` are laid out in python/epifuse/_ops/form.py.
 struct Form {
   Epilogue epilogue;
   bool gated, gate_first;

@@ -11,7 +11,7 @@ namespace epifuse::binding {
 // Why the last choice on this thread fell on portable, or null. Reports show it.
 inline thread_local const char* last_obstacle = nullptr;
 
-// Collects the first reason against hopper. The codes are those of python/epifuse/_routing.py.
+// Collects the first reason against hopper. The codes are those of python/epifuse/_ops/routing.py.
 class Route {
  public:
   Route(std::int64_t code, const Gpu& gpu, bool is_strided) : code_(code) {

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import epifuse
-from epifuse import Layer, _routing
+from epifuse import Layer
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
+from epifuse._ops import routing
 from epifuse.compat import k2
 from epifuse.compiler import Pass, backend, record
 from models import GatedMLP, assert_same, module_of, results
@@ -193,7 +194,7 @@ def test_the_pass_alone_and_no_stale_cache(device, tmp_path, monkeypatch):
 
 def test_the_cache_key_follows_the_source_the_options_and_the_route(monkeypatch):
     keys = [Pass().uuid(), Pass(exact=True).uuid()]
-    with _routing.route("portable"):
+    with routing.route("portable"):
         keys.append(Pass().uuid())
     monkeypatch.setattr(epifuse.compiler, "_source_digest", lambda: "another release")
     assert len({*keys, Pass().uuid()}) == 4

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import epifuse
 from epifuse._activations import ACTIVATIONS
-from epifuse._routing import FLOATS, HALVES
+from epifuse._ops.routing import FLOATS, HALVES
 from support import TILINGS, assert_exact, check, eager, forced_tiling, runs
 
 GUARD = 12345.0

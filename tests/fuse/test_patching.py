@@ -14,8 +14,8 @@ from torch.nn.utils import prune
 from torch.nn.utils.parametrizations import weight_norm
 
 import epifuse
-from epifuse._chain import run_chain
 from epifuse._fuse import patch, plan
+from epifuse._ops.chain import run_chain
 from epifuse._patterns import linears
 from models import GatedMLP, assert_same, fuse_and_compare, module_of, replacements, results, sequential
 from support import assert_exact, run_python, runs

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import epifuse
-from epifuse import Layer, _routing
+from epifuse import Layer
 from epifuse._compare import every_value
+from epifuse._ops import routing
 from support import (
     TILINGS,
     assert_exact,
@@ -140,7 +141,7 @@ def test_ten_thousand_repeats_beside_a_busy_stream(tiling):
             first, first_bias = layer(sums.shape[1], 200, "cuda", dtype)
             chain = ([first, None, first_bias, None, weight, None, None, None], [form, 0], [float("inf")] * 2)
             needed = [1, 0, 0, 1, 0, 1, 0, 0, 0]
-            return lambda: torch.ops.epifuse.mlp_backward(grad, [sums], x, *chain, _routing.HOPPER, needed, False)
+            return lambda: torch.ops.epifuse.mlp_backward(grad, [sums], x, *chain, routing.HOPPER, needed, False)
 
         kernels["gated backward"] = backward(1 << 16 | 2, sums)
         kernels["plain backward"] = backward(2, sums[:, :200])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import epifuse
-from epifuse._norm_conv1d import run_norm_conv1d
+from epifuse._ops.norm_conv1d import run_norm_conv1d
 from support import assert_close, check, eager, every_float, misaligned, poison, randn, runs
 
 KERNELS = ("norm_conv1d", "norm_conv1d_backward")

@@ -16,7 +16,7 @@ from epifuse._cli.bench import describe, measure
 from epifuse._cli.bench.elementwise import cpu
 from epifuse._cli.lynxnet2 import LYNXNet2, denoising_batch
 from epifuse._compare import inexactness
-from epifuse._routing import route_taken
+from epifuse._ops.routing import route_taken
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,12 +14,12 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, gate: Tensor, kind: str) -> Tensor:
         opening = torch.atan(gate) if kind == "atan" else F.softsign(gate)
-        slope = 1 / (1 + gate * gate) if kind == "atan" else (1 - opening.abs()) ** 2
+        below = 1 + gate * gate if kind == "atan" else (1 + gate.abs()) * (1 + gate.abs())
         carried, by_value = value, opening
         if kind == "double":
             carried = F.softsign(value)
-            by_value = opening * (1 - carried.abs()) ** 2
-        ctx.save_for_backward(by_value, carried * slope)
+            by_value = opening * (1 - carried.abs()) * (1 - carried.abs())
+        ctx.save_for_backward(by_value, carried / below)
         return carried * opening
 
     @staticmethod
@@ -37,27 +37,22 @@ class _GLU(nn.Module):
         return torch.split(x, x.size(self.dim) // 2, dim=self.dim)
 
 
-def _train(value: Tensor, gate: Tensor, kind: str) -> Tensor:
-    with torch.autocast(value.device.type, enabled=False):  # which would widen the saved derivatives
-        return _Gate.apply(value, gate, kind)
-
-
 class ATanGLU(_GLU):
     def forward(self, x: Tensor) -> Tensor:
         value, gate = self.halves(x)
-        return _train(value, gate, "atan") if self.training else value * torch.atan(gate)
+        return _Gate.apply(value, gate, "atan") if self.training else value * torch.atan(gate)
 
 
 class SoftSignGLU(_GLU):
     def forward(self, x: Tensor) -> Tensor:
         value, gate = self.halves(x)
-        return _train(value, gate, "softsign") if self.training else value * F.softsign(gate)
+        return _Gate.apply(value, gate, "softsign") if self.training else value * F.softsign(gate)
 
 
 class DoubleSoftSignGLU(_GLU):
     def forward(self, x: Tensor) -> Tensor:
         value, gate = self.halves(x)
-        return _train(value, gate, "double") if self.training else F.softsign(value) * F.softsign(gate)
+        return _Gate.apply(value, gate, "double") if self.training else F.softsign(value) * F.softsign(gate)
 
 
 class SwiGLU(_GLU):
@@ -65,9 +60,9 @@ class SwiGLU(_GLU):
         value, gate = self.halves(x)
         opening = F.silu(gate)
         if x.dtype == torch.float16:
-            peak = (value.detach().abs().max().float() * opening.detach().abs().max().float()).item()
+            peak = value.detach().abs().max().float() * opening.detach().abs().max().float()
             if peak > 1000:  # scaled down, so that the product cannot overflow before it is bounded
-                shrink = 1000 / peak
+                shrink = (1000 / peak).half()
                 return (value * (opening * shrink)).clamp(-1000 * shrink, 1000 * shrink) / shrink
         return value * opening
 

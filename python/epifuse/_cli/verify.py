@@ -10,7 +10,7 @@ import epifuse
 from epifuse import _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import every_value, inexactness
-from epifuse._routing import HALVES
+from epifuse._ops.routing import HALVES
 
 SWEEP_ROWS = (1, 2, 8, 16, 33, 64, 128, 250, 512, 1000, 2048, 4096, 16384)
 SWEEP_DEPTHS = (16, 64, 256, 520, 1024, 1536, 2048, 2560, 3072, 4096, 8192, 14336)

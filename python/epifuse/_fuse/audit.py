@@ -1,22 +1,17 @@
-"""Tries each plan on the inputs that its module gets in an example run, beside the module's own forward."""
+"""Runs the model on an example, and each captured block beside its own forward."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
-from epifuse import _native, _routing
-from epifuse._compare import distance, inexactness
-from epifuse._fuse.guards import original_class
-from epifuse._fuse.patch import choose, is_host_bound
-from epifuse._fuse.plan import Plan
-
-
-class Outcome(NamedTuple):
-    route: str
-    broken_promise: str | None = None
+from epifuse._compare import distance, inexactness, like_but_apart
+from epifuse._fuse.site import Site, auditor
+from epifuse._ops import routing
 
 
 @contextlib.contextmanager
@@ -34,56 +29,35 @@ def _undisturbed(modules: Sequence[nn.Module]) -> Iterator[None]:
             module.training = training
 
 
-def _capture(model: Callable[..., Any], example: Any, sites: Sequence[nn.Module]) -> dict[nn.Module, tuple[Any, ...]]:
-    seen: dict[nn.Module, tuple[Any, ...]] = {}
-
-    def keep(module: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if module not in seen:
-            seen[module] = () if options else _copies(inputs)
-
-    with contextlib.ExitStack() as hooks, _routing.route("reference"):
-        for site in sites:
-            hooks.enter_context(site.register_forward_pre_hook(keep, with_kwargs=True))
-        if isinstance(example, Mapping):
-            model(**example)
-        else:
-            model(*(example if isinstance(example, (tuple, list)) else [example]))
-    return seen
+def _copy(value: Any) -> Any:
+    """A cache is copied too, since the block will add to it."""
+    return like_but_apart(value) if type(value) is Tensor else copy.deepcopy(value)
 
 
-def _copies(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With the same strides, which decide the route."""
-
-    def copy(x: Tensor) -> Tensor:
-        storage = x.untyped_storage().clone()
-        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
-
-    return tuple(copy(each) if type(each) is Tensor and each.layout == torch.strided else each for each in inputs)
-
-
-def _try(module: nn.Module, plan: Plan, inputs: tuple[Any, ...]) -> Outcome:
-    variant = choose(plan, module, inputs)
-    arguments = variant.bind(module) if variant else None
-    if variant is None or arguments is None:
-        return Outcome("reference: its inputs or weights are not ones that the kernels take")
-    if is_host_bound(inputs[0]):
-        return Outcome("reference: on so few rows the host is the limit")
-    with _native.launches() as ran:
-        actual = variant.function(None, *_copies(inputs), *arguments)
-    route = _routing.route_taken(ran)
-    if route == "portable" and any(finding.kind in ("linear", "linear_glu", "mlp") for finding in plan.rewrites):
-        route += f": {_native.ask('last_obstacle')}"
-    with _routing.route("reference"):
-        expected = original_class(module).forward(module, *inputs)
-    if not isinstance(expected, Tensor):
-        return Outcome(route)
-    is_exact = expected.is_cuda and all(finding.exact for finding in plan.rewrites)
-    return Outcome(route, inexactness(actual, expected) if is_exact else distance(actual, expected))
+def _compare(site: Site, capture: Any, scope: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    own_args, own_kwargs = tree_map(_copy, (scope["args"], scope["kwargs"]))
+    gpus = {each.device.index for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_cuda}
+    with torch.random.fork_rng(devices=gpus):
+        actual = site.run_capture(capture, {**scope, "args": own_args, "kwargs": own_kwargs})
+    with routing.route("reference"):
+        expected = scope["forward"](scope["module"], *args, **kwargs)
+    is_exact = all(each.exact for each in capture.optimised.rewrites)
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        problem = isinstance(theirs, Tensor) and (inexactness if is_exact and theirs.is_cuda else distance)(
+            ours, theirs
+        )
+        if problem:
+            site.refuse_always(f"on the example, {problem}")
+    return expected
 
 
-def audit(
-    model: Any, example: Any, modules: Sequence[nn.Module], sites: Mapping[nn.Module, Plan]
-) -> dict[nn.Module, Outcome]:
-    with _undisturbed(modules):
-        seen = _capture(model, example, list(sites))
-        return {module: _try(module, sites[module], seen.pop(module)) for module in list(seen)}
+def audit(model: Any, example: Any, modules: Sequence[nn.Module]) -> None:
+    token = auditor.set(_compare)
+    try:
+        with _undisturbed(modules):
+            if isinstance(example, Mapping):
+                model(**example)
+            else:
+                model(*(example if isinstance(example, (tuple, list)) else [example]))
+    finally:
+        auditor.reset(token)

@@ -1,4 +1,4 @@
-"""Gives a module its plan. The module gets a subclass of its class, of the same name, whose forward tries the plan.
+"""Gives a module its site. The module gets a subclass of its class, of the same name, whose forward goes through that.
 
 A method set on the instance would break pickling and DataParallel, and a callable object torch.export.
 """
@@ -8,71 +8,58 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from epifuse import _autocast
-from epifuse._fuse.guards import ORIGINAL_CLASS, original_class
-from epifuse._fuse.plan import Exactness, Plan, Planner, Variant
-from epifuse._routing import FLOATS, is_native
+from epifuse._capture.flag import is_capturing
+from epifuse._fuse.blocks import ORIGINAL_CLASS, blocks_in, is_wrapped, original_class
+from epifuse._fuse.site import Exactness, Site
+from epifuse._ops.routing import wants_definitions
+from epifuse._patterns.swiglu import rescaled_swiglu, rescales
 
-_PLAN = "_epifuse_plan"
-_INPUT_DTYPES = (*FLOATS, torch.int64, torch.int32)
-_WIDE, _FEW_ROWS = 1024, 8
-_fused_classes: dict[tuple[type, Any], type] = {}
-
-
-def choose(plan: Plan, module: nn.Module, inputs: tuple[Tensor, ...]) -> Variant | None:
-    """The variant for these inputs, if our operators take them."""
-    if len(inputs) != plan.inputs or not is_native(*inputs, dtypes=_INPUT_DTYPES):
-        return None
-    for each in inputs[1:]:
-        if each is None:
-            return None
-    half = plan.depends_on_half and (_autocast.dtype_for(inputs[0]) or inputs[0].dtype) == torch.float16
-    if plan.depends_on_half and not half and any(each.dtype == torch.float16 for each in inputs):
-        return None
-    return plan.variants[2 * module.training + half]
-
-
-def is_host_bound(x: Tensor) -> bool:
-    """On a few wide rows cuBLAS is fastest, and reaching it through our operator costs more than fusing saves."""
-    if torch.compiler.is_dynamo_compiling() or not x.is_cuda or x.ndim < 2:
-        return False
-    width = x.shape[1 if x.ndim == 4 else -1]  # an image has its channels second
-    return width >= _WIDE and x.numel() <= _FEW_ROWS * width
+_SITE = "_epifuse_site"
+_frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_fused_classes: dict[type, type] = {}
 
 
 def _fused_class(kind: type[nn.Module]) -> type:
-    recorded = kind.forward
-    if (kind, recorded) in _fused_classes:
-        return _fused_classes[kind, recorded]
+    if kind in _fused_classes:
+        return _fused_classes[kind]
 
     @functools.wraps(kind.forward)
-    def forward(self: nn.Module, *inputs: Any, **options: Any) -> Any:
-        plan = getattr(self, _PLAN, None)
-        variant = None if plan is None or options else choose(plan, self, inputs)
-        arguments = None if variant is None else variant.bind(self)
-        if variant is None or arguments is None or kind.forward is not recorded:
-            return kind.forward(self, *inputs, **options)
-        return (variant.unfused if is_host_bound(inputs[0]) else variant.function)(None, *inputs, *arguments)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        site = getattr(self, _SITE, None)
+        if site is None:
+            pass
+        elif not is_dynamo_compiling():
+            if not _frame_hook():  # else this is a part that the user's torch.compile has skipped
+                return site.run(kind.forward, self, args, kwargs)
+        elif is_capturing():
+            if site.rescales and len(args) == 1 and args[0].dtype == torch.float16:
+                return rescaled_swiglu(args[0], getattr(self, "dim", -1))
+        elif not wants_definitions():
+            from epifuse._capture.on_top import ask_for_pass
+
+            ask_for_pass(bool(site.exactness[self.training]))
+        return kind.forward(self, *args, **kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         state = dict(self.__getstate__())
-        plan = state.pop(_PLAN, None)
+        site = state.pop(_SITE, None)
         blank = copyreg._reconstructor  # type: ignore[attr-defined]
         if type(self) is not fused:  # another library has put its class on top
             return kind.__reduce_ex__(self, protocol)
-        return (blank, (kind, object, None), state) if plan is None else (restore, (kind, *plan.exactness), state)
+        return (blank, (kind, object, None), state) if site is None else (restore, (kind, *site.exactness), state)
 
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         kind.__setstate__(self, state)
-        if _PLAN in vars(self):
-            apply(self, Planner(vars(self)[_PLAN].exactness).plan(self))
+        if _SITE in vars(self):
+            take_over(self, vars(self)[_SITE].exactness)
 
     def __prepare_scriptable__(self: nn.Module) -> None:
         raise RuntimeError("torch.jit.script cannot read a fused module: call epifuse.unfuse(model) first, or trace it")
 
-    # Dynamo keeps its cache, and its limit on recompiles, on the code object.
+    # The user's torch.compile keeps its cache, and its limit on recompiles, on the code object.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{kind.__name__}")  # type: ignore[attr-defined]
     members: dict[str, Any] = {each.__name__: each for each in (__reduce_ex__, __setstate__, __prepare_scriptable__)}
     members |= {
@@ -81,28 +68,46 @@ def _fused_class(kind: type[nn.Module]) -> type:
         "__qualname__": kind.__qualname__,
         ORIGINAL_CLASS: kind,
     }
-    fused = _fused_classes[kind, recorded] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
+    fused = _fused_classes[kind] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
     return fused
 
 
-def prepare(module: nn.Module) -> type:
-    """The class that `apply` gives the module. Only this step can fail."""
-    kind = original_class(module)
-    return kind if hasattr(kind, ORIGINAL_CLASS) else _fused_class(kind)
+def _new_site(exactness: Exactness) -> Site:
+    return Site(exactness, _open_children)
 
 
-def apply(module: nn.Module, plan: Plan) -> None:
-    module.__class__ = prepare(module)
-    vars(module)[_PLAN] = plan
+def _patch(module: nn.Module, exactness: Exactness) -> Site:
+    kind, site = original_class(module), _new_site(exactness)
+    try:
+        fused = kind if hasattr(kind, ORIGINAL_CLASS) else _fused_class(kind)
+        if not is_wrapped(module):
+            vars(module).pop("forward", None)  # its own bound method, which would hide ours
+        module.__class__ = fused
+        vars(module)[_SITE] = site
+    except Exception as error:  # the class's own rules
+        site.refuse_always(f"its class cannot be subclassed: {error}")
+    return site
 
 
-def is_patched(module: nn.Module) -> bool:
-    return _PLAN in vars(module)
+def take_over(block: nn.Module, exactness: Exactness) -> Site:
+    site = _patch(block, exactness)
+    for module in block.modules():
+        if rescales(module, original_class(module).forward):
+            (site_of(module) or _patch(module, exactness)).rescales = True
+    return site
+
+
+def _open_children(module: nn.Module, exactness: Exactness) -> dict[str, Site]:
+    return {name: site_of(child) or take_over(child, exactness) for name, child in blocks_in(module, inside=True)}
+
+
+def site_of(module: nn.Module) -> Site | None:
+    return vars(module).get(_SITE)
 
 
 def remove(module: nn.Module) -> None:
     """If another library has since put its class on top of ours, ours stays, and does nothing."""
-    vars(module).pop(_PLAN, None)
+    vars(module).pop(_SITE, None)
     if original_class(module) is not type(module):
         module.__class__ = original_class(module)
 
@@ -110,5 +115,5 @@ def remove(module: nn.Module) -> None:
 def restore(kind: type[nn.Module], exact_in_eval: bool, exact_in_training: bool) -> nn.Module:
     """Pickles of fused models name this function: keep its name, place and arguments."""
     module: nn.Module = object.__new__(_fused_class(kind))
-    vars(module)[_PLAN] = Plan(Exactness(exact_in_eval, exact_in_training))
+    vars(module)[_SITE] = _new_site(Exactness(exact_in_eval, exact_in_training))
     return module

@@ -1,11 +1,19 @@
 """What `fuse` did."""
 
+import collections
 import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from epifuse import _native
+from epifuse._fuse.site import Ran, Refusal, Site
+from epifuse._ops.routing import route_taken
+from epifuse._patterns.editor import INEXACT
 
 
 @dataclasses.dataclass(frozen=True)
 class Fused:
-    """`route` is empty unless `example_inputs` reached the site."""
+    """`route` is empty until the module has been called."""
 
     name: str
     replacement: str
@@ -30,7 +38,7 @@ def _table(header: list[str], rows: list[list[str]]) -> list[str]:
 
 @dataclasses.dataclass
 class Report:
-    """The sites that were fused, and those that were left alone. It prints as a table."""
+    """The modules that were fused, and those that were left alone. It prints as a table."""
 
     fused: list[Fused]
     skipped: list[Skipped]
@@ -44,7 +52,80 @@ class Report:
             _table(["fused", "into", "exact", "route"], fused),
             _table(["left alone", "because", "reached by"], skipped),
         )
-        summary = [f"{len(fused)} fused, {len(skipped)} left alone"]
+        waiting = sum(not site.route for site in self.fused)
+        summary = [f"{len(fused)} fused{f' ({waiting} not called yet)' if waiting else ''}, {len(skipped)} left alone"]
         return "\n\n".join("\n".join(lines) for lines in (summary, *tables) if lines)
 
     __repr__ = __str__
+
+
+def _called(site: Site) -> bool:
+    return site.last is not None
+
+
+def _latest(sites: Mapping[str, Site], prefix: str = "") -> Iterator[tuple[str, Site]]:
+    """Those that had a part in the last call, and the outermost that have had none yet."""
+    for part, site in sites.items():
+        name = f"{prefix}.{part}" if prefix else part
+        yield name, site
+        if isinstance(site.last, Refusal) and site.last.tries_children:
+            yield from (each for each in _latest(site.children or {}, name) if _called(each[1]))
+
+
+def _fused(name: str, ran: Ran) -> Fused | None:
+    optimised = ran.capture.optimised
+    kernels = [kernel for bit, kernel in enumerate(_native.KERNELS) if ran.kernels >> bit & 1]
+    if not kernels:
+        return None
+    counts = collections.Counter(f"{each.kind}({each.detail})" for each in optimised.rewrites)
+    parts = [text if count == 1 else f"{count} x {text}" for text, count in counts.items()]
+    route = route_taken(kernels)
+    has_product = any(each.kind in ("linear", "linear_glu", "mlp") for each in optimised.rewrites)
+    if route == "portable" and has_product and ran.hopper_obstacle:
+        route += f": {ran.hopper_obstacle.decode()}"
+    replacement = ", ".join([*parts, *["generated kernels"] * ("generated" in kernels)])
+    return Fused(name, replacement, all(each.exact for each in optimised.rewrites), route)
+
+
+def _skipped(name: str, last: Ran | Refusal) -> Iterator[Skipped]:
+    if isinstance(last, Refusal):
+        yield Skipped(name, last.reason)
+    else:
+        if not last.kernels:
+            yield Skipped(name, "none of our kernels ran: PyTorch's are as fast on its input, or ours do not take it")
+        yield from (Skipped(name, f"a chain stays with PyTorch: {reason}") for reason in last.left)
+    for each in last.capture.optimised.misses if last.capture else ():
+        if each.reason == INEXACT:
+            yield Skipped(name, f"as {each.kind}({each.detail}), {each.reason}", "exact=False")
+
+
+class LiveReport(Report):
+    """What `fuse` returns. Whenever it is read, it shows each module's last call."""
+
+    def __init__(self, sites: Mapping[str, Site]) -> None:
+        self._sites = sites
+
+    @property
+    def fused(self) -> list[Fused]:  # type: ignore[override]
+        found = (
+            Fused(name, "a graph, captured at its first call", all(site.exactness))
+            if site.last is None
+            else isinstance(site.last, Ran) and _fused(name, site.last)
+            for name, site in _latest(self._sites)
+        )
+        return [each for each in found if each]
+
+    @property
+    def skipped(self) -> list[Skipped]:  # type: ignore[override]
+        found = (each for name, site in _latest(self._sites) if site.last for each in _skipped(name, site.last))
+        return list(dict.fromkeys(found))
+
+    def plan(self, name: str, *, source: bool = False) -> str:
+        """The steps that the module of this name took in its last call, and with `source` their CUDA."""
+        site = dict(_latest(self._sites)).get(name)
+        if site is None or not isinstance(site.last, Ran):
+            raise ValueError(f"name is {name!r}, but must be that of a fused module that has been called")
+        return site.last.capture.optimised.describe(source)
+
+    def __reduce__(self) -> Any:
+        return Report, (self.fused, self.skipped)

@@ -1,30 +1,51 @@
-"""The patterns that `fuse` and the compiler pass both find, in a graph of torch-level calls."""
+"""The one matcher: it finds, in Dynamo's graph, what the prebuilt kernels compute."""
 
+import torch
 from torch import fx
 
 from epifuse._patterns.concatenations import write_into_concatenations
 from epifuse._patterns.convolutions import rewrite_convolutions
-from epifuse._patterns.editor import Editor
+from epifuse._patterns.editor import Editor, Sequel
+from epifuse._patterns.embeddings import rewrite_embeddings
+from epifuse._patterns.functions import open_functions
 from epifuse._patterns.linears import join_chains, merge_linears, rewrite_epilogues
-from epifuse._patterns.spelling import read
+from epifuse._patterns.spelling import changes_metadata, name_of, read
+from epifuse._patterns.swiglu import rewrite_rescaled_swiglus
 
 
-def remove_idle_dropout(graph: fx.Graph) -> None:
+def _remove_idle_steps(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         dropout = read(node, "dropout")
         if dropout and (dropout["p"] == 0 or dropout["training"] is False):
             node.replace_all_uses_with(dropout["input"])
             graph.erase_node(node)
+        elif name_of(node) == "_log_api_usage_once":
+            graph.erase_node(node)
 
 
-def rewrite(graph: fx.Graph, exact: bool, whole_graph: bool) -> Editor:
-    """Rewrites in place. `whole_graph` is for a compiler's graph, in which every value has an example."""
-    editor = Editor(graph, exact, whole_graph)
-    remove_idle_dropout(graph)
+def _rewrite_checkpointed(editor: Editor) -> None:
+    sequel = Sequel.NONE if editor.sequel is Sequel.GENERATOR else editor.sequel
+    for node in editor.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
+        body = getattr(editor.graph.owning_module, node.args[0].target)
+        inner = rewrite(body.graph, editor.exact, sequel)
+        body.recompile()
+        editor.rewrites |= inner.rewrites
+        editor.misses += inner.misses
+
+
+def rewrite(graph: fx.Graph, exact: bool, sequel: Sequel) -> Editor:
+    """Rewrites in place."""
+    editor = Editor(graph, exact, sequel)
+    if changes_metadata(graph):
+        return editor
+    _rewrite_checkpointed(editor)
+    _remove_idle_steps(graph)
+    open_functions(editor)
+    rewrite_rescaled_swiglus(editor)
+    rewrite_embeddings(editor)
     rewrite_convolutions(editor)
     rewrite_epilogues(editor)
     join_chains(editor)
-    if whole_graph:
-        write_into_concatenations(editor)
-        merge_linears(editor)
+    write_into_concatenations(editor)
+    merge_linears(editor)
     return editor

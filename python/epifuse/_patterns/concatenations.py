@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from epifuse._chain import run_chain, run_chain_between
+from epifuse._ops.chain import run_chain, run_chain_between
 from epifuse._patterns.editor import Editor
 from epifuse._patterns.spelling import example_of, name_of, read, surely
 

@@ -1,20 +1,21 @@
 """Rewrites, none of them exact, of what sequence models do between their linear layers."""
 
-import operator
 from typing import Any
 
 from torch import fx
 
-from epifuse._norm_conv1d import MAX_TAPS
+from epifuse._ops.norm_conv1d import MAX_TAPS
 from epifuse._patterns import runtime
-from epifuse._patterns.editor import Editor, scope_of
+from epifuse._patterns.editor import Editor, Sequel
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
 
 
 def _transposed(node: Any) -> fx.Node | None:
     """The input of a call that swaps the last two of three axes."""
-    call = read(node, "transpose")
-    if call and {call["dim0"], call["dim1"]} in ({1, 2}, {-1, -2}, {1, -1}):
+    call, example = read(node, "transpose"), example_of(node)
+    if example is None or example.dim() != 3:
+        return None
+    if call and {call["dim0"], call["dim1"]} in ({1, 2}, {-1, -2}, {1, -1}, {-2, 2}):
         return call["input"]
     if name_of(node) == "permute" and not node.kwargs:
         order = node.args[1] if len(node.args) == 2 else node.args[1:]
@@ -40,7 +41,7 @@ def _match_norm(node: fx.Node) -> tuple[Any, ...] | None:
     layer, rms = read(node, "layer_norm"), read(node, "rms_norm")
     call = layer or rms
     if call is None:
-        return node.meta.get("as_norm")
+        return None
     if not isinstance(call["normalized_shape"], (tuple, list)) or len(call["normalized_shape"]) != 1:
         return None
     return call["input"], call["weight"], call.get("bias"), "layer" if layer else "rms", call["eps"]
@@ -48,13 +49,14 @@ def _match_norm(node: fx.Node) -> tuple[Any, ...] | None:
 
 def _hides_layout(node: fx.Node) -> bool:
     """Whether what reads it gives the same layout whether it is transposed or not."""
-    return all(name_of(user) in ("linear", "layer_norm") or user.meta.get("is_product") for user in node.users)
+    return all(name_of(user) in ("linear", "layer_norm") for user in node.users)
 
 
 def rewrite_convolutions(editor: Editor) -> None:
     _rewrite_depthwise(editor)
-    if not editor.whole_graph:  # a compiler does better on these
+    if editor.sequel is not Sequel.INDUCTOR:
         _rewrite_pointwise(editor)
+    if editor.sequel is Sequel.NONE:
         _rewrite_norms(editor)
 
 
@@ -88,17 +90,17 @@ def _rewrite_norms(editor: Editor) -> None:
     """Under autocast a layer norm gives float32, which a linear layer casts back: three passes where one will do."""
     for node in list(editor.graph.nodes):
         norm = _match_norm(node) if name_of(node) == "layer_norm" else None
-        linears = [read(user, "linear") for user in node.users] if norm else []
+        example: Any = example_of(node)
+        linears = [read(user, "linear") for user in node.users] if norm and example.is_cuda else []
         if (
             norm
             and linears
             and all(each and each["input"] is node for each in linears)
+            and all(user.meta["example_value"].dtype != example.dtype for user in node.users)
             and editor.allows("norm_conv1d", "layer norm alone", [node], False)
         ):
-            new = editor.replace(
-                "norm_conv1d", "layer norm alone", [node], False, runtime.normed_for_linear, (*norm[:3], norm[4])
-            )
-            editor.rewrites[new].scope = scope_of([new, *new.users])
+            arguments = (*norm[:3], norm[4])
+            editor.replace("norm_conv1d", "layer norm alone", [node], False, runtime.normed_for_linear, arguments)
 
 
 def _rewrite_depthwise(editor: Editor) -> None:
@@ -125,10 +127,9 @@ def _rewrite_depthwise(editor: Editor) -> None:
         sums = [
             user for user in x.users if user > node and read(user, "add") and not editor.barrier_between(node, user)
         ]
-        residual = sums[0] if sums and not editor.whole_graph else None  # a compiler fuses that sum itself
+        residual = sums[0] if sums and editor.sequel is Sequel.NONE else None
         arguments = (x, call["weight"], call["bias"], *norm[1:], residual is not None)
         new = editor.replace("norm_conv1d", detail, nodes, False, runtime.normed_convolution, arguments, item=0)
         if residual is not None:
             with editor.graph.inserting_after(new):
-                residual.replace_input_with(x, editor.call(operator.getitem, (new, 1), new))
-            editor.rewrites[new].scope = scope_of([new, residual])
+                residual.replace_input_with(x, editor.item(new, 1, x))

@@ -1,38 +1,36 @@
 """Edits a graph, and keeps the record of what was done and what nearly was."""
 
 import dataclasses
-import itertools
+import enum
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
 from epifuse._patterns.spelling import example_of, is_barrier, name_of
 
-Path = tuple[str, ...]
 INEXACT = "it would round differently"
 _LEFTOVERS = ("getitem", "getattr", "size", "floordiv", "chunk", "split", "zeros_like", "tensor", "zeros", "new_zeros")
 
 
+class Sequel(enum.Enum):
+    """What gets the graph next. A compiler does better on some patterns, so those are left to it."""
+
+    NONE = enum.auto()
+    GENERATOR = enum.auto()
+    INDUCTOR = enum.auto()
+
+
 @dataclasses.dataclass
 class Finding:
-    """A rewrite, or with a `reason` a near miss.
-
-    For `fuse`, `scope` names the children, outermost first, whose forwards were running during all of it.
-    """
+    """A rewrite, or with a `reason` a near miss."""
 
     kind: str
     detail: str
     node: str
-    scope: Path
     exact: bool = True
     reason: str = ""
-
-
-def scope_of(nodes: Iterable[fx.Node]) -> Path:
-    levels = zip(*(node.meta.get("scope", ()) for node in nodes), strict=False)
-    return tuple(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _is_edited_after(value: fx.Node, last: fx.Node) -> bool:
@@ -40,22 +38,19 @@ def _is_edited_after(value: fx.Node, last: fx.Node) -> bool:
 
 
 class Editor:
-    def __init__(self, graph: fx.Graph, exact: bool, whole_graph: bool) -> None:
-        self.graph, self.exact, self.whole_graph = graph, exact, whole_graph
+    def __init__(self, graph: fx.Graph, exact: bool, sequel: Sequel) -> None:
+        self.graph, self.exact, self.sequel = graph, exact, sequel
         self.rewrites: dict[fx.Node, Finding] = {}
         self.misses: list[Finding] = []
+        self.inexact: set[fx.Node] = set()  # of PyTorch's operators, in place of others
 
     def miss(self, kind: str, detail: str, nodes: Sequence[fx.Node], reason: str) -> None:
-        self.misses.append(Finding(kind, detail, max(nodes).name, scope_of(nodes), reason=reason))
+        self.misses.append(Finding(kind, detail, max(nodes).name, reason=reason))
 
-    def barrier_between(self, first: fx.Node, last: fx.Node, moved: Sequence[fx.Node] = ()) -> str | None:
-        """A layer that is called as it is may move any weight, but reaches no other tensor unless it is given it."""
-        read = {each for node in moved for each in node.all_input_nodes}
-        reads_no_weight = bool(read) and all(example_of(each) is None for each in read)
+    def barrier_between(self, first: fx.Node, last: fx.Node) -> str | None:
         node = first.next
         while node < last:
-            is_harmless = reads_no_weight and node.meta.get("is_product") and read.isdisjoint(node.all_input_nodes)
-            if is_barrier(node) and not is_harmless:
+            if is_barrier(node):
                 return f"{node.name} lies between its parts, and may edit a tensor or change a mode"
             node = node.next
         return None
@@ -66,7 +61,7 @@ class Editor:
         for node in nodes:
             if node is not last and any(user not in nodes for user in node.users):
                 return f"{node.name} is also used elsewhere"
-        return self.barrier_between(min(nodes), last, nodes)
+        return self.barrier_between(min(nodes), last)
 
     def allows(
         self, kind: str, detail: str, nodes: Sequence[fx.Node], exact: bool, saved: Sequence[fx.Node] = ()
@@ -84,6 +79,9 @@ class Editor:
         node.meta = {**like.meta, "epifuse_pure": True}
         return node
 
+    def item(self, of: fx.Node, place: int, like: fx.Node) -> fx.Node:
+        return self.call(operator.getitem, (of, place), like)
+
     def replace(
         self,
         kind: str,
@@ -94,18 +92,16 @@ class Editor:
         arguments: Sequence[Any],
         item: int | None = None,
     ) -> fx.Node:
-        """Puts one call in place of `nodes`. With `item`, that item of its result is what they gave."""
+        """Puts one call in place of `nodes`. With `item`, it gives a pair: what they gave, and its first argument."""
         last = max(nodes)
         with self.graph.inserting_before(last):
             new = self.call(function, arguments, last)
-            result = new if item is None else self.call(operator.getitem, (new, item), last)
+            result = new if item is None else self.item(new, item, last)
         if item is not None:
-            new.meta.pop("example_value", None)
-        new.meta["scope"] = scope_of(nodes)
+            new.meta["example_value"] = (example_of(last), example_of(arguments[0]))
         earlier = [self.rewrites.pop(node) for node in nodes if node in self.rewrites]
-        self.rewrites[new] = Finding(
-            kind, detail, last.name, scope_of(nodes), exact and all(each.exact for each in earlier)
-        )
+        exact = exact and all(each.exact for each in earlier) and self.inexact.isdisjoint(nodes)
+        self.rewrites[new] = Finding(kind, detail, last.name, exact)
         last.replace_all_uses_with(result)
         for node in sorted(set(nodes), reverse=True):
             self.erase(node)

@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import SymInt, fx
 
-from epifuse._form import Form, form_of
+from epifuse._ops.form import Form, form_of
 from epifuse._patterns.activations import Activated, match_activation
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
 
 
 class Epilogue(NamedTuple):
-    """`first` and `second` are as in `_form`. For a pair, `form.gate_first` says which is left of the product."""
+    """`first` and `second` are as in `_ops.form`. For a pair, `form.gate_first` says which is left of the product."""
 
     form: Form
     first: fx.Node
@@ -37,38 +37,9 @@ class _Half(NamedTuple):
     nodes: list[fx.Node]
 
 
-def _width(whole: fx.Node, dim: int) -> Any:
-    example, linear = example_of(whole), read(whole, "linear")
-    if example is not None:
-        return example.shape[dim]
-    weight = example_of(linear["weight"]) if linear and dim == -1 else None
-    return None if weight is None else weight.shape[0]
-
-
 def _is_half_of(size: Any, whole: fx.Node, dim: int) -> bool:
-    known = size.meta.get("example_value") if isinstance(size, fx.Node) else size
-    if known is not None and _width(whole, dim) is not None and surely_equal(2 * known, _width(whole, dim)):
-        return True
-    halving = read(size, "floordiv")
-    if not halving or halving["other"] != 2:
-        return False
-    item = read(halving["input"], "getitem")
-    if item and item["other"] == dim:
-        return read(item["input"], "getattr") == {"input": whole, "other": "shape"} or read(item["input"], "size") == {
-            "input": whole,
-            "dim": None,
-        }
-    return read(halving["input"], "size") == {"input": whole, "dim": dim}
-
-
-def count_of_parts(node: fx.Node) -> int | None:
-    """How many tensors a chunk or a split gives, where that is known."""
-    chunk, split = read(node, "chunk"), read(node, "split")
-    if chunk:
-        return chunk["chunks"] if isinstance(chunk["chunks"], int) else None
-    if split and isinstance(split["split_size_or_sections"], (list, tuple)):
-        return len(split["split_size_or_sections"])
-    return 2 if split and _is_half_of(split["split_size_or_sections"], split["input"], split["dim"]) else None
+    known, example = size.meta.get("example_value") if isinstance(size, fx.Node) else size, example_of(whole)
+    return example is not None and isinstance(known, (int, SymInt)) and surely_equal(2 * known, example.shape[dim])
 
 
 def _match_half(node: Any) -> _Half | None:
@@ -79,7 +50,9 @@ def _match_half(node: Any) -> _Half | None:
     if isinstance(index, int):
         chunk, split = read(source, "chunk"), read(source, "split")
         if chunk and chunk["chunks"] == 2 and isinstance(chunk["dim"], int):
-            return _Half(chunk["input"], chunk["dim"], index % 2, [source, node])
+            part = example_of(node)
+            is_even = part is not None and _is_half_of(part.shape[chunk["dim"]], chunk["input"], chunk["dim"])
+            return _Half(chunk["input"], chunk["dim"], index % 2, [source, node]) if is_even else None
         if split and isinstance(split["dim"], int):
             sizes = split["split_size_or_sections"]
             sizes = sizes if isinstance(sizes, (list, tuple)) else [sizes, sizes]

@@ -1,16 +1,16 @@
 """Rewrites each epilogue together with what comes before it, joins layers into chains, and merges linears."""
 
 import collections
-import operator
 from typing import Any, NamedTuple
 
 from torch import fx
 
-from epifuse._chain import run_chain
-from epifuse._form import form_of
-from epifuse._multi_linear import multi_linear
+from epifuse._ops.chain import run_chain
+from epifuse._ops.form import form_of
+from epifuse._ops.multi_linear import multi_linear
+from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
-from epifuse._patterns.editor import Editor, Finding, scope_of
+from epifuse._patterns.editor import Editor, Finding, Sequel
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
 
@@ -25,7 +25,7 @@ def _match_linear(node: Any) -> _Linear | None:
     """One with a matrix and a vector, which is not all that F.linear takes."""
     call = read(node, "linear")
     weight, bias = (example_of(call[name]) for name in ("weight", "bias")) if call else (None, None)
-    if call is None or weight is None or weight.dim() != 2:
+    if call is None or weight is None or weight.dim() != 2 or weight.dtype not in FLOATS:
         return None
     fits = call["bias"] is None or (bias is not None and surely_equal(bias.shape, weight.shape[:1]))
     return _Linear(**call) if fits else None
@@ -55,8 +55,7 @@ def _with_bias(editor: Editor, found: Epilogue) -> bool:
     call, kind = read(found.first, name), "glu" if found.form.gated else "activate"
     if call is None or found.second is not None or editor.obstacle(nodes) or (editor.exact and not found.exact):
         return False
-    # A compiler fuses a convolution's bias itself, and may have changed its layout.
-    if name.startswith("conv") and call["bias"] is not None and not editor.whole_graph:
+    if name.startswith("conv") and call["bias"] is not None and editor.sequel is Sequel.NONE:
         arguments = (found.dim, found.form, editor.exact, *call.values())
         editor.replace(
             kind,
@@ -70,11 +69,7 @@ def _with_bias(editor: Editor, found: Epilogue) -> bool:
     if name != "add" or not all(isinstance(operand, fx.Node) for operand in call.values()):
         return False
     for x, bias in (call["input"], call["other"]), (call["other"], call["input"]):
-        examples = example_of(x), example_of(bias)
-        if editor.whole_graph:
-            is_bias = runtime.bias_axis(*examples, found.dim, found.form) is not None
-        else:
-            is_bias = examples[0] is None and examples[1] is not None
+        is_bias = runtime.bias_axis(example_of(x), example_of(bias), found.dim, found.form) is not None
         if is_bias and editor.allows(kind, f"bias + {found.detail}", nodes, found.exact, saved=[x, bias]):
             editor.replace(
                 kind, f"bias + {found.detail}", nodes, found.exact, runtime.biased, (x, bias, found.dim, found.form)
@@ -92,16 +87,9 @@ def _alone(editor: Editor, found: Epilogue) -> None:
         arguments: tuple[Any, ...] = (found.first, None, found.dim, found.form)
     else:
         function, arguments = runtime.paired, (found.first, found.second, found.form)
-        if editor.whole_graph:
-            if not runtime.are_alike(example_of(found.first), example_of(found.second)):
-                return editor.miss(
-                    kind, found.detail, found.nodes, "the value and the gate differ in shape, layout or dtype"
-                )
-        elif any(
-            name_of(each) in ("conv1d", "conv2d", "conv3d", "unsqueeze") or example_of(each) is not None
-            for each in arguments[:2]
-        ):
-            return  # most likely a broadcast, as in squeeze-and-excitation
+        if not runtime.are_alike(example_of(found.first), example_of(found.second)):
+            reason = "the value and the gate differ in shape, layout or dtype"
+            return editor.miss(kind, found.detail, found.nodes, reason)
     if editor.allows(kind, found.detail, found.nodes, found.exact, saved=[found.first, found.second or found.first]):
         editor.replace(kind, found.detail, found.nodes, found.exact, function, arguments)
 
@@ -110,7 +98,10 @@ def rewrite_epilogues(editor: Editor) -> None:
     # Last first, so that a gate is found before the activation inside it.
     for node in reversed(list(editor.graph.nodes)):
         found = None if node._erased else match_epilogue(node)
-        if found and not (_with_linear(editor, found) or _with_bias(editor, found)):
+        example = example_of(node)
+        if not found or example is None or example.dtype not in FLOATS or _with_linear(editor, found):
+            continue
+        if editor.sequel is not Sequel.GENERATOR and not _with_bias(editor, found):
             _alone(editor, found)
 
 
@@ -165,9 +156,9 @@ def _merge(editor: Editor, group: list[fx.Node]) -> None:
     inputs, weights, biases = zip(*(_match_linear(node) or () for node in group), strict=True)
     with editor.graph.inserting_before(group[0]):
         merged = editor.call(multi_linear, (inputs[0], list(weights), list(biases)), group[0])
-        results = [editor.call(operator.getitem, (merged, index), node) for index, node in enumerate(group)]
+        results = [editor.item(merged, index, node) for index, node in enumerate(group)]
     merged.meta["example_value"] = tuple(example_of(node) for node in group)
-    editor.rewrites[merged] = Finding("multi_linear", f"{len(group)} layers", group[0].name, scope_of(group))
+    editor.rewrites[merged] = Finding("multi_linear", f"{len(group)} layers", group[0].name)
     for node, result in zip(group, results, strict=True):
         node.replace_all_uses_with(result)
         editor.erase(node)

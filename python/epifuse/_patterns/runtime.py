@@ -1,4 +1,4 @@
-"""What rewritten graphs call. `fuse` does not know shapes, so these take whatever the operators they replace took."""
+"""What rewritten graphs call. Real strides can differ from those of Dynamo's examples, so these look again."""
 
 import math
 from typing import Any
@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epifuse import _autocast, _definitions
 from epifuse._activations import ACTIVATIONS
-from epifuse._chain import run_chain
-from epifuse._elementwise import run_elementwise
-from epifuse._form import Form, form_of
-from epifuse._layout import contiguous
-from epifuse._norm_conv1d import run_norm_conv1d
+from epifuse._ops import autocast, definitions
+from epifuse._ops.chain import run_chain
+from epifuse._ops.elementwise import run_elementwise
+from epifuse._ops.form import Form, form_of
+from epifuse._ops.layout import contiguous
+from epifuse._ops.norm_conv1d import run_norm_conv1d
 from epifuse._patterns.spelling import surely, surely_equal
 
-_CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 _CUDNN = int(torch._C._ConvBackend.Cudnn)  # type: ignore[attr-defined]
 
 
@@ -61,11 +61,11 @@ def biased(x: Tensor, bias: Tensor | None, dim: int, form: Form) -> Tensor:
             return run_elementwise(x, None, bias.flatten(), None, axis, form)
         x = x + bias
     if x.dim() == 0:
-        return _definitions.elementwise(x, None, None, None, dim, form)
+        return definitions.elementwise(x, None, None, None, dim, form)
     return run_elementwise(x, None, None, None, dim, form)
 
 
-def _adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
+def adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
     """cuDNN's path does; PyTorch's own depthwise kernel does not."""
     if isinstance(padding, str) or torch.compiler.is_dynamo_compiling():
         return False
@@ -77,11 +77,11 @@ def _adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: A
 
 def convolved(dim: int, form: Form, exact: bool, x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:
     """A convolution and its epilogue, with the bias added in our kernel where that is allowed."""
-    dtype, convolve = _autocast.dtype_for(x), _CONVOLUTIONS[weight.dim()]
+    dtype, convolve = autocast.dtype_for(x), CONVOLUTIONS[weight.dim()]
     if dtype is not None:
-        x, weight, bias = _autocast.cast(x, dtype), _autocast.cast(weight, dtype), _autocast.cast(bias, dtype)
+        x, weight, bias = autocast.cast(x, dtype), autocast.cast(weight, dtype), autocast.cast(bias, dtype)
     fits = x.is_cuda and x.dim() == weight.dim() and (not form.gated or dim % x.dim() == 1)
-    if fits and (not exact or _adds_bias_after_rounding(x, weight, *options)):
+    if fits and (not exact or adds_bias_after_rounding(x, weight, *options)):
         return run_elementwise(convolve(x, weight, None, *options), None, bias, None, 1, form)
     return run_elementwise(convolve(x, weight, bias, *options), None, None, None, dim, form)
 
@@ -98,13 +98,11 @@ def normed_convolution(
 ) -> tuple[Tensor, Tensor]:
     if eps is None:  # F.rms_norm's default
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    if x.dim() == 2:
-        return run_norm_conv1d(x[None], weight, bias, norm_weight, norm_bias, norm, eps)[0][0], x
     return run_norm_conv1d(x, weight, bias, norm_weight, norm_bias, norm, eps, with_residual)
 
 
 def normed_for_linear(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    if not x.is_cuda or _autocast.dtype_for(x) is None or x.numel() == 0:
+    if x.numel() == 0:
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
     one_tap = x.new_ones(x.shape[-1], 1, 1)
     if x.dim() == 3:
@@ -114,5 +112,5 @@ def normed_for_linear(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.conv1d(x, weight, bias).mT`, but contiguous."""
-    x = contiguous(_autocast.cast(x, _autocast.dtype_for(x) or x.dtype).mT)
+    x = contiguous(autocast.cast(x, autocast.dtype_for(x) or x.dtype).mT)
     return run_chain(x, (form_of("identity"),), weight[..., 0], None, bias, None)

@@ -1,7 +1,9 @@
 """Reads a node whichever way its operator was spelt, and knows which nodes nothing may be moved across."""
 
+import functools
 import inspect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "cat": {"tensors": _NEEDED, "dim": 0},
     "chunk": {"input": _NEEDED, "chunks": _NEEDED, "dim": 0},
     "split": {"input": _NEEDED, "split_size_or_sections": _NEEDED, "dim": 0},
+    "unsqueeze": {"input": _NEEDED, "dim": _NEEDED},
     "transpose": {"input": _NEEDED, "dim0": _NEEDED, "dim1": _NEEDED},
     "dropout": {"input": _NEEDED, "p": 0.5, "training": True, "inplace": False},
     "linear": {"input": _NEEDED, "weight": _NEEDED, "bias": None},
@@ -46,9 +49,35 @@ _SYNONYMS = {
     "clip": "clamp",
     "expit": "sigmoid",
     "concat": "cat",
+    "concatenate": "cat",
+    "special_expit": "sigmoid",
 }
 _MAKE_NEW_TENSORS = ("linear", "conv1d", "conv2d", "conv3d", "add")
-_LIBRARIES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "builtins", "math")
+_LIBRARIES = (
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch._C._nn",
+    "torch._C._special",
+    "torch._C._linalg",
+    "torch._C",
+    "_operator",
+    "builtins",
+    "math",
+)
+_WITH_EFFECTS = {
+    "embedding_bag",
+    "instance_norm",
+    "backward",
+    "register_hook",
+    "retain_grad",
+    "wait_stream",
+    "wait_event",
+}
+_RESHAPING_IN_PLACE = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
+    *("resize_", "resize_as_", "set_"),
+}
 _EDITING_OPERATORS = {"setitem", "delitem", "setattr", *(f"i{name}" for name in dir(operator))} - {"is_", "is_not"}
 
 
@@ -65,7 +94,7 @@ def name_of(node: object) -> str | None:
     return _SYNONYMS.get(name, name)
 
 
-def _is_inplace(node: fx.Node) -> bool:
+def has_inplace_flag(node: fx.Node) -> bool:
     if inspect.isfunction(node.target) and "inplace" in node.target.__code__.co_varnames:
         return bool(inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("inplace"))
     return False
@@ -81,7 +110,7 @@ def read(node: object, name: str) -> dict[str, Any] | None:
     """The arguments by name, if `node` is a call of this operator."""
     if name_of(node) != name or not isinstance(node, fx.Node):
         return None
-    if _is_inplace(node) and not _edits_unseen(node):
+    if has_inplace_flag(node) and not _edits_unseen(node):
         return None
     parameters = _PARAMETERS.get(name, {**_UNARY, "inplace": False})
     given = {**dict(zip(parameters, node.args, strict=False)), **node.kwargs}
@@ -90,6 +119,23 @@ def read(node: object, name: str) -> dict[str, Any] | None:
         return None
     arguments.pop("inplace", None)
     return None if any(value is _NEEDED for value in arguments.values()) else arguments
+
+
+def _argument(node: fx.Node, place: int, name: str) -> Any:
+    return node.args[place] if place < len(node.args) else node.kwargs.get(name)
+
+
+def changes_metadata(graph: fx.Graph) -> bool:
+    """If so, a node's example may show a shape that it takes only later."""
+    return any(name_of(node) in _RESHAPING_IN_PLACE for node in graph.nodes)
+
+
+def function_of(graph: fx.Graph, root: object = None) -> Callable[..., Any]:
+    """The graph as a plain function, with none of a GraphModule's cost for each call."""
+    code = graph.python_code("self")
+    namespace = dict(code.globals)
+    exec(compile(code.src, "<epifuse graph>", "exec"), namespace)
+    return functools.partial(namespace["forward"], root)
 
 
 def is_barrier(node: fx.Node) -> bool:
@@ -101,13 +147,15 @@ def is_barrier(node: fx.Node) -> bool:
     name = name_of(node)
     if not name or name.startswith("_") or name.endswith("_") or name in _EDITING_OPERATORS or "out" in node.kwargs:
         return True
-    if name in ("embedding", "embedding_bag", "backward", "register_hook", "retain_grad", "wait_stream", "wait_event"):
+    if name in _WITH_EFFECTS or (name == "batch_norm" and _argument(node, 5, "training")):
         return True
-    return _is_inplace(node) and not _edits_unseen(node)
+    if name == "embedding" and _argument(node, 3, "max_norm") is not None:
+        return True
+    return has_inplace_flag(node) and not _edits_unseen(node)
 
 
 def example_of(node: object) -> Tensor | None:
-    """A tensor with the value's shape, where that is known. `fuse` knows only those of parameters."""
+    """Dynamo's fake tensor, with the value's shape, dtype and device."""
     example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
     return example if isinstance(example, Tensor) else None
 

@@ -4,16 +4,20 @@ Patched blocks train with `exact=False`, and keep eager's bits in eval. A block'
 `glu_type` arguments are accepted and have no effect.
 """
 
+import itertools
 import warnings
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from epifuse._elementwise import glu
-from epifuse._fuse import fuse_with, unfuse
-from epifuse._fuse.plan import Exactness
-from epifuse._linear import linear_glu
+from epifuse._capture.flag import is_capturing
+from epifuse._fuse import fuse_with
+from epifuse._fuse.site import Exactness
+from epifuse._ops import definitions
+from epifuse._ops.elementwise import glu
+from epifuse._ops.form import form_of
+from epifuse._ops.linear import linear_glu
 
 __all__ = [
     "DoubleSoftSignGLU",
@@ -37,6 +41,9 @@ class SoftSignGLU(nn.Module):
         self.dim = dim
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_capturing():  # so that the matcher can join it to the layer before
+            form = form_of("softsign", True, value_activation=self._value_activation)
+            return definitions.elementwise(x, None, None, None, self.dim, form)
         return glu(x, "softsign", dim=self.dim, value_activation=self._value_activation)
 
 
@@ -55,10 +62,11 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def _wrap(block: nn.Module) -> bool:
-    report = fuse_with(block, Exactness(in_eval=True, in_training=False))
-    has_gates = any("gate" in site.replacement for site in report.fused)
-    if not has_gates:
-        unfuse(block)
+    linears = [each for each in block.modules() if isinstance(each, nn.Linear)]
+    has_gates = any(first.out_features == 2 * second.in_features for first, second in itertools.pairwise(linears))
+    if has_gates:
+        fuse_with(block, Exactness(in_eval=True, in_training=False))
+    else:
         warnings.warn(f"this {type(block).__name__} has an unexpected layout, and stays unpatched", stacklevel=3)
     return has_gates
 
@@ -83,9 +91,9 @@ def patch_diffusion_module(diffusion: nn.Module, glu_type: str = "softsign_glu")
 def warmup_fused_backbone(
     backbone: nn.Module, max_frames: int | None = None, autocast_dtype: torch.dtype | None = None
 ) -> int:
-    """Returns 0, the number of sizes tuned: the kernels are built ahead of time."""
+    """Returns 0, the number of sizes tuned."""
     return 0
 
 
 def warmup_fused_backbones(backbones: Iterable[nn.Module], max_frames: int | None, precision: str) -> None:
-    """Returns at once: the kernels are built ahead of time."""
+    """Returns at once: nothing is tuned for a size."""

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse import _operators
 from epifuse._activations import ACTIVATIONS, SWOOSH_LEAK, SWOOSH_SHIFTS
-from epifuse._autograd import Gradients, allow_missing_gradients, apply
-from epifuse._elementwise import activate
-from epifuse._operators import call
-from epifuse._routing import is_native, needs_grad
+from epifuse._ops import operators
+from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply
+from epifuse._ops.elementwise import activate
+from epifuse._ops.operators import call
+from epifuse._ops.routing import is_native, needs_grad
 
 __all__ = [
     "install",
@@ -83,7 +83,7 @@ def _has_kernel(x: Tensor) -> bool:
 
 def _forward(x: Tensor, activation: str, with_derivative: bool) -> tuple[Tensor, ...]:
     if _has_kernel(x):
-        return tuple(call(_operators.k2_swoosh, x.detach(), None, activation == "swoosh_r", 0.0, with_derivative))
+        return tuple(call(operators.k2_swoosh, x.detach(), None, activation == "swoosh_r", 0.0, with_derivative))
     x = x.detach().float()
     y = ACTIVATIONS[activation](x)
     return (y, torch.sigmoid(x - SWOOSH_SHIFTS[activation]) - SWOOSH_LEAK) if with_derivative else (y,)
@@ -105,7 +105,7 @@ def _differentiable(x: Tensor, activation: str, dropout: float) -> Tensor:
 class _Swoosh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, seed: Tensor, right: bool, dropout: float) -> Tensor:
-        y, codes = call(_operators.k2_swoosh, x, seed, right, dropout, False)
+        y, codes = call(operators.k2_swoosh, x, seed, right, dropout, False)
         ctx.save_for_backward(codes)
         ctx.dropout, ctx.dtype = dropout, x.dtype
         allow_missing_gradients(ctx)
@@ -119,4 +119,4 @@ class _Swoosh(torch.autograd.Function):
             raise RuntimeError(
                 "k2's Swoosh saves only its first derivative: use swoosh(x, name) with create_graph=True"
             )
-        return call(_operators.k2_swoosh_backward, grad, *ctx.saved_tensors, ctx.dropout, ctx.dtype), None, None, None
+        return call(operators.k2_swoosh_backward, grad, *ctx.saved_tensors, ctx.dropout, ctx.dtype), None, None, None

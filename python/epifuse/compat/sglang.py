@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import epifuse
-from epifuse import _checks
-from epifuse._routing import FLOATS
+from epifuse._ops import checks
+from epifuse._ops.routing import FLOATS
 
 __all__ = [
     "can_use_fused_bias_glu",
@@ -38,7 +38,7 @@ def _run(function: Callable[..., Tensor], *arguments: object, **options: object)
 
 def _takes(x: Tensor, gate: Tensor | None, bias: Tensor | None, dim: int, gated: bool) -> bool:
     try:
-        _checks.elementwise(x, gate, bias, None, dim, gated)
+        checks.elementwise(x, gate, bias, None, dim, gated)
     except (TypeError, ValueError):
         return False
     return x.dtype in FLOATS

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import epifuse
-from epifuse import _definitions
 from epifuse._activations import ACTIVATIONS
 from epifuse._cli.bench.case import Case, Thunk, beside, randn
 from epifuse._cli.bench.timing import wall
+from epifuse._ops import definitions
 from epifuse.compat import k2
 
 _swoosh = ACTIVATIONS["swoosh_l"]
@@ -118,7 +118,7 @@ def _embeddings(t: Tensor) -> dict[str, Thunk]:
     try:
         from diffusers.models.embeddings import get_timestep_embedding
     except ImportError:
-        eager: Thunk = lambda: _definitions.timestep_embedding(t, 256, True, 0, 1, 10000, torch.float32)  # noqa: E731
+        eager: Thunk = lambda: definitions.timestep_embedding(t, 256, True, 0, 1, 10000, torch.float32)  # noqa: E731
     else:
         eager = lambda: get_timestep_embedding(t, 256, True, 0)  # noqa: E731
     return {

@@ -1,0 +1,177 @@
+"""Every use of Dynamo's insides. It makes the code and the guards; we keep them, and call them with no frame hook.
+
+Each capture is of a new code object, so it never counts against a limit on recompiles, ours or the user's. Captures
+of one name share Dynamo's memory of sizes, which is what makes a length that has changed once dynamic.
+"""
+
+import contextlib
+import logging
+import random
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+from torch._dynamo import trace_rules
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import torch as torch_variables
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from epifuse._capture.flag import capture
+from epifuse._ops.routing import PLAIN_TYPES
+from epifuse._patterns.spelling import name_of
+from epifuse._patterns.swiglu import rescaled_swiglu
+from epifuse._pipeline import Optimised, optimise
+
+_entries_of = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
+_dynamos_tracing_state = torch_variables.tracing_state_functions
+_one_at_a_time = threading.RLock()
+
+# While a capture lasts. A release that lacks one has nothing to turn off.
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": True,
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "suppress_errors": False,
+    "record_runtime_overhead": False,
+    "optimize_ddp": False,
+    "caching_precompile": False,
+    # These would change what is computed.
+    "enable_dynamo_decompositions": False,
+    "trace_numpy": False,
+}
+
+
+class Uncapturable(Exception):
+    """Its text says why."""
+
+
+class _Captured(BaseException):
+    """Stops the first run, before it has done anything."""
+
+
+def _enter(forward: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        raise Uncapturable("Dynamo is turned off")
+    torch.empty(0)  # so that there is always a graph
+    return forward(module, *args, **kwargs)
+
+
+def _function_classes(base: type = torch.autograd.Function) -> Iterator[type]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _function_classes(kind)
+
+
+@contextlib.contextmanager
+def _as_single_nodes(callables: list[Any]) -> Iterator[None]:
+    allowed = trace_rules._allowed_callable_ids
+    added = {id(each) for each in callables if id(each) not in allowed}
+    for each in added:
+        allowed.add(each)
+    try:
+        yield
+    finally:
+        for each in added:
+            allowed.remove(each)
+
+
+def _tracing_state() -> dict[Any, Any]:
+    """A model that asks whether it is being compiled must take eager's branch, since the other may round differently.
+
+    Only code that asks so as to get round a ContextVar, which Dynamo cannot trace, is told the truth.
+    """
+    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    if any("context_var" in each.f_code.co_names for each in (frame, frame.parent) if each):
+        return _dynamos_tracing_state()
+    return {each: each.__name__ != "is_compiling" and answer for each, answer in _dynamos_tracing_state().items()}
+
+
+@contextlib.contextmanager
+def _capturing() -> Iterator[None]:
+    settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
+    # A Function that may need its backward stays the model's own, so that the state it reads then is that of then.
+    opaque = [rescaled_swiglu, *(_function_classes() if torch.is_grad_enabled() else ())]
+    with contextlib.ExitStack() as stack:
+        for context in (
+            _one_at_a_time,
+            torch._dynamo.config.patch(settings),
+            mock.patch.object(torch_variables, "tracing_state_functions", _tracing_state),
+            mock.patch.object(capture, "is_open", True, create=True),
+            _as_single_nodes(opaque),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # and not a checkpoint's
+            warnings.catch_warnings(),
+        ):
+            stack.enter_context(context)
+        warnings.simplefilter("ignore")
+        stack.callback(random.setstate, random.getstate())  # Dynamo's code draws before it reaches the graph
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        yield
+
+
+def _refuse_what_would_differ(graph: fx.Graph, inputs: list[Any]) -> None:
+    for each in inputs:
+        if isinstance(each, Tensor) and (type(each) not in PLAIN_TYPES or each.layout != torch.strided):
+            raise Uncapturable(f"it reads a tensor subclass or a sparse tensor ({type(each).__name__})")
+    for node in graph.nodes:
+        example = node.meta.get("example_value")
+        is_symbolic = isinstance(example, (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
+        if name_of(node) == "item" or (is_symbolic and free_unbacked_symbols(example)):
+            raise Uncapturable("it reads a tensor's values on the host")
+        if getattr(node.target, "namespace", None) == "higher_order":
+            raise Uncapturable(f"it calls {node.target}, which Dynamo runs in its own way")
+
+
+def _reason(error: BaseException) -> str:
+    inner = getattr(error, "inner_exception", error)
+    if isinstance(inner, Uncapturable):
+        return str(inner)
+    text = (str(inner).strip() or type(inner).__name__).splitlines()[0][:160]
+    return f"it cannot be captured: {text}" if inner is error else f"epifuse failed on its graph: {inner!r:.160}"
+
+
+class Capture:
+    """A forward's optimised graph, inside Dynamo's code for its arguments, results and side effects."""
+
+    optimised: Optimised
+
+    def __init__(self, name: str, exact: bool, scope: dict[str, Any]) -> None:
+        """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward."""
+        self._original = _enter.__code__.replace(co_name=name)
+        names = {"torch": torch, "Uncapturable": Uncapturable, "__name__": __name__, "__builtins__": __builtins__}
+        running: list[Callable[..., Any]] = []
+
+        def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+            _refuse_what_would_differ(module.graph, inputs)
+            module.graph.erase_node(next(node for node in module.graph.nodes if node.target is torch.empty))
+            self.optimised = optimise(module, exact)
+            return run
+
+        def run(*inputs: Any) -> Any:
+            if not running:
+                raise _Captured
+            return running[0](*inputs)
+
+        try:
+            with _capturing():
+                torch.compile(types.FunctionType(self._original, names), backend=backend, fullgraph=True)(**scope)
+        except _Captured:
+            running.append(self.optimised.function)
+        except Exception as error:
+            logging.getLogger("epifuse").debug("%s was not captured", name, exc_info=True)
+            raise Uncapturable(_reason(error)) from None
+        (entry,) = _entries_of(self._original)
+        self._guards, self.run = entry.guard_manager, types.FunctionType(entry.code, names)
+        self.holds: Callable[[dict[str, Any]], bool] = self._guards.root.check
+
+    def is_alive(self) -> bool:
+        """Dynamo drops an entry at `torch.compiler.reset`, and when an object that its guards know by address dies."""
+        entries = _entries_of(self._original)
+        return bool(entries) and entries[0].guard_manager is self._guards

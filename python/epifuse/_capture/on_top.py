@@ -1,0 +1,33 @@
+"""Under the user's own `torch.compile`, a graph that holds a fused module goes through our pass first."""
+
+from typing import Any
+
+from torch import fx
+from torch._dynamo.comptime import comptime
+
+from epifuse.compiler import Pass
+
+
+class _WithPass:
+    def __init__(self, compiler: Any) -> None:
+        self.compiler, self.exact = compiler, False
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+        Pass(exact=self.exact)(module.graph)
+        module.recompile()
+        return self.compiler(module, inputs, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.compiler, name)
+
+
+def _put_pass_first(context: Any) -> None:
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if not isinstance(output.compiler_fn, _WithPass):
+        output.compiler_fn = _WithPass(output.compiler_fn)
+    output.compiler_fn.exact |= context.get_local("exact").as_python_constant()
+
+
+def ask_for_pass(exact: bool) -> None:
+    """Dynamo traces this."""
+    comptime(_put_pass_first)

@@ -1,0 +1,90 @@
+"""Chooses, by structure, the modules that are each captured as one graph."""
+
+import collections
+import inspect
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from epifuse._activations import ACTIVATIONS
+
+ORIGINAL_CLASS = "_epifuse_original"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# A model round its blocks is captured with them only up to this size. Its own work counts for less the deeper it is.
+_MOST_MODULES, _MOST_REPEATS = 100, 6
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    return vars(type(module)).get(ORIGINAL_CLASS, type(module))
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """A wrapper that has gone may leave the module's own bound method behind."""
+    forward = vars(module).get("forward")
+    own = (type(module).forward, original_class(module).forward)
+    return forward is not None and not (
+        inspect.ismethod(forward) and forward.__self__ is module and forward.__func__ in own
+    )
+
+
+def interference(module: nn.Module) -> str | None:
+    """What someone else runs when this module is called. That is never captured, so it runs just as in eager."""
+    state = vars(module)
+    if any(state.get(table) for table in _HOOKS):
+        return "hooks"
+    return "a wrapper round its forward" if is_wrapped(module) or state.get("_compiled_call_impl") else None
+
+
+def _is_pytorchs(module: nn.Module) -> bool:
+    return getattr(original_class(module).forward, "__module__", "").startswith("torch.")
+
+
+def _repeats(module: nn.Module) -> int:
+    """The most blocks of one class in any list inside it."""
+    lists = (each for each in module.modules() if isinstance(each, (nn.ModuleList, nn.Sequential, nn.ModuleDict)))
+    blocks = ([child for child in each.children() if child._modules] for each in lists)
+    return max(
+        (count for each in blocks for count in collections.Counter(map(original_class, each)).values()), default=0
+    )
+
+
+def _has_work_of_its_own(module: nn.Module, is_repeated: bool) -> bool:
+    """A model's outermost forward mostly sees to masks, caches and options, and its many arguments say so."""
+    if not any(_is_pytorchs(child) and child._parameters for child in module.children()):
+        return False
+    forward = inspect.unwrap(original_class(module).forward)
+    parameters = inspect.signature(forward).parameters.values()
+    is_plain = all(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
+    return is_repeated or is_plain or not ACTIVATIONS.keys().isdisjoint(getattr(forward, "__code__").co_names)  # noqa: B009
+
+
+def _is_block(module: nn.Module, is_repeated: bool) -> bool:
+    is_sequence = original_class(module).forward is nn.Sequential.forward
+    if (_is_pytorchs(module) and not is_sequence) or is_wrapped(module):
+        return False
+    if not inspect.isfunction(inspect.unwrap(original_class(module).forward)):
+        return False
+    repeats = _repeats(module)
+    if repeats < 2:
+        return True
+    is_small = repeats <= _MOST_REPEATS and sum(1 for _ in module.modules()) <= _MOST_MODULES
+    return is_small and _has_work_of_its_own(module, is_repeated)
+
+
+def blocks_in(model: nn.Module, inside: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost ones, with their names. With `inside`, the model itself is not one."""
+    counts = collections.Counter(map(original_class, model.modules()))
+    seen: set[nn.Module] = set()
+
+    def visit(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if module in seen or isinstance(module, torch.jit.ScriptModule):
+            return
+        seen.add(module)
+        if not (inside and module is model) and _is_block(module, counts[original_class(module)] > 1):
+            yield name, module
+            return
+        for part, child in module.named_children():
+            yield from visit(f"{name}.{part}" if name else part, child)
+
+    return visit("", model)

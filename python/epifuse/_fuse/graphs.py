@@ -1,0 +1,75 @@
+"""The graphs of all modules of one make, so that a deep model costs what one of its blocks does."""
+
+import collections
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from epifuse._fuse.blocks import original_class
+
+if TYPE_CHECKING:
+    from epifuse._capture.dynamo import Capture
+
+_MOST_GRAPHS = 40  # for one make and one kind of call. Blocks may differ by a number, such as a rate of dropping
+
+
+def _brief(value: Any) -> Any:
+    return (type(value), value.dtype, value.device, value.ndim) if isinstance(value, Tensor) else type(value)
+
+
+def kind_of_call(module: nn.Module, exact: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Calls of one kind are captured, or not, alike. It also holds what Dynamo's guards do not watch."""
+    attention = getattr(sys.modules.get("diffusers.models.attention_dispatch"), "_AttentionBackendRegistry", None)
+    return (
+        exact,
+        module.training,
+        torch.is_grad_enabled(),
+        torch._C._is_any_autocast_enabled(),
+        # Before diffusers is imported, and with its default, a graph is the same.
+        getattr(attention, "_active_backend", "native"),
+        *map(_brief, args),
+        *map(_brief, kwargs.values()),
+    )
+
+
+class Graphs:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.captures: dict[tuple[Any, ...], list[Capture]] = collections.defaultdict(list)
+        self.refusals: dict[tuple[Any, ...], str] = {}
+
+    def find(self, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | None":
+        for capture in self.captures[call]:
+            if capture.holds(scope) and capture.is_alive():
+                return capture
+        return None
+
+    def add(self, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | str":
+        """A new capture, or why there is none."""
+        from epifuse._capture.dynamo import Capture, Uncapturable  # Dynamo takes two seconds to import
+
+        captures = [each for each in self.captures[call] if each.is_alive()]
+        if len(captures) >= _MOST_GRAPHS:
+            return f"modules like it have needed {_MOST_GRAPHS} graphs"
+        try:
+            capture = Capture(self.name, call[0], scope)
+        except Uncapturable as error:
+            self.refusals[call] = str(error)
+            return str(error)
+        self.captures[call] = [capture, *captures]  # a later one is more general
+        return capture
+
+
+_by_make: dict[tuple[Any, ...], Graphs] = {}
+
+
+def graphs_of(module: nn.Module) -> Graphs:
+    kinds = tuple(map(original_class, module.modules()))
+    make = (kinds, tuple((name, _shape(each)) for name, each in module.named_parameters()))
+    return _by_make.setdefault(make, Graphs(f"{kinds[0].__name__}_{len(_by_make)}"))
+
+
+def _shape(parameter: Tensor) -> Any:
+    return None if nn.parameter.is_lazy(parameter) else (type(parameter), parameter.shape)

@@ -1,0 +1,210 @@
+"""One module that `fuse` has taken over: chooses how each call runs, runs it, and remembers what ran."""
+
+import collections
+import contextlib
+import contextvars
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _hooks
+from torch.utils._device import DeviceContext
+
+from epifuse import _native
+from epifuse._capture import kv_cache
+from epifuse._fuse.blocks import interference
+from epifuse._fuse.checkpoint import chosen_once
+from epifuse._fuse.graphs import Graphs, graphs_of, kind_of_call
+from epifuse._ops import routing
+from epifuse._program import generates_on
+from epifuse._program.runner import left_to_pytorch
+
+if TYPE_CHECKING:
+    from epifuse._capture.dynamo import Capture
+
+NO_GAIN = "it has nothing that we run faster"
+_MOST_CAPTURES = 8  # by one module, for one kind of call
+_WIDE, _FEW_ROWS = 1024, 8
+_top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+# While it is set, it runs each capture in place of `Site.run_capture`.
+auditor = contextvars.ContextVar[Callable[..., Any] | None]("auditor", default=None)
+
+
+class Exactness(NamedTuple):
+    in_eval: bool
+    in_training: bool
+
+
+class Refusal(NamedTuple):
+    reason: str
+    tries_children: bool = True
+    call: tuple[Any, ...] | None = None  # if it has just been noted for this kind of call
+    capture: "Capture | None" = None
+
+
+class Ran(NamedTuple):
+    capture: "Capture"
+    kernels: int  # a bit for each of _native.KERNELS
+    hopper_obstacle: bytes | None
+    left: tuple[str, ...]  # why generated kernels did not run
+
+
+def _watcher() -> str | None:
+    """What would miss the operators that we fuse."""
+    if routing.wants_definitions():
+        return "the reference route was asked for, or it is being traced or transformed"
+    if (
+        _hooks._global_forward_hooks
+        or _hooks._global_forward_pre_hooks
+        or _hooks._global_backward_hooks
+        or _hooks._global_backward_pre_hooks
+    ):
+        return "there are global hooks"
+    modes = torch._C._len_torch_function_stack() and torch.overrides._get_current_function_mode_stack()
+    if torch._C._len_torch_dispatch_stack() or (modes and not all(type(mode) is DeviceContext for mode in modes)):
+        return "a mode is watching PyTorch's operators"
+    return None
+
+
+def _input_problem(x: Any) -> str | None:
+    if not isinstance(x, Tensor):
+        return None
+    if not (routing.has_kernels(x.get_device()) if x.is_cuda else x.is_cpu and routing.has_kernels(-1)):
+        return f"we have no kernels for {x.device}"
+    # On a few wide rows cuBLAS is fastest, and reaching it through our Python costs more than fusing saves.
+    width = x.shape[1 if x.ndim == 4 else -1] if x.is_cuda and x.ndim > 1 else 0  # an image has its channels second
+    if width >= _WIDE and x.numel() <= _FEW_ROWS * width and (torch.is_grad_enabled() or not generates_on(x.device)):
+        return "on so few rows the host is the limit"
+    return None
+
+
+class Site:
+    """It holds no module and no tensor, so that it serves replicas and keeps nothing alive."""
+
+    def __init__(
+        self, exactness: Exactness, open_children: Callable[[nn.Module, Exactness], dict[str, "Site"]]
+    ) -> None:
+        self.exactness = exactness
+        self.last: Ran | Refusal | None = None
+        self.children: dict[str, Site] | None = None  # taken over once it has run its own forward
+        self.ban: str | None = None
+        self.rescales = False  # see _patterns/swiglu.py
+        self._open_children = open_children
+        self._graphs: Graphs | None = None
+        self._captures: collections.Counter[tuple[Any, ...]] = collections.Counter()
+        self._meddler: str | None = None
+        self._indexed_child: str | None = None
+
+    def refuse_always(self, reason: str) -> None:
+        self.ban, self.last = reason, Refusal(reason, False)
+
+    def __reduce__(self) -> Any:
+        """For a module whose class another library has replaced, and so copies by its own rules."""
+        return Site, (self.exactness, self._open_children)
+
+    def run(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
+        hooks = _top_saved_hooks(False)
+        if hooks is None:
+            choice = self.choose(scope)
+        else:
+            route, choice = chosen_once(
+                hooks[0],
+                self,
+                lambda: (routing.forced.code, self.choose(scope)),
+                (routing.forced.code, Refusal("it was not fused in the forward pass")),
+            )
+            if not isinstance(choice, Refusal):
+                self._narrow_cache(scope)  # which a recompute has not done
+                with routing.force(route) if route != routing.forced.code else contextlib.nullcontext():
+                    return self.run_capture(choice, scope)
+        if not isinstance(choice, Refusal):
+            try:
+                audit = auditor.get()
+                return audit(self, choice, scope, args, kwargs) if audit else self.run_capture(choice, scope)
+            except Exception as error:
+                if not choice.optimised.is_pure or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                # If the fault is the model's, its forward now raises it, or catches it.
+                choice = Refusal(f"its graph raised {type(error).__name__}: {error}", False)
+        return self._run_own(choice, forward, module, args, kwargs)
+
+    def run_capture(self, capture: "Capture", scope: dict[str, Any]) -> Any:
+        library = _native.library
+        library.epifuse_take_recent_kernels()
+        left_to_pytorch.reasons = ()
+        result = capture.run(**scope)
+        self.last = Ran(
+            capture, library.epifuse_take_recent_kernels(), library.epifuse_last_obstacle(), left_to_pytorch.reasons
+        )
+        return result
+
+    def _run_own(self, refusal: Refusal, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.last = refusal
+        if refusal.tries_children and self.children is None:
+            self.children = self._open_children(module, self.exactness)
+        try:
+            return forward(module, *args, **kwargs)
+        except Exception:
+            if self._graphs and refusal.call:  # it was this input that could not be captured, and not the module
+                self._graphs.refusals.pop(refusal.call, None)
+            raise
+
+    def choose(self, scope: dict[str, Any]) -> "Capture | Refusal":
+        """May narrow a cache in `scope`."""
+        module, args, kwargs = scope["module"], scope["args"], scope["kwargs"]
+        problem = self.ban or _watcher() or _input_problem(args[0] if args else next(iter(kwargs.values()), None))
+        if problem:
+            return Refusal(problem, False)
+        if self._graphs is None:
+            self._graphs, self._indexed_child = graphs_of(module), kv_cache.indexed_child(module)
+        call = kind_of_call(module, self.exactness[module.training], args, kwargs)
+        problem = self._graphs.refusals.get(call) or self._known_meddling(module) or self._narrow_cache(scope)
+        if problem:
+            return Refusal(problem)
+        capture = self._graphs.find(call, scope) or self._capture(self._graphs, call, scope)
+        if isinstance(capture, str):
+            return Refusal(capture, call=call)
+        if not (capture.optimised.rewrites or capture.optimised.programs):
+            return Refusal(NO_GAIN, False, capture=capture)
+        return capture
+
+    def _capture(self, graphs: Graphs, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | str":
+        module = scope["module"]
+        self._meddler = next((name for name, each in module.named_modules() if name and interference(each)), None)
+        if self._meddler:
+            return str(self._known_meddling(module))
+        if self._captures[call] >= _MOST_CAPTURES:
+            return f"what it reads has changed more than {_MOST_CAPTURES} times"
+        capture = graphs.add(call, scope)
+        self._captures[call] += not isinstance(capture, str)
+        return capture
+
+    def _known_meddling(self, module: nn.Module) -> str | None:
+        child = self._meddler and _child(module, self._meddler)
+        what = interference(child) if isinstance(child, nn.Module) else None
+        return what and f"{self._meddler} has {what}"
+
+    def _narrow_cache(self, scope: dict[str, Any]) -> str | None:
+        if self._indexed_child is None:
+            return None
+        kind, index = kv_cache.cache_class(), getattr(_child(scope["module"], self._indexed_child), "layer_idx", None)
+        args, kwargs = list(scope["args"]), dict(scope["kwargs"])
+        for holder, places in (args, range(len(args))), (kwargs, list(kwargs)):
+            for place in places:
+                if isinstance(holder[place], kind):
+                    holder[place] = kv_cache.own_layer(holder[place], index) if isinstance(index, int) else None
+                    if holder[place] is None:
+                        return "its cache cannot be taken layer by layer"
+        scope.update(args=tuple(args), kwargs=kwargs)
+        return None
+
+
+def _child(module: nn.Module, name: str) -> Any:
+    """`get_submodule`, quickly, and None for one that has gone."""
+    child: Any = module
+    for part in name.split(".") if name else ():
+        child = None if child is None else child._modules.get(part)
+    return child

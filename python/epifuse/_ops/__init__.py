@@ -1,0 +1,1 @@
+"""The operations: their definitions, autograd, fake tensors and routes."""

@@ -1,0 +1,189 @@
+"""The raw operators of src/torch: their schemas, their results on fake tensors, and how they are called."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves
+
+from epifuse._ops import autocast, checks
+from epifuse._ops.form import FIRST, FIRST_BIAS, GATED, SECOND, SECOND_BIAS, layers_of
+
+_library = torch.library.Library("epifuse", "DEF")
+_BelowAutograd, _call_boxed = torch._C._AutoDispatchBelowAutograd, torch._C._dispatch_call_boxed
+
+_ELEMENTWISE = "Tensor x, Tensor? gate, Tensor? bias, Tensor? gate_bias, int dim, int form, float clamp"
+_CHAIN = "Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route"
+_CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, int norm"
+
+
+def call(operator: Any, *arguments: object) -> Any:
+    """Runs an operator whose gradient the caller sees to."""
+    if is_dynamo_compiling():
+        return operator(*arguments)
+    try:
+        with _BelowAutograd():
+            return _call_boxed(operator._handle, *arguments)
+    except RuntimeError as error:
+        if str(error).startswith("out of memory"):
+            raise torch.OutOfMemoryError(f"epifuse ran {error}") from None
+        if str(error).startswith("epifuse: "):  # see src/core/errors.hpp
+            raise ValueError(str(error)) from None
+        raise
+
+
+def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a function that makes an operator's fake results into that operator."""
+
+    def register(fake: Callable[..., Any]) -> Any:
+        name = fake.__name__
+        # With needs_exact_strides, Inductor hands over the layout from which the fake results were worked out.
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        operator = getattr(torch.ops.epifuse, name).default
+
+        def refuse_gradients(*arguments: object) -> Any:
+            if torch.is_grad_enabled() and any(
+                getattr(leaf, "requires_grad", False) for leaf in tree_leaves(arguments)
+            ):
+                raise RuntimeError(f"{operator} has no derivative: call epifuse's public functions instead")
+            return call(operator, *arguments)
+
+        _library.impl(name, refuse_gradients, "Autograd")
+        torch.library.register_fake(operator, fake, lib=_library)
+        return operator
+
+    return register
+
+
+@_define(f"({_ELEMENTWISE}) -> Tensor")
+def elementwise(
+    x: Tensor, gate: Tensor | None, bias: Tensor | None, gate_bias: Tensor | None, dim: int, form: int, clamp: float
+) -> Tensor:
+    return _result_like(x, dim, checks.elementwise(x, gate, bias, gate_bias, dim, bool(form & GATED))[dim])
+
+
+def _result_like(x: Tensor, dim: int, width: int) -> Tensor:
+    return torch.empty_like(x.narrow(dim, 0, width))
+
+
+@_define(f"({_ELEMENTWISE}, Tensor(a!) out) -> ()")
+def elementwise_out(
+    x: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None,
+    gate_bias: Tensor | None,
+    dim: int,
+    form: int,
+    clamp: float,
+    out: Tensor,
+) -> None:
+    checks.operand("out", out, x, checks.elementwise(x, gate, bias, gate_bias, dim, bool(form & GATED)))
+
+
+@_define(f"(Tensor grad, {_ELEMENTWISE}, int wanted) -> Tensor[]")
+def elementwise_backward(
+    grad: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None,
+    gate_bias: Tensor | None,
+    dim: int,
+    form: int,
+    clamp: float,
+    wanted: int,
+) -> list[Tensor]:
+    width = x.shape[dim]
+    results = [torch.empty_like(of) for bit, of in ((FIRST, x), (SECOND, gate)) if wanted & bit and of is not None]
+    return results + [x.new_empty(width) for bit in (FIRST_BIAS, SECOND_BIAS) if wanted & bit]
+
+
+def _layer_results(x: Tensor, layer: Any, form: int) -> list[Tensor]:
+    checks.tensor("x", x)
+    widths = [checks.layer(x, x.shape[-1], layer, bool(form & GATED))]
+    widths += [weight.shape[0] for weight in layer[:2] if weight is not None]
+    return [x.new_empty(*x.shape[:-1], width) for width in widths]
+
+
+def _chain_results(x: Tensor, parameters: list[Any], forms: list[int], dtype: torch.dtype | None) -> list[Tensor]:
+    """The result, then what backward needs, as src/torch/mlp.cpp lists it."""
+    operands = parameters
+    if dtype is not None:
+        x, *operands = (autocast.cast(each, dtype) for each in (x, *parameters))
+    saved = []
+    for index, (given, layer) in enumerate(zip(layers_of(parameters), layers_of(operands), strict=True)):
+        x, *sums = _layer_results(x, layer, forms[index])
+        saved += [cast for weight, cast in zip(given[:2], layer, strict=False) if cast is not weight]
+        saved += sums if forms[index] or index + 1 < len(forms) else []
+    return [x, *saved]
+
+
+@_define(f"({_CHAIN}, ScalarType? dtype) -> Tensor")
+def mlp(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> Tensor:
+    return _chain_results(x, parameters, forms, arguments[-1])[0]
+
+
+@_define(f"(Tensor[] before, Tensor[] after, {_CHAIN}) -> Tensor")
+def mlp_between(
+    before: list[Tensor], after: list[Tensor], x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any
+) -> Tensor:
+    joined = torch.cat([*before, _chain_results(x, parameters, forms, None)[0], *after], -1)
+    return joined.new_empty(joined.shape)
+
+
+@_define(f"({_CHAIN}, ScalarType? dtype) -> Tensor[]")
+def mlp_saving(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> list[Tensor]:
+    return _chain_results(x, parameters, forms, arguments[-1])
+
+
+@_define(f"(Tensor grad, Tensor[] saved, {_CHAIN}, int[] needed, bool wide) -> Tensor[]")
+def mlp_backward(grad: Tensor, saved: list[Tensor], x: Tensor, parameters: list[Any], *arguments: Any) -> list[Tensor]:
+    needed, wide = arguments[-2:]
+    dtypes = [torch.float32 if wide and layer[0].dtype == torch.float32 else x.dtype for layer in layers_of(parameters)]
+    return [
+        x.new_empty(of.shape, dtype=dtypes[at // 4] if at >= 0 else None)
+        for at, of in enumerate((x, *parameters), -1)
+        if needed[at + 1]
+    ]
+
+
+@_define("(Tensor x) -> Tensor")
+def contiguous(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@_define("(Tensor x, Tensor[] weights, Tensor?[] biases, int route) -> Tensor[]")
+def multi_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], route: int) -> list[Tensor]:
+    layers = zip(weights, biases, strict=True)
+    return [_layer_results(x, (weight, None, bias, None), 0)[0] for weight, bias in layers]
+
+
+@_define(f"({_CONV}, float eps, ScalarType dtype) -> (Tensor, Tensor)")
+def norm_conv1d(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    norm, _, dtype = arguments[-3:]
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:2], 2 if norm else 0, dtype=torch.float32)
+
+
+@_define(f"(Tensor grad, Tensor? grad_residual, Tensor statistics, {_CONV}, int wanted) -> Tensor[]")
+def norm_conv1d_backward(
+    grad: Tensor, grad_residual: Tensor | None, statistics: Tensor, *arguments: Any
+) -> list[Tensor]:
+    *operands, _, wanted = arguments
+    return [of.new_empty(of.shape) for bit, of in enumerate(operands) if wanted >> bit & 1]
+
+
+@_define("(Tensor t, int dim, bool flip, float shift, float scale, float max_period, ScalarType dtype) -> Tensor")
+def timestep_embedding(t: Tensor, dim: int, *arguments: Any) -> Tensor:
+    return t.new_empty(t.shape[0], dim, dtype=arguments[-1])
+
+
+@_define("(Tensor x, Tensor? seed, bool right, float dropout, bool with_derivative) -> Tensor[]")
+def k2_swoosh(x: Tensor, seed: Tensor | None, right: bool, dropout: float, with_derivative: bool) -> list[Tensor]:
+    dtypes = [torch.float32] * (1 + with_derivative) + [torch.uint8] * (seed is not None)
+    return [x.new_empty(x.shape, dtype=dtype) for dtype in dtypes]
+
+
+@_define("(Tensor grad, Tensor codes, float dropout, ScalarType dtype) -> Tensor")
+def k2_swoosh_backward(grad: Tensor, codes: Tensor, dropout: float, dtype: torch.dtype) -> Tensor:
+    return grad.new_empty(grad.shape, dtype=dtype)

@@ -1,0 +1,164 @@
+"""Whether a call runs our kernels or its definition. The operators choose between hopper and portable."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from epifuse import _native
+
+# The codes that src/torch/route.hpp reads. From FIRST_TILING on they force one tiling of the Hopper kernel.
+# BATCHED is AUTO where eager would multiply a strided input batch by batch.
+REFERENCE, AUTO, BATCHED, PORTABLE, HOPPER, FIRST_TILING = range(-1, 5)
+_CODES = {"auto": AUTO, "hopper": HOPPER, "portable": PORTABLE, "reference": REFERENCE}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, *HALVES)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_MAX_RANK = 8
+# Looked up once, since a small call's time goes in the host.
+_STRIDED, _is_tracing = torch.strided, torch._C._is_tracing
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_FLATTENS_EVERY_INPUT = os.environ.get("TORCH_LINEAR_FLATTEN_3D") == "1"
+
+
+def _code(argument: str, name: str) -> int:
+    if not isinstance(name, str) or name not in _CODES:
+        raise ValueError(f"{argument} is {name!r}, but must be one of {', '.join(_CODES)}")
+    return _CODES[name]
+
+
+class _Forced:
+    code = _code("EPIFUSE_ROUTE", os.environ.get("EPIFUSE_ROUTE") or "auto")
+
+
+forced = _Forced()
+
+
+@contextlib.contextmanager
+def force(code: int) -> Iterator[None]:
+    before, forced.code = forced.code, code
+    try:
+        yield
+    finally:
+        forced.code = before
+
+
+def route(name: str) -> contextlib.AbstractContextManager[None]:
+    """Forces "hopper", "portable" or "reference", or goes back to "auto", on every thread until the block ends."""
+    return force(_code("route", name))
+
+
+_problems: dict[int, str | None] = {}
+
+
+def warn(message: str) -> None:
+    """At the user's own line."""
+    inside = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def constant_while_tracing(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the second that it takes to import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_while_tracing
+def has_kernels(device: int) -> bool:
+    if device not in _problems:
+        problem = _native.device_problem(device)
+        is_news = problem is not None and problem not in _problems.values()
+        _problems[device] = problem
+        if is_news:
+            warn(
+                f"epifuse runs plain PyTorch here, because {problem}. Reinstall it on this machine, with an NVIDIA "
+                "driver that is recent enough; `epifuse info` shows what was built."
+            )
+    return _problems[device] is None
+
+
+@constant_while_tracing
+def is_exporting() -> bool:
+    return _is_tracing() or torch.compiler.is_exporting()
+
+
+@constant_while_tracing
+def sums_in_half() -> bool:
+    return torch._C._get_cublas_allow_fp16_accumulation()
+
+
+def wants_definitions() -> bool:
+    """Exporters and function transforms know only PyTorch's own operators."""
+    return forced.code == REFERENCE or is_exporting() or _are_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_native(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
+    """Whether our operators take these operands. They refuse, themselves, those that do not fit together."""
+    if type(x) not in PLAIN_TYPES or x.dtype not in dtypes or x.layout != _STRIDED or x.is_nested or x.ndim > _MAX_RANK:
+        return False
+    for other in others:
+        if other is not None and (type(other) not in PLAIN_TYPES or other.layout != _STRIDED):
+            return False
+    if wants_definitions():
+        return False
+    return has_kernels(x.get_device()) if x.is_cuda else x.is_cpu and has_kernels(-1)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def is_strided_batch(x: Tensor) -> bool:
+    """Eager multiplies such an input in one product only if the weight needs a gradient, and else batch by batch."""
+    return x.ndim > 2 and not x.is_contiguous()
+
+
+def as_eager_sees(x: Tensor, weights: Sequence[Any]) -> Sequence[Any]:
+    """Inside a Function, a view needs a gradient only if its base does, which would change how x is multiplied."""
+    if torch.compiler.is_dynamo_compiling() or not is_strided_batch(x):
+        return weights
+    return [each if each is None else each.detach().requires_grad_(each.requires_grad) for each in weights]
+
+
+def product_route(x: Tensor, dtype: torch.dtype, weights: Sequence[Tensor | None]) -> int:
+    """The route code for x times these. Where eager would not run one float32-summing GEMM, nor do we."""
+    if forced.code != AUTO:
+        return forced.code
+    if dtype == torch.float16 and sums_in_half():
+        return PORTABLE
+    return strided_route(weights) if is_strided_batch(x) else AUTO
+
+
+def strided_route(weights: Sequence[Tensor | None]) -> int:
+    """The code that is right for any input: BATCHED has no effect on one that is not a strided batch."""
+    folds = all(weight is None or (weight.ndim == 2 and weight.t().requires_grad) for weight in weights)
+    return AUTO if folds and not _FLATTENS_EVERY_INPUT else BATCHED
+
+
+def route_taken(ran: Collection[str]) -> str:
+    """From the names of the kernels that ran."""
+    return "hopper" if "linear" in ran or "multi_linear" in ran else "portable" if ran else "reference"
+
+
+def refuse_forced_hopper() -> None:
+    if forced.code >= HOPPER:
+        raise ValueError("the hopper route cannot run this call: its device, dtype or tensor type takes reference")

@@ -1,0 +1,90 @@
+"""Collects a program's nodes, as src/program/program.hpp has them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from epifuse._ops.routing import FLOATS
+from epifuse._program.symbols import Symbols, expression_of, value_of
+
+ABSENT = -1
+COMPUTED = (*FLOATS, torch.float64)
+READABLE = (*COMPUTED, torch.bool, torch.uint8, torch.int32, torch.int64)
+
+
+class Untranslatable(Exception):
+    """This node stays a call of PyTorch."""
+
+
+def need(holds: Any) -> None:
+    if not holds:
+        raise Untranslatable
+
+
+class Step(NamedTuple):
+    name: str
+    dtype: torch.dtype | None
+    inputs: Sequence[int]
+    sizes: Sequence[tuple[int, bool]]
+    scalars: Sequence[float]
+
+
+class Builder:
+    def __init__(self, symbols: Symbols, device: torch.device) -> None:
+        self.symbols, self.device = symbols, device
+        self.steps: list[Step] = []
+        self.ids: dict[fx.Node, int] = {}
+        self.inputs: list[fx.Node] = []
+        self.sizes = list(symbols.symbols)  # that come with each run
+        self.result: Any = None  # the example of the node in hand
+
+    def add(
+        self,
+        name: str,
+        inputs: Sequence[int] = (),
+        sizes: Sequence[Any] = (),
+        scalars: Sequence[float] = (),
+        dtype: torch.dtype | None = None,
+    ) -> int:
+        dtype = dtype or getattr(self.result, "dtype", None)
+        self.steps.append(Step(name, dtype, inputs, [self._size(each) for each in sizes], scalars))
+        return len(self.steps) - 1
+
+    def _size(self, size: Any) -> tuple[int, bool]:
+        size = value_of(size)
+        need(isinstance(size, (int, torch.SymInt)))
+        expression = expression_of(size)
+        if isinstance(expression, int):
+            return expression, False
+        if expression not in self.sizes:
+            self.sizes.append(expression)
+        return self.sizes.index(expression), True
+
+    def any_tensor(self, node: Any) -> int:
+        if node is None:
+            return ABSENT
+        need(isinstance(value_of(node), Tensor))
+        if node not in self.ids:
+            self.ids[node] = self.add("input", dtype=value_of(node).dtype)
+            self.inputs.append(node)
+        return self.ids[node]
+
+    def tensor(self, node: Any) -> int:
+        """One that a kernel can read."""
+        need(node is None or self.suits(value_of(node)))
+        return self.any_tensor(node)
+
+    def suits(self, example: Any) -> bool:
+        is_readable = isinstance(example, Tensor) and example.dtype in READABLE and example.device == self.device
+        return is_readable and not any(isinstance(size, int) and size == 0 for size in example.shape)
+
+    def constant(self, number: Any, dtype: torch.dtype | None = None) -> int:
+        """By default in float32, as PyTorch's kernels take Python's numbers."""
+        need(isinstance(number, (int, float)))
+        arithmetic = torch.float64 if self.result.dtype == torch.float64 else torch.float32
+        return self.add("constant", scalars=[number], dtype=dtype or arithmetic)
+
+    def operand(self, given: Any, dtype: torch.dtype | None = None) -> int:
+        return self.tensor(given) if isinstance(given, fx.Node) else self.constant(given, dtype)

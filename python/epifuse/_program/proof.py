@@ -1,0 +1,57 @@
+"""Compares a stage's generated kernels with eager's operators, before anything relies on them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from epifuse._compare import distance, inexactness, like_but_apart
+
+Stage = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+LATER = "later"  # src/torch/runner.cpp asks again
+# A sum in the wrong order changes about one 16-bit result in 2^15, so a small stage is tried many times.
+_ENOUGH_VALUES, _MOST_TRIALS = 2**19, 32
+
+
+def _hard(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Laid out like x. Sizes vary a hundredfold, so that each addition rounds, and in its own way."""
+    if not x.is_floating_point():
+        return x
+    copy = like_but_apart(x)
+    memory = copy.as_strided((copy.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+    memory.normal_(0.25, generator=generator).mul_(torch.empty_like(memory).log_normal_(-1, 1, generator=generator))
+    return copy
+
+
+def _difference(ours: Sequence[Tensor], eagers: Sequence[Tensor]) -> str | None:
+    for actual, expected in zip(ours, eagers, strict=True):
+        # The CPU's own operators round and lay out some results in other ways than CUDA's, which are what we follow.
+        if actual.is_cpu:
+            problem = distance(actual.double(), expected.double())
+        elif actual.shape == expected.shape and actual.stride() != expected.stride():
+            problem = f"got the strides {actual.stride()}, but eager gives {expected.stride()}"
+        else:
+            problem = inexactness(actual, expected)
+        if problem:
+            return problem
+    return None
+
+
+def prove(ours: Stage, eager: Stage, inputs: Sequence[Tensor], sums: bool) -> str:
+    """Nothing if they agree, and else how they differ."""
+    device = inputs[0].device
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return LATER
+    generator = torch.Generator(device).manual_seed(0)
+    try:
+        problem = _difference(ours(inputs), eager(inputs))
+        trials = math.ceil(_ENOUGH_VALUES / max(each.numel() for each in inputs)) if sums else 1
+        for _ in range(min(trials, _MOST_TRIALS) if device.type == "cuda" and not problem else 0):
+            hard = [_hard(each, generator) for each in inputs]
+            problem = problem or _difference(ours(hard), eager(hard))
+    except torch.OutOfMemoryError:
+        return "there was no memory to compare it with eager"
+    except Exception as error:  # NVRTC's or the driver's, or else the model's own, which eager then raises too
+        return str(error).removeprefix("epifuse: ")
+    return f"it does not have eager's bits: {problem}" if problem else ""

@@ -1,0 +1,212 @@
+#include "generate/plan.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "core/errors.hpp"
+#include "generate/lower.hpp"
+#include "program/pointwise.hpp"
+
+namespace epifuse::program {
+namespace {
+
+// The values from a kernel's result down to one that it passes through, element for element.
+using Path = std::vector<int>;
+
+// Each root, a value that must be in memory, gets a kernel, unless the kernel of a later one can store it on the way.
+class Planner {
+ public:
+  Planner(const Region& region, const std::set<int>& pinned) : region_(region), pinned_(pinned), roots_(pinned) {
+    for (const int output : region.outputs) roots_.insert(region.owner(output));
+    for (int id = 0; id < std::ssize(region.values); ++id) {
+      const bool is_operand = region[id].op == Op::input;
+      if (is_operand) roots_.erase(id);
+      homes_.push_back(is_operand || roots_.contains(id) ? static_cast<int>(plan_.buffers.size()) : kAbsent);
+      if (homes_.back() != kAbsent) plan_.buffers.push_back(region[id].layout);
+    }
+    readable_ = homes_;
+  }
+
+  Plan finish() {
+    while (!roots_.empty()) {
+      const int result = roots_.extract(*roots_.rbegin()).value();
+      plan_.kernels.push_back(region_[result].op == Op::group_moments ? moments_kernel(result) : kernel_for(result));
+    }
+    std::ranges::reverse(plan_.kernels);
+    for (const int output : region_.outputs) {
+      const Value& value = region_[output];
+      plan_.results.push_back({homes_[region_.owner(output)], value.op == Op::view ? std::optional(value.layout) : std::nullopt});
+    }
+    return std::move(plan_);
+  }
+
+ private:
+  [[nodiscard]] bool passes_whole(const Value& reader, int input) const {
+    const Layout& x = region_[input].layout;
+    if (x.count() != reader.layout.count()) return false;
+    if (reader.op == Op::view) return is_dense(reader.layout, memory_order(reader.layout));
+    return reader.op != Op::cat && reader.op != Op::scatter;
+  }
+
+  void absorb(Path& path, std::set<int>& seen, std::vector<Path>& stored) {
+    const int id = path.back();
+    if (roots_.contains(id) && !pinned_.contains(id)) {
+      roots_.erase(id);
+      readable_[id] = kAbsent;
+      stored.push_back(path);
+    }
+    if (readable_[id] != kAbsent) return;
+    for (const int input : region_[id].inputs) {
+      if (input == kAbsent || !passes_whole(region_[id], input) || !seen.insert(input).second) continue;
+      path.push_back(input);
+      absorb(path, seen, stored);
+      path.pop_back();
+    }
+  }
+
+  // What is worked out, and not loaded, on the way to this value.
+  void gather(int id, std::set<int>& found) const {
+    if (id == kAbsent || readable_[id] != kAbsent || !found.insert(id).second) return;
+    for (const int input : region_[id].inputs) gather(input, found);
+  }
+
+  [[nodiscard]] bool is_costly(int id) const {
+    std::set<int> parts;
+    gather(id, parts);
+    return std::ranges::any_of(parts, [&](int part) {
+      const Value& value = region_[part];
+      return reduces_rows(value.op) || (value.op == Op::pointwise && kRows[value.row].is_costly() && value.layout.count() > 1);
+    });
+  }
+
+  void refuse_repeated_work(const std::set<int>& parts) const {
+    for (const int id : parts) {
+      const Value& reader = region_[id];
+      for (const int input : reader.inputs) {
+        if (input == kAbsent) continue;
+        const Layout& x = region_[input].layout;
+        // One number for a row is worked out once a thread.
+        const Int uses = reader.layout.count() / (x.width() == 1 && reader.op != Op::view ? reader.layout.width() : 1);
+        const bool is_repeated = reader.op != Op::cat && (reader.op != Op::scatter || input == reader.inputs[0]) && uses > x.count();
+        if (is_repeated && is_costly(input)) throw NeedsOwnKernel{region_.owner(input)};
+      }
+    }
+  }
+
+  std::vector<Stored> stores_along(Lowering& lowering, Kernel& kernel, const Path& path, std::span<const Coordinates> elements) const {
+    std::vector<Stored> stores;
+    for (Coordinates at : elements) {
+      for (std::size_t step = 1; step < path.size(); ++step) at = lowering.input_at(path[step - 1], path[step], at);
+      stores.push_back({kernel.indices.address(region_[path.back()].layout, at), lowering.value_at(path.back(), at)});
+    }
+    return stores;
+  }
+
+  // The axis along which some memory is contiguous that has long strides `along` this one, or kAbsent.
+  [[nodiscard]] int crossing_axis(const std::vector<Path>& paths, int along) const {
+    const Layout& domain = region_[paths.front().front()].layout;
+    if (domain.shape[along] < 8) return kAbsent;
+    Kernel probe;
+    Coordinates at;
+    for (const Int size : domain.shape) at.push_back(probe.indices.given(size));
+    Lowering lowering(region_, readable_, probe, nullptr);
+    std::vector<Index> addresses;
+    for (const Path& path : paths) addresses.push_back(stores_along(lowering, probe, path, {&at, 1})[0].address);
+    for (const Instruction& each : probe.tape) {
+      if (each.code == Instruction::Code::load) addresses.push_back(each.index);
+    }
+    const auto atoms_one_step = [&](int axis) {
+      Ints atoms(domain.rank());
+      if (axis != kAbsent) atoms[axis] = 1;
+      probe.indices.evaluate(atoms);
+      return atoms;
+    };
+    const Ints origin = atoms_one_step(kAbsent), inward = atoms_one_step(along);
+    for (int axis = 0; axis < domain.rank(); ++axis) {
+      if (domain.shape[axis] < 8) continue;
+      const Ints across = atoms_one_step(axis);
+      for (const Index& address : addresses) {
+        if (address.at(inward) - address.at(origin) >= 8 && address.at(across) - address.at(origin) == 1) return axis;
+      }
+    }
+    return kAbsent;
+  }
+
+  Share share_out(Kernel& kernel, const std::vector<Path>& stored, const std::set<int>& parts) const {
+    const Layout& result = region_[stored.front().front()].layout;
+    int last = kAbsent;
+    for (const int id : parts) {
+      if (!reduces_rows(region_[id].op)) continue;
+      last = id;
+      const int x = region_[id].inputs[0], owner = region_.owner(x);
+      if (readable_[owner] == kAbsent && crossing_axis({{x}}, region_[x].layout.rank() - 1) != kAbsent) throw NeedsOwnKernel{owner};
+    }
+    if (last == kAbsent) {
+      const int across = result.rank() < 2 ? kAbsent : crossing_axis(stored, memory_order(result).front());
+      return across == kAbsent ? flat_share(kernel, result) : tiled_share(kernel, result, across);
+    }
+    const Layout& rows = region_[region_[last].inputs[0]].layout;
+    const bool one_each = result.count() * rows.width() == rows.count() && region_[last].layout.width() == 1;
+    if (!one_each && result.count() % rows.width() != 0) throw NeedsOwnKernel{last};
+    return row_share(kernel, result, rows.width(), one_each);
+  }
+
+  Kernel kernel_for(int result) {
+    readable_[result] = kAbsent;
+    Path path{result};
+    std::vector<Path> stored{path};
+    std::set<int> seen, parts;
+    absorb(path, seen, stored);
+    gather(result, parts);
+    refuse_repeated_work(parts);
+
+    Kernel kernel;
+    const Share share = share_out(kernel, stored, parts);
+    Lowering lowering(region_, readable_, kernel, &share);
+    for (auto each = stored.rbegin(); each != stored.rend(); ++each) {
+      const Type type = region_[each->back()].layout.type;
+      require(type <= Type::float64 || type == Type::boolean, "it would write integers");
+      std::vector<Stored> stores = stores_along(lowering, kernel, *each, share.elements);
+      lowering.tape.store(lowering.tape.buffer({homes_[each->back()], type, kAlignment, true}), std::move(stores));
+    }
+    lowering.tape.join_loads();
+    return kernel;
+  }
+
+  [[nodiscard]] Kernel moments_kernel(int result) const {
+    const Value& x = region_[region_[result].inputs[0]];
+    const int owner = region_.owner(region_[result].inputs[0]);
+    const Int groups = region_[result].layout.count() / 2, length = x.layout.count() / groups;
+    return {.kind = "group moments",
+            .lanes = length < 512 ? 32 : 512,
+            .blocks = groups,
+            .buffers = {{homes_[owner], x.layout.type, region_[owner].alignment}, {homes_[result], Type::float32, kAlignment, true}},
+            .accesses = {{0, x.layout.offset}, {1, 0}},
+            .tape = {{.code = Instruction::Code::group_moments, .number = length, .access = 0}}};
+  }
+
+  const Region& region_;
+  const std::set<int>& pinned_;  // roots that their readers must load
+  std::set<int> roots_;          // that have no kernel yet
+  std::vector<int> homes_;       // each value's buffer
+  std::vector<int> readable_;    // the same, for those that an earlier kernel than the one in hand writes
+  Plan plan_;
+};
+
+}  // namespace
+
+Plan plan(const Region& region) {
+  std::set<int> pinned;
+  for (int id = 0; id < std::ssize(region.values); ++id) {
+    if (region[id].op == Op::group_moments) pinned.insert({id, region.owner(region[id].inputs[0])});
+  }
+  for (;;) {
+    try {
+      return Planner(region, pinned).finish();
+    } catch (const NeedsOwnKernel& need) {
+      require(pinned.insert(need.value).second, "its rows cannot be laid out for a kernel");
+    }
+  }
+}
+
+}  // namespace epifuse::program

@@ -1,0 +1,92 @@
+// A block of a model as a small typed graph, with a node wherever eager rounds. It holds no shapes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace epifuse::program {
+
+using Int = std::int64_t;
+using Ints = std::vector<Int>;
+
+// Kernels write the first four and boolean, and read all but `other`.
+enum class Type : std::uint8_t { float32, float16, bfloat16, float64, int32, int64, uint8, boolean, other };
+
+const char* name_of(Type type);
+Type type_named(std::string_view name);
+int size_of(Type type);
+
+// After each: its inputs; its sizes; its scalar.
+enum class Op : std::uint8_t {
+  input,
+  constant,         // ; ; the value
+  call,             // into PyTorch or our GEMM. Its results are the items that follow it
+  item,             //
+  reshape,          // x; the shape. A view where eager's is
+  permute,          // x; the axes
+  slice,            // x; axis, start, stop and step, as Python reads them
+  select,           // x; axis and index
+  unsqueeze,        // x; axis
+  expand,           // x; the shape
+  contiguous,       // x; whether channels-last, and whether it copies even what is so already
+  copy,             // x, and the tensor whose layout it takes. It broadcasts and casts
+  cat,              // the parts; axis, and whether it may be channels-last
+  scatter,          // x and the values of a slice of it; start, stop and step for each axis
+  pointwise,        // the operands of a row of pointwise.hpp
+  complex_product,  // two tensors with real and imaginary parts along the last axis
+  layer_norm,       // x, weight and bias; ; eps
+  rms_norm,         // x and weight; ; eps
+  group_norm,       // x, weight and bias; groups; eps
+  mean,             // x. Over the last axis, which stays
+  sum,              //
+  // The planner makes these two.
+  view,
+  group_moments,
+};
+
+inline constexpr int kAbsent = -1;
+
+// A number, or the place of one among the sizes that come with each run.
+struct Size {
+  Int value;
+  bool is_place;
+
+  [[nodiscard]] Int in(const Ints& sizes) const { return is_place ? sizes.at(value) : value; }
+};
+
+struct Node {
+  std::string name;
+  Type type;
+  std::vector<int> inputs;
+  std::vector<Size> sizes;
+  std::vector<double> scalars;
+  Op op = Op::call;
+  int row = kAbsent;  // of pointwise.hpp
+};
+
+// One call, or the operators that the next call waits for.
+struct Stage {
+  std::vector<int> nodes, inputs, outputs;
+  std::vector<int> spent;  // the values that nothing reads after it
+  bool is_call = false;
+};
+
+class Program {
+ public:
+  // A name that starts with "call " is a call; any other must be an operator's. Returns the node's number.
+  int add(Node node);
+
+  // Cuts the graph into stages. Calls keep their order, and all else runs as late as it can, beside its readers.
+  void finish(std::vector<int> results);
+
+  std::vector<Node> nodes;
+  std::vector<int> inputs, outputs;
+  std::vector<Stage> stages;
+};
+
+// A line for each node of the stage.
+std::string describe(const Program& program, const Stage& stage);
+
+}  // namespace epifuse::program

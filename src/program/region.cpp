@@ -1,0 +1,201 @@
+#include "program/region.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "core/errors.hpp"
+#include "program/pointwise.hpp"
+
+namespace epifuse::program {
+namespace {
+
+constexpr Int kMostElements = (Int{1} << 31) - (Int{1} << 16);  // the last block may run past the end
+
+Layout permuted(const Layout& x, const Ints& axes) {
+  Layout result{.type = x.type, .offset = x.offset};
+  for (const Int axis : axes) {
+    result.shape.push_back(x.shape.at(axis));
+    result.strides.push_back(x.strides[axis]);
+  }
+  return result;
+}
+
+Layout sliced(Layout x, Int axis, const Range& range) {
+  x.offset += range.start * x.strides[axis];
+  x.shape[axis] = range.length;
+  x.strides[axis] *= range.step;
+  return x;
+}
+
+Layout selected(Layout x, Int axis, Int index) {
+  if (index < 0) index += x.shape.at(axis);
+  require(index >= 0 && index < x.shape.at(axis), "an index is out of range");
+  x.offset += index * x.strides[axis];
+  x.shape.erase(x.shape.begin() + axis);
+  x.strides.erase(x.strides.begin() + axis);
+  return x;
+}
+
+Layout unsqueezed(Layout x, Int axis) {
+  x.strides.insert(x.strides.begin() + axis, axis < x.rank() ? x.shape[axis] * x.strides[axis] : 1);
+  x.shape.insert(x.shape.begin() + axis, 1);
+  return x;
+}
+
+Layout expanded(const Layout& x, const Ints& shape) {
+  Layout result = broadcast(x, shape);
+  for (int axis = result.rank() - x.rank() - 1; axis >= 0 && x.rank() > 0; --axis) {
+    if (shape[axis] == 1) result.strides[axis] = shape[axis + 1] * result.strides[axis + 1];
+  }
+  return result;
+}
+
+// Real pairs as complex numbers, and back.
+Layout without_parts(const Layout& pairs) {
+  Layout numbers = selected(pairs, pairs.rank() - 1, 0);
+  for (Int& stride : numbers.strides) stride /= 2;
+  return numbers;
+}
+
+Layout with_parts(Layout numbers) {
+  for (Int& stride : numbers.strides) stride *= 2;
+  numbers.shape.push_back(2);
+  numbers.strides.push_back(1);
+  return numbers;
+}
+
+}  // namespace
+
+Region::Region(const Program& program, const Stage& stage, std::span<const Operand> operands, const Ints& sizes) {
+  std::map<int, int> ids{{kAbsent, kAbsent}};
+  for (std::size_t at = 0; at < operands.size(); ++at) {
+    ids[stage.inputs[at]] = add({.op = Op::input, .layout = operands[at].layout, .alignment = operands[at].alignment});
+  }
+  for (const int id : stage.nodes) {
+    const Node& node = program.nodes[id];
+    Value value{.op = node.op, .layout = {node.type}, .scalar = node.scalars.empty() ? 0 : node.scalars[0], .row = node.row};
+    for (const int input : node.inputs) value.inputs.push_back(ids.at(input));
+    for (const Size& size : node.sizes) value.sizes.push_back(size.in(sizes));
+    ids[id] = place(std::move(value));
+  }
+  for (const int id : stage.outputs) outputs.push_back(ids.at(id));
+}
+
+int Region::add(Value value) {
+  const Layout& layout = value.layout;
+  require(layout.type != Type::other, "a dtype is not one that kernels take");
+  require(layout.count() > 0, "a tensor is empty");
+  require(std::max(layout.count(), layout.span()) <= kMostElements, "a tensor spans 2^31 elements or more");
+  values.push_back(std::move(value));
+  return static_cast<int>(values.size()) - 1;
+}
+
+int Region::view(int of, Layout layout) { return add({Op::view, std::move(layout), {owner(of)}}); }
+
+int Region::packed(int id, const Order& order, bool always) {
+  const Layout& x = values[id].layout;
+  return !always && is_dense(x, order) ? id : add({Op::copy, dense_layout(x.type, x.shape, order), {id}});
+}
+
+int Region::place(Value value) {
+  if (value.op == Op::constant) return add(std::move(value));
+  const int first = value.inputs.at(0);
+  const Layout x = values[first].layout;
+  const Ints& sizes = value.sizes;
+  const Type type = value.layout.type;
+  std::vector<Layout> operands;
+  switch (value.op) {
+    case Op::reshape:
+      if (auto same_memory = reshaped(x, sizes)) return view(first, *same_memory);
+      return view(packed(first, row_major(x.rank())), dense_layout(type, sizes, row_major(static_cast<int>(sizes.size()))));
+    case Op::permute:
+      return view(first, permuted(x, sizes));
+    case Op::slice:
+      return view(first, sliced(x, sizes[0], range_of(x.shape.at(sizes[0]), sizes[1], sizes[2], sizes[3])));
+    case Op::select:
+      return view(first, selected(x, sizes[0], sizes[1]));
+    case Op::unsqueeze:
+      return view(first, unsqueezed(x, sizes[0]));
+    case Op::expand:
+      return view(first, expanded(x, sizes));
+    case Op::contiguous:
+      return packed(first, sizes[0] != 0 ? channels_last(x.rank()) : row_major(x.rank()), sizes[1] != 0);
+    case Op::copy:
+      value.layout = layout_like(type, values[value.inputs.back()].layout);
+      value.inputs.resize(1);
+      break;
+    case Op::scatter:
+      value.layout = layout_like(type, x);
+      break;
+    case Op::pointwise:
+      for (int at = 0; at < kRows[value.row].shaping; ++at) operands.push_back(values[value.inputs[at]].layout);
+      value.layout = pointwise_layout(type, operands);
+      break;
+    case Op::complex_product:
+      for (const int input : value.inputs) operands.push_back(without_parts(values[input].layout));
+      value.layout = with_parts(pointwise_layout(type, operands));
+      break;
+    case Op::cat:
+      return concatenation(std::move(value));
+    case Op::mean:
+    case Op::sum:
+      return reduction(std::move(value));
+    default:
+      return norm(std::move(value));
+  }
+  return add(std::move(value));
+}
+
+int Region::concatenation(Value value) {
+  const Int axis = value.sizes[0];
+  Ints shape = values[value.inputs[0]].layout.shape;
+  shape.at(axis) = 0;
+  bool is_channels_last = value.sizes[1] != 0;
+  for (const int part : value.inputs) {
+    shape[axis] += values[part].layout.shape.at(axis);
+    is_channels_last = is_channels_last && looks_channels_last(values[part].layout);
+  }
+  const auto rank = static_cast<int>(shape.size());
+  value.layout = dense_layout(value.layout.type, shape, is_channels_last ? channels_last(rank) : row_major(rank));
+  return add(std::move(value));
+}
+
+// Eager sums in another order where it cannot load vectors.
+void Region::require_aligned(int id, Int elements) const {
+  const Layout& x = values[id].layout;
+  bool is_aligned = x.offset % elements == 0 && x.width() % elements == 0 &&
+                    values[owner(id)].alignment % (elements * size_of(x.type)) == 0;
+  for (int axis = 0; axis + 1 < x.rank(); ++axis) is_aligned &= x.shape[axis] == 1 || x.strides[axis] % elements == 0;
+  require(is_aligned, "its rows are not aligned to %lld elements", static_cast<long long>(elements));
+}
+
+int Region::norm(Value value) {
+  for (int& input : value.inputs) {
+    if (input == kAbsent) continue;
+    input = packed(input, row_major(values[input].layout.rank()));
+    if (value.op != Op::group_norm) require_aligned(input, 4);
+  }
+  const Ints shape = values[value.inputs[0]].layout.shape;
+  value.layout = dense_layout(value.layout.type, shape, row_major(static_cast<int>(shape.size())));
+  if (value.op == Op::group_norm) {
+    require(value.layout.count() > shape[0] * shape.at(1), "a group norm has one element for each channel");
+    const Layout moments = dense_layout(Type::float32, {shape[0], value.sizes[0], 2}, row_major(3));
+    value.inputs.push_back(add({Op::group_moments, moments, {value.inputs[0]}}));
+  }
+  return add(std::move(value));
+}
+
+int Region::reduction(Value value) {
+  const Layout x = values[value.inputs[0]].layout;
+  require(x.width() > 1 && x.strides.back() == 1, "it sums along an axis that is not contiguous");
+  for (int axis = 0; axis + 1 < x.rank(); ++axis) {
+    require(x.shape[axis] == 1 || x.strides[axis] > 1, "it sums rows that overlap");
+  }
+  if (x.width() >= 128) require_aligned(value.inputs[0], kAlignment / size_of(x.type));
+  Ints shape = x.shape;
+  shape.back() = 1;
+  value.layout = dense_layout(value.layout.type, shape, row_major(x.rank()));
+  return add(std::move(value));
+}
+
+}  // namespace epifuse::program

@@ -1,0 +1,50 @@
+// One stage of a program, with the layout that eager gives each of its values for these inputs.
+#pragma once
+
+#include "program/layout.hpp"
+
+namespace epifuse::program {
+
+inline constexpr Int kAlignment = 16;  // in bytes: of the widest access, and the least that a new tensor has
+
+struct Operand {
+  Layout layout;
+  Int alignment = kAlignment;
+};
+
+// A view has one input, which owns the memory that its layout speaks of. All other layouts are dense or the caller's.
+struct Value {
+  Op op;
+  Layout layout;
+  std::vector<int> inputs;
+  Ints sizes;
+  double scalar = 0;
+  int row = kAbsent;
+  Int alignment = kAlignment;
+};
+
+// Its first values are the operands. It refuses what no kernel could do with eager's bits.
+class Region {
+ public:
+  Region(const Program& program, const Stage& stage, std::span<const Operand> operands, const Ints& sizes);
+
+  const Value& operator[](int id) const { return values[id]; }
+  [[nodiscard]] int owner(int id) const { return values[id].op == Op::view ? values[id].inputs[0] : id; }
+
+  std::vector<Value> values;
+  std::vector<int> outputs;
+
+ private:
+  int add(Value value);
+  int view(int of, Layout layout);
+  int packed(int id, const Order& order, bool always = false);
+  int place(Value value);
+  int concatenation(Value value);
+  int norm(Value value);
+  int reduction(Value value);
+  void require_aligned(int id, Int elements) const;
+};
+
+inline bool reduces_rows(Op op) { return op == Op::layer_norm || op == Op::rms_norm || op == Op::mean || op == Op::sum; }
+
+}  // namespace epifuse::program

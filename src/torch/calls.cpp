@@ -1,0 +1,49 @@
+// The calls of a program that need no Python. python/epifuse/_program/calls.py lays their arguments out.
+#include "torch/eager.hpp"
+#include "torch/runner.hpp"
+
+namespace epifuse::binding {
+namespace {
+
+constexpr std::array<std::optional<ScalarType>, 3> kCasts = {std::nullopt, ScalarType::Half, ScalarType::BFloat16};
+
+// Its sizes are the route, the cast and how many tensors go before and after the result, and then the forms.
+Tensor chain(const std::vector<MaybeTensor>& given, const Ints& sizes, const std::vector<double>& clamps, std::int64_t route) {
+  const Ints forms(sizes.begin() + 4, sizes.end());
+  const auto neighbours = given.end() - sizes[2] - sizes[3];
+  const std::vector<MaybeTensor> parameters(given.begin() + 1, neighbours);
+  if (neighbours == given.end()) {
+    return eager::dispatch("epifuse::mlp", "", *given[0], parameters, forms, clamps, route, kCasts.at(sizes[1]));
+  }
+  Tensors before, after;
+  for (auto each = neighbours; each != given.end(); ++each) (each - neighbours < sizes[2] ? before : after).push_back(**each);
+  return eager::dispatch("epifuse::mlp_between", "", before, after, *given[0], parameters, forms, clamps, route);
+}
+
+}  // namespace
+
+std::optional<Tensors> call_natively(const program::Node& node, const Tensors& inputs, std::int64_t route) {
+  std::vector<MaybeTensor> given;
+  auto next = inputs.begin();
+  for (const int id : node.inputs) given.push_back(id == program::kAbsent ? std::nullopt : MaybeTensor(*next++));
+  Ints sizes;
+  for (const program::Size& size : node.sizes) sizes.push_back(size.value);
+
+  if (node.name == "call linear") return Tensors{eager::dispatch("aten::linear", "", *given[0], *given[1], given[2])};
+  if (node.name == "call matmul") return Tensors{eager::dispatch("aten::matmul", "", *given[0], *given[1])};
+  if (node.name == "call attention") {
+    const auto scale = node.scalars.empty() ? std::nullopt : std::optional(node.scalars[0]);
+    return Tensors{eager::dispatch("aten::scaled_dot_product_attention", "", *given[0], *given[1], *given[2], given[3],
+                                   0., sizes[0] != 0, scale, sizes[1] != 0)};
+  }
+  if (node.name == "call mlp") return Tensors{chain(given, sizes, node.scalars, route != 0 ? route : sizes[0])};
+  if (node.name == "call multi_linear") {
+    const auto biases = given.begin() + 1 + std::ssize(given) / 2;
+    const Tensors weights(inputs.begin() + 1, inputs.begin() + (biases - given.begin()));
+    return eager::dispatch<Tensors>("epifuse::multi_linear", "", *given[0], weights, std::vector(biases, given.end()),
+                                    route != 0 ? route : sizes[0]);
+  }
+  return {};
+}
+
+}  // namespace epifuse::binding

@@ -1,0 +1,78 @@
+// How Python builds programs, through ctypes, and runs them, as operators. A function that can fail returns why, or null.
+#include "core/launches.hpp"
+#include "nvrtc/compiler.hpp"
+#include "torch/runner.hpp"
+
+using namespace epifuse;
+using binding::Runner;
+using binding::Tensors;
+using program::Ints;
+
+namespace {
+
+template <class Body>
+const char* problem_of(Body body) {
+  thread_local Status status;
+  status = answer(body);
+  return status.ok() ? nullptr : status.message();
+}
+
+Runner& runner_at(std::int64_t address) { return *reinterpret_cast<Runner*>(address); }  // NOLINT(performance-no-int-to-ptr)
+
+Tensors run_program(std::int64_t runner, const Tensors& inputs, const Ints& sizes, std::int64_t route) {
+  return runner_at(runner).run(inputs, sizes, route);
+}
+
+Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inputs, const Ints& sizes) {
+  return runner_at(runner).run_unproved(static_cast<int>(stage), inputs, sizes);
+}
+
+}  // namespace
+
+// Above autograd and autocast, so that PyTorch's operators inside see what they would in eager.
+STABLE_TORCH_LIBRARY_IMPL(epifuse_program, CompositeImplicitAutograd, library) {
+  library.impl("run", TORCH_BOX(&run_program));
+  library.impl("run_unproved", TORCH_BOX(&run_unproved));
+}
+
+EPIFUSE_EXPORT const char* epifuse_use_nvrtc(const char8_t* library, const char8_t* cache) {
+  return problem_of([&] { nvrtc::configure(library, cache); });
+}
+
+EPIFUSE_EXPORT std::int64_t epifuse_compilations() { return compilations; }
+
+EPIFUSE_EXPORT Runner* epifuse_program_new() { return new Runner; }
+
+EPIFUSE_EXPORT void epifuse_program_delete(Runner* runner) { delete runner; }
+
+// `counts` are of the inputs, sizes and scalars. A size is two numbers: see program::Size.
+EPIFUSE_EXPORT const char* epifuse_program_add(Runner* runner, const char* name, const char* type, const int* counts,
+                                               const int* inputs, const std::int64_t* sizes, const double* scalars) {
+  program::Node node{name, program::type_named(type), {inputs, inputs + counts[0]}, {}, {scalars, scalars + counts[2]}};
+  for (int at = 0; at < counts[1]; ++at) node.sizes.push_back({sizes[2 * at], sizes[2 * at + 1] != 0});
+  return problem_of([&] { runner->program.add(std::move(node)); });
+}
+
+// Returns the number of stages.
+EPIFUSE_EXPORT int epifuse_program_finish(Runner* runner, const int* outputs, int count) {
+  runner->program.finish({outputs, outputs + count});
+  return static_cast<int>(runner->program.stages.size());
+}
+
+// Copies the stage's nodes, inputs or outputs, for `which` from 0 to 2, and returns how many there are.
+EPIFUSE_EXPORT int epifuse_program_stage(Runner* runner, int stage, int which, int* ids) {
+  const program::Stage& steps = runner->program.stages[stage];
+  const std::vector<int>& list = which == 0 ? steps.nodes : which == 1 ? steps.inputs : steps.outputs;
+  std::ranges::copy(list, ids);
+  return static_cast<int>(list.size());
+}
+
+EPIFUSE_EXPORT const char* epifuse_program_describe(Runner* runner, bool with_source) {
+  thread_local std::string text;
+  text = runner->describe(with_source);
+  return text.c_str();
+}
+
+EPIFUSE_EXPORT const char* epifuse_program_compile(Runner* runner, int capability, int* count) {
+  return problem_of([&] { *count = runner->compile_for(capability); });
+}

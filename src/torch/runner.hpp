@@ -1,0 +1,66 @@
+// Runs a program's stages. A stage that it cannot run, for whatever reason, it hands back to Python.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "generate/plan.hpp"
+#include "torch/call.hpp"
+
+namespace epifuse::binding {
+
+using program::Ints;
+
+// One of PyTorch's or our operators that needs no Python. Nothing, if this call is not one.
+std::optional<Tensors> call_natively(const program::Node& node, const Tensors& inputs, std::int64_t route);
+
+class Runner {
+ public:
+  // Python knows it by its address. Nothing comes back if a stage that Python ran has raised.
+  Tensors run(const Tensors& inputs, const Ints& sizes, std::int64_t route);
+
+  // For the proof: runs a stage's kernels, proved or not.
+  Tensors run_unproved(int stage, const Tensors& inputs, const Ints& sizes);
+
+  // The stages, each with the kernels of its latest plan, and if asked their source.
+  std::string describe(bool with_source);
+
+  // Compiles the latest plans' kernels for a GPU that need not be there, and returns how many there are.
+  int compile_for(int capability);
+
+  program::Program program;
+
+ private:
+  // Kernels with the same source have one verdict, whatever lengths they run on.
+  struct Verdict {
+    std::vector<std::string> sources;
+    std::vector<void*> functions;
+    std::atomic<bool> is_proved = false;
+    std::string failure;
+  };
+
+  // A stage's plan for one layout of its inputs.
+  struct Prepared {
+    std::string refusal;
+    program::Plan plan;
+    std::vector<std::vector<std::uint32_t>> numbers;
+    std::shared_ptr<Verdict> verdict;
+  };
+
+  struct Memory {
+    std::map<Ints, std::shared_ptr<const Prepared>> plans;
+    std::map<std::pair<int, std::vector<std::string>>, std::shared_ptr<Verdict>> verdicts;
+    std::shared_ptr<const Prepared> latest;
+  };
+
+  std::shared_ptr<const Prepared> prepare(int stage, const Tensors& inputs, const Ints& sizes);
+  std::string obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Ints& sizes);
+  Tensors launch(const Prepared& prepared, Tensors buffers) const;
+  Tensors run_stage(int stage, const Tensors& inputs, const Ints& sizes, std::int64_t route);
+
+  std::mutex mutex_;  // never held across a call of Python
+  std::map<int, Memory> memories_;
+};
+
+}  // namespace epifuse::binding
