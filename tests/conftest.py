@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+pytest.register_assert_rewrite("models", "programs", "support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 

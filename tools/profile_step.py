@@ -1,32 +1,54 @@
-"""Prints the GPU kernels of one LYNXNet2 training step after `fuse(model, exact=False)`, slowest first."""
+"""Prints the GPU kernels of one step of a benchmark's model, after `fuse`, slowest first."""
 
 import argparse
+import functools
+from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from epifuse._cli.bench.training import SIZES, fused, lynxnet2_step
+import epifuse
+from epifuse._cli.bench.case import Checkouts, Thunk
+from epifuse._cli.bench.training import SIZES, lynxnet2_step
+from epifuse._cli.bench.workloads import MODELS, MORE_MODELS
 
 STEPS = 3
 
 
-def main() -> None:
-    sizes = {size[0]: size for size in SIZES}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("channels", type=int, nargs="?", default=1024, choices=sizes)
-    channels = parser.parse_args().channels
-    model, step_of = lynxnet2_step(*sizes[channels], "atanglu")
-    step = step_of(fused(model, exact=False))
+def print_profile(step: Thunk, most: int = 40) -> None:
     step()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recorded:
         for _ in range(STEPS):
             step()
         torch.cuda.synchronize()
     kernels = sorted(recorded.key_averages(), key=lambda kernel: -kernel.device_time_total)
-    print(f"C = {channels}: {sum(kernel.device_time_total for kernel in kernels) / STEPS:.0f} us")
-    for kernel in kernels:
+    print(f"{sum(kernel.device_time_total for kernel in kernels) / STEPS:8.0f} us in all")
+    for kernel in kernels[:most]:
         if kernel.device_time_total > 0:
             print(f"{kernel.device_time_total / STEPS:8.0f} us {kernel.count // STEPS:4} x {kernel.key[:150]}")
+
+
+def main() -> None:
+    models, sizes = MODELS | MORE_MODELS, {str(size[0]): size for size in SIZES}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "model", nargs="?", default="1024", choices=[*sizes, *models], help="a number is LYNXNet2's width"
+    )
+    parser.add_argument("--inexact", action="store_true", help="fuse with exact=False")
+    parser.add_argument("--diffsinger", type=Path)
+    parser.add_argument("--zipvoice", type=Path)
+    options = parser.parse_args()
+    found = Checkouts(options.diffsinger, options.zipvoice)
+    if options.model in sizes:
+        model, step_of = lynxnet2_step(found, *sizes[options.model])
+        step = step_of(model)
+    elif workload := models[options.model](found):
+        model, step = workload.model, functools.partial(workload.call, workload.model)
+    else:
+        parser.error("that model needs its checkout")
+    report = epifuse.fuse(model, exact=not options.inexact)
+    print_profile(step)
+    print(report)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
 from epifuse._cli import main
 
-raise SystemExit(main())
+if __name__ == "__main__":  # the benchmark's processes import this too
+    raise SystemExit(main())

@@ -30,7 +30,9 @@ class Optimised:
         for node in self.graph.nodes:
             if node.op.startswith("call") and node.target is not operator.getitem:
                 lines.append(f"{getattr(node.target, '__name__', node.target)}\n")
-                lines.append(textwrap.indent(node.meta["program"].describe(source), "  ") if "program" in node.meta else "")
+                lines.append(
+                    textwrap.indent(node.meta["program"].describe(source), "  ") if "program" in node.meta else ""
+                )
         return "".join(lines)
 
 

@@ -13,8 +13,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="epifuse", description="Fused kernels for PyTorch that keep eager's bits.")
+def _folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
+    return Path(text).resolve()
+
+
+def command_line() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="epifuse", description="Speeds up PyTorch models, and keeps eager's bits.")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="show versions, what was built and the route that calls take").set_defaults(
         run=info.info
@@ -39,7 +45,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--no-compile", dest="with_compile", action="store_false", help="skip the torch.compile baseline"
     )
     timing.add_argument("--json", dest="output", type=Path, metavar="FILE", help="also write the results here")
+    timing.add_argument(
+        "--diffsinger", type=_folder, metavar="DIR", help="a checkout, whose LYNXNet2 the rows then use"
+    )
+    timing.add_argument("--zipvoice", type=_folder, metavar="DIR", help="a checkout, which adds its decoder's row")
     timing.set_defaults(run=bench.bench)
 
-    options = vars(parser.parse_args(arguments))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(command_line().parse_args(arguments))
     return options.pop("run")(**options)

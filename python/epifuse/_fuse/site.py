@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _hooks
 from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_leaves
 
 from epifuse import _native
 from epifuse._capture import kv_cache
@@ -178,6 +179,10 @@ class Site:
             return str(self._known_meddling(module))
         if self._captures[call] >= _MOST_CAPTURES:
             return f"what it reads has changed more than {_MOST_CAPTURES} times"
+        for device in {
+            each.device for each in tree_leaves((scope["args"], scope["kwargs"])) if isinstance(each, Tensor)
+        }:
+            generates_on(device)  # here, where its warning is not silenced
         capture = graphs.add(call, scope)
         self._captures[call] += not isinstance(capture, str)
         return capture

@@ -20,6 +20,9 @@ from epifuse._program.runner import Program
 from epifuse._program.symbols import Symbols, is_symbolic, value_of
 
 
+_FREE = ("input", "reshape", "permute", "slice", "select", "unsqueeze", "expand")
+
+
 class _Evaluator:
     is_on = False
 
@@ -129,16 +132,9 @@ class _Translation:
                 if node.args and all(map(builder.suits, builder.result)):
                     return None  # each part is a slice
             elif not _is_seen_with_history(node):
+                first = len(builder.steps)
                 self._name(node, translate(builder, node))
-                self.computed += builder.steps[-1].name not in (
-                    "input",
-                    "reshape",
-                    "permute",
-                    "slice",
-                    "select",
-                    "unsqueeze",
-                    "expand",
-                )
+                self.computed += any(step.name not in _FREE for step in builder.steps[first:])
                 return None
         label = name if isinstance(name, str) else getattr(name, "__name__", "")
         inputs = [builder.any_tensor(each) for each in node.all_input_nodes if not is_symbolic(each)]

@@ -2,18 +2,19 @@
 
 import importlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from epifuse import _native
-from epifuse._cli.bench.case import Case, Thunk
+from epifuse._cli.bench import models
+from epifuse._cli.bench.case import Case, Checkouts, peak_megabytes
 from epifuse._cli.bench.timing import capture_stream
 
-# Each suite is the function of its name in one of the modules here.
-SUITES = {
+# Each of these suites is the function of its name in one of the modules here.
+_CASES = {
     "linear": "linear",
     "sweep": "linear",
     "multi_linear": "linear",
@@ -24,13 +25,7 @@ SUITES = {
     "modules": "modules",
     "backend": "modules",
 }
-
-
-def _peak_megabytes(function: Thunk) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    function()
-    return (torch.cuda.max_memory_allocated() - before) / 1e6
+SUITES = [*models.SUITES, *_CASES]
 
 
 def measure(case: Case) -> dict[str, Any]:
@@ -39,24 +34,37 @@ def measure(case: Case) -> dict[str, Any]:
     row: dict[str, Any] = {"name": case.name, "exact": case.exact, "kernels": sorted(ran)}
     row["microseconds"] = case.clock(case.candidates)
     if case.measures_memory:
-        row["peak_megabytes"] = {name: _peak_megabytes(function) for name, function in case.candidates.items()}
+        row["peak_megabytes"] = {name: peak_megabytes(function) for name, function in case.candidates.items()}
     return row
 
 
 def describe(row: dict[str, Any]) -> str:
+    if "error" in row:
+        return f"  {row['name']} failed:\n{row['error']}"
     times = dict(row["microseconds"])
     ours = times.pop("epifuse")
     parts = [f"{ours / times.pop('floor'):.2f} x floor"] if "floor" in times else []
     parts += [f"{time / ours:.2f} x as fast as {name}" for name, time in times.items()]
     parts += [f"{name} {size:.0f} MB" for name, size in row.get("peak_megabytes", {}).items()]
+    parts += [f"{name} starts in {seconds:.1f} s" for name, seconds in row.get("start_seconds", {}).items()]
+    parts += [f"{share:.1%} of {name}'s values differ" for name, share in row.get("differing", {}).items() if share]
     return f"  {row['name']:<48}{ours:>10.1f} us   {', '.join(parts)}"
 
 
-def _cases(suite: str) -> Iterable[Case]:
-    return getattr(importlib.import_module(f"{__name__}.{SUITES[suite]}"), suite)()
+def _rows(suite: str, match: str, found: Checkouts, with_compile: bool) -> Iterator[dict[str, Any]]:
+    if suite in models.SUITES:
+        yield from models.rows(suite, match, found, with_compile)
+        return
+    cases = getattr(importlib.import_module(f"{__name__}.{_CASES[suite]}"), suite)
+    for case in cases(found) if suite in ("training", "backend") else cases():
+        if match in case.name:
+            if not with_compile:
+                case.candidates.pop("compile", None)
+            torch.compiler.reset()
+            yield measure(case)
 
 
-def bench(suites: Sequence[str], match: str, with_compile: bool, output: Path | None) -> int:
+def bench(suites: Sequence[str], match: str, with_compile: bool, output: Path | None, **checkouts: Path | None) -> int:
     has_gpu = torch.cuda.is_available()
     if not has_gpu and set(suites) - {"cpu"}:
         print("Only the cpu suite runs without a GPU, and PyTorch finds none here.")
@@ -73,14 +81,9 @@ def bench(suites: Sequence[str], match: str, with_compile: bool, output: Path | 
     with torch.no_grad(), torch.cuda.stream(capture_stream() if has_gpu else None):
         for suite in suites or (SUITES if has_gpu else ["cpu"]):
             print(suite)
-            for case in _cases(suite):
-                if match not in case.name:
-                    continue
-                if not with_compile:
-                    case.candidates.pop("compile", None)
-                torch.compiler.reset()
-                report["rows"].append({"suite": suite, **measure(case)})
-                print(describe(report["rows"][-1]), flush=True)
+            for row in _rows(suite, match, Checkouts(**checkouts), with_compile):
+                report["rows"].append({"suite": suite, **row})
+                print(describe(row), flush=True)
                 if output:
                     output.write_text(json.dumps(report, indent=1) + "\n")
-    return 0
+    return int(any("error" in row or row.get("differing", {}).get("epifuse") for row in report["rows"]))

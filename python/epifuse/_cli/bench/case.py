@@ -1,11 +1,13 @@
 """One row of the benchmark."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import epifuse
@@ -13,6 +15,13 @@ from epifuse._cli.bench.timing import Clock, graph_replay
 from epifuse._compare import distance, inexactness
 
 Thunk = Callable[[], Any]
+
+
+class Checkouts(NamedTuple):
+    """Where other projects' source is, if anywhere."""
+
+    diffsinger: Path | None = None
+    zipvoice: Path | None = None
 
 
 @dataclasses.dataclass
@@ -32,6 +41,24 @@ class Case:
             problem = inexactness(actual, expected) if self.exact else distance(actual, expected)
             if problem:
                 raise RuntimeError(f"{self.name}: {problem}")
+
+
+def peak_megabytes(function: Thunk) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def twin(model: nn.Module) -> nn.Module:
+    """A copy that shares the model's parameters."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def fused(model: nn.Module, exact: bool = True) -> nn.Module:
+    model = twin(model)
+    epifuse.fuse(model, exact=exact)
+    return model
 
 
 def on_route(route: str, function: Thunk) -> Thunk:

@@ -1,0 +1,111 @@
+"""Times whole models. Each gets a process, so that its first calls find nothing imported, captured or cached.
+
+The processes start up side by side, and then wait for one another, so that each is timed with the GPU to itself.
+"""
+
+import functools
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+import epifuse
+from epifuse import _native
+from epifuse._cli.bench import workloads
+from epifuse._cli.bench.case import Checkouts, Thunk, peak_megabytes, twin
+from epifuse._cli.bench.timing import wall
+
+SUITES = {"models": workloads.MODELS, "more_models": workloads.MORE_MODELS}
+_HEAVY = ("mm", "conv", "attention")  # in the names of products, convolutions and attention
+_BYTES_EACH = 6e9
+
+
+def _floor(step: Thunk) -> float:
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as recorded:
+        step()
+        torch.cuda.synchronize()
+    operators = (each for each in recorded.key_averages() if each.key.startswith("aten::"))
+    return sum(each.self_device_time_total for each in operators if any(part in each.key for part in _HEAVY))
+
+
+def _first_call(step: Thunk, expected: Tensor) -> tuple[float, float]:
+    """Its seconds, and the share of its values that differ."""
+    start = time.perf_counter()
+    torch.manual_seed(1)
+    differing = (step() != expected).float().mean().item()
+    return time.perf_counter() - start, differing
+
+
+def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Callable[[], dict[str, Any]] | None:
+    torch.manual_seed(0)
+    workload = SUITES[suite][name](found)
+    if workload is None:
+        return None
+    variants: dict[str, Any] = {"eager": workload.model, "epifuse": twin(workload.model)}
+    if with_compile and workload.compiles:
+        variants["compile"] = torch.compile(twin(workload.model))
+    steps = {key: functools.partial(workload.call, variant) for key, variant in variants.items()}
+    torch.manual_seed(1)
+    expected = steps["eager"]()
+    if not expected.isfinite().all():
+        raise RuntimeError("eager's output is not finite, so no comparison would mean anything")
+    start = time.perf_counter()
+    report = epifuse.fuse(variants["epifuse"])
+    patching = time.perf_counter() - start
+    firsts = {key: _first_call(step, expected) for key, step in steps.items() if key != "eager"}
+    with _native.launches() as ran:
+        later = _first_call(steps["epifuse"], expected)[1]
+    torch.cuda.empty_cache()
+
+    def finish() -> dict[str, Any]:
+        row = {
+            "name": name,
+            "exact": not (later or firsts["epifuse"][1]),
+            "kernels": sorted(ran),
+            "microseconds": {**wall(steps, rounds=7, span=60000), "floor": _floor(steps["eager"])},
+            "peak_megabytes": {key: peak_megabytes(step) for key, step in steps.items()},
+            "start_seconds": {key: first[0] + patching * (key == "epifuse") for key, first in firsts.items()},
+            "differing": {key: max(first[1], later * (key == "epifuse")) for key, first in firsts.items()},
+            "left_alone": sorted({each.reason for each in report.skipped}),
+        }
+        torch.cuda.empty_cache()
+        return row
+
+    return finish
+
+
+def _measure(suite: str, found: Checkouts, with_compile: bool, everyone: Any, turn: Any, name: str) -> Any:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(dict.fromkeys(("EPIFUSE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), cache))
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        torch.set_num_threads(1)
+        try:
+            try:
+                finish = _prepare(suite, name, found, with_compile)
+            finally:
+                everyone.wait()
+            with turn:
+                return finish and finish()
+        except Exception:
+            return {"name": name, "error": traceback.format_exc(-3)}
+
+
+def rows(suite: str, match: str, found: Checkouts, with_compile: bool) -> Iterator[dict[str, Any]]:
+    names = [name for name in SUITES[suite] if match in name]
+    together = max(1, min(int(torch.cuda.mem_get_info()[0] / _BYTES_EACH), os.cpu_count() or 1))
+    context = multiprocessing.get_context("spawn")
+    for first in range(0, len(names), together):
+        group = names[first : first + together]
+        with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
+            measure = functools.partial(
+                _measure, suite, found, with_compile, manager.Barrier(len(group)), manager.Lock()
+            )
+            yield from filter(None, list(pool.map(measure, group)))

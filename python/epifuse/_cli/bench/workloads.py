@@ -1,0 +1,236 @@
+"""Whole models from diffusers, transformers, timm and peft, at their real widths, with fewer layers and random weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from epifuse._cli import checkouts
+from epifuse._cli.bench.case import Checkouts, randn
+from epifuse._cli.lynxnet2 import denoising_batch
+
+
+@dataclasses.dataclass
+class Workload:
+    """`call` runs a step of the model, or of a fused or compiled twin, and returns its output."""
+
+    model: nn.Module
+    call: Callable[[Any], Tensor]
+    compiles: bool = True
+
+
+def _build(make: Callable[..., Any], *arguments: Any, dtype: torch.dtype = torch.bfloat16, **options: Any) -> nn.Module:
+    with torch.device("cuda"):
+        model = make(*arguments, **options)
+    for parameter in model.parameters():
+        if parameter.min() == parameter.max():  # zeros would hide faults, and so would a norm's ones
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.02)
+    return nn.Module.to(model, "cuda", dtype).eval()
+
+
+def _diffusers(name: str, **options: Any) -> nn.Module:
+    import diffusers
+
+    return _build(getattr(diffusers, name), **options)
+
+
+def _transformers(name: str, **options: Any) -> nn.Module:
+    import transformers
+
+    kind = getattr(transformers, name)
+    return _build(kind, kind.config_class(**options))
+
+
+def _first(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else _first(output[0])
+
+
+def _inference(model: nn.Module, *inputs: Any, **options: Any) -> Workload:
+    return Workload(model, torch.no_grad()(lambda variant: _first(variant(*inputs, **options))))
+
+
+def _training(workload: Workload, autocast: bool = False) -> Workload:
+    forward = workload.call.__wrapped__  # type: ignore[attr-defined]
+    leaves = [each for each in workload.model.train().parameters() if each.requires_grad]
+
+    @torch.enable_grad()
+    def step(variant: Any) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            output = forward(variant)
+        torch.autograd.grad(output, leaves, output.detach(), allow_unused=True)
+        return output.detach()
+
+    return Workload(workload.model, step)
+
+
+def _times(batch: int) -> Tensor:
+    return 1000 * torch.rand(batch, device="cuda")
+
+
+def _tokens(*shape: int) -> Tensor:
+    return torch.randint(5, 30000, shape, device="cuda")
+
+
+def _flux(double: int = 2, single: int = 4) -> Workload:
+    model = _diffusers("FluxTransformer2DModel", num_layers=double, num_single_layers=single)
+    places = torch.randint(64, (4096, 3), device="cuda").float(), torch.zeros(512, 3, device="cuda")
+    return _inference(model, randn(1, 4096, 64), randn(1, 512, 4096), randn(1, 768), _times(1) / 1000, *places)
+
+
+def _flux_lora() -> Workload:
+    import peft
+
+    workload = _flux(1, 2)
+    layers = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2", "proj_mlp"]
+    settings = peft.LoraConfig(r=16, target_modules=layers, init_lora_weights=False)
+    peft.inject_adapter_in_model(settings, workload.model.requires_grad_(False))
+    # cuDNN's attention crashes in this backward pass under plain PyTorch 2.11.
+    without_cudnn = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+    return Workload(workload.model, without_cudnn(_training(workload).call))
+
+
+def _wan() -> Workload:
+    model = _diffusers("WanTransformer3DModel", num_attention_heads=12, ffn_dim=8960, num_layers=5)
+    return _inference(model, randn(1, 16, 5, 60, 104), _times(1), randn(1, 512, 4096))
+
+
+def _sana() -> Workload:
+    return _inference(
+        _diffusers("SanaTransformer2DModel", num_layers=6), randn(2, 32, 32, 32), randn(2, 300, 2304), _times(2)
+    )
+
+
+def _sdxl() -> Workload:
+    model = _diffusers(
+        "UNet2DConditionModel",
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        block_out_channels=(320, 640, 1280),
+        attention_head_dim=(5, 10, 20),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+    added = {"text_embeds": randn(4, 1280), "time_ids": randn(4, 6)}
+    return _inference(model, randn(4, 4, 128, 128), _times(4), randn(4, 77, 2048), added_cond_kwargs=added)
+
+
+_QWEN3 = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
+
+
+def _qwen3() -> Workload:
+    return _inference(_transformers("Qwen3Model", num_hidden_layers=4, **_QWEN3), _tokens(8, 1024), use_cache=False)
+
+
+def _generation() -> Workload:
+    model, prompt = _transformers("Qwen3ForCausalLM", num_hidden_layers=28, **_QWEN3), _tokens(1, 64)
+    options = {"min_new_tokens": 16, "max_new_tokens": 16, "output_logits": True, "return_dict_in_generate": True}
+    return Workload(model, lambda variant: torch.cat(variant.generate(prompt, **options).logits), compiles=False)
+
+
+def _whisper() -> Workload:
+    from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
+
+    sizes = {"d_model": 1280, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120, "num_mel_bins": 128}
+    return _inference(_build(WhisperEncoder, WhisperConfig(encoder_layers=4, **sizes)), randn(8, 128, 3000))
+
+
+def _dit() -> Workload:
+    model = _diffusers("DiTTransformer2DModel", num_layers=3, dtype=torch.float32)
+    for block in model.transformer_blocks:  # type: ignore[union-attr]
+        block.norm1.emb.class_embedder.dropout_prob = 0
+    inputs = randn(64, 4, 32, 32, dtype=torch.float32), _times(64), torch.randint(1000, (64,), device="cuda")
+    return _training(_inference(model, *inputs), autocast=True)
+
+
+def _zipvoice(found: Checkouts) -> Workload | None:
+    if found.zipvoice is None:
+        return None
+    padding = torch.arange(1000, device="cuda") >= torch.arange(1000, 840, -10, device="cuda")[:, None]
+    model = _build(checkouts.zipvoice_decoder, found.zipvoice, dtype=torch.float32)
+    workload = _inference(model, randn(16, 1000, 300, dtype=torch.float32), _times(16) / 1000, padding)
+    return Workload(model, torch.autocast("cuda", torch.float16)(workload.call))
+
+
+def _sampling(found: Checkouts) -> Workload:
+    model = _build(checkouts.lynxnet2, found.diffsinger, 1024, 128, dtype=torch.float32)
+    (noise, _, condition), _ = denoising_batch(128, 1, 1000, "cuda", seed=0)
+    times = torch.linspace(0, 1000, 21, device="cuda")[:-1, None]
+
+    @torch.no_grad()
+    @torch.autocast("cuda", torch.float16)
+    def sample(variant: Any) -> Tensor:
+        return functools.reduce(lambda x, t: x + variant(x, t, condition) / 20, times, noise)
+
+    return Workload(model, sample)
+
+
+def _timm(name: str) -> Workload:
+    import timm
+
+    return _inference(_build(timm.create_model, name), randn(64, 3, 224, 224))
+
+
+def _text(name: str, *shape: int, **options: Any) -> Workload:
+    return _inference(_transformers(name, **options), _tokens(*shape))
+
+
+Make = Callable[[Checkouts], Workload | None]
+
+MODELS: dict[str, Make] = {
+    "FLUX.1": lambda _: _flux(),
+    "Wan 1.3B": lambda _: _wan(),
+    "Sana 1.6B": lambda _: _sana(),
+    "SDXL UNet": lambda _: _sdxl(),
+    "Qwen3 1.7B": lambda _: _qwen3(),
+    "Whisper large encoder": lambda _: _whisper(),
+    "ZipVoice decoder": _zipvoice,
+    "host: Qwen3 1.7B generate": lambda _: _generation(),
+    "host: LYNXNet2 sampling": _sampling,
+    "training: DiT-XL": lambda _: _dit(),
+    "training: Qwen3 1.7B": lambda _: _training(_qwen3()),
+    "training: FLUX.1 LoRA": lambda _: _flux_lora(),
+}
+
+# Nothing in the library was written for these.
+MORE_MODELS: dict[str, Make] = {
+    "SD3 medium": lambda _: _inference(
+        _diffusers("SD3Transformer2DModel", num_layers=4, num_attention_heads=24, caption_projection_dim=1536),
+        *(randn(2, 16, 128, 128), randn(2, 333, 4096), randn(2, 2048), _times(2)),
+    ),
+    "Qwen-Image": lambda _: _inference(
+        _diffusers("QwenImageTransformer2DModel", num_layers=3),
+        *(randn(1, 4096, 64), randn(1, 256, 3584)),
+        timestep=_times(1) / 1000,
+        img_shapes=[[(1, 64, 64)]],
+    ),
+    "CogVideoX 2B": lambda _: _inference(
+        _diffusers("CogVideoXTransformer3DModel", num_layers=3, sample_frames=17),
+        *(randn(1, 5, 16, 60, 90), randn(1, 226, 4096), _times(1)),
+    ),
+    "SD VAE decoder": lambda _: _inference(
+        _diffusers(
+            "AutoencoderKL",
+            up_block_types=["UpDecoderBlock2D"] * 4,
+            down_block_types=["DownEncoderBlock2D"] * 4,
+            block_out_channels=(128, 256, 512, 512),
+            layers_per_block=2,
+        ).decoder,  # type: ignore[arg-type]
+        randn(2, 4, 64, 64),
+    ),
+    "T5-XXL encoder": lambda _: _text(
+        "T5EncoderModel", 8, 512, d_model=4096, d_ff=10240, num_heads=64, num_layers=3, feed_forward_proj="gated-gelu"
+    ),
+    "BERT base": lambda _: _text("BertModel", 32, 512),
+    "GPT-2": lambda _: _text("GPT2Model", 16, 1024),
+    "Gemma 3": lambda _: _text("Gemma3TextModel", 8, 1024, num_hidden_layers=4),
+    "ViT-B/16": lambda _: _timm("vit_base_patch16_224"),
+    "ConvNeXt tiny": lambda _: _timm("convnext_tiny"),
+    "wav2vec 2.0 base": lambda _: _inference(_transformers("Wav2Vec2Model"), randn(16, 160000)),
+}

@@ -1,0 +1,205 @@
+"""The chains that models have between their products: each is the kernels that it should be, with eager's bits."""
+
+import math
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from epifuse._activations import ACTIVATIONS
+from epifuse._compare import every_value
+from programs import Generated
+from random_programs import interleaved
+from support import assert_exact, every_float, every_half, randn
+
+POINTWISE = {
+    **{
+        name: getattr(torch, name)
+        for name in [
+            "neg",
+            "abs",
+            "square",
+            "reciprocal",
+            "sqrt",
+            "rsqrt",
+            "exp",
+            "expm1",
+            "log",
+            "log1p",
+            "sin",
+            "cos",
+            "erf",
+        ]
+    },
+    **{name: each for name, each in ACTIVATIONS.items() if name != "identity"},
+    **{name: getattr(F, name) for name in ("leaky_relu", "elu", "softplus", "hardsigmoid", "hardswish")},
+    **{f"x ** {power}": lambda x, power=power: x**power for power in (2, 3, 0.5, -0.5, -1, 1.7)},
+    "scalars": lambda x: (0.3 - x) / 1.7 + 0.1 * x - 2.3 / x,
+    "clamp": lambda x: x.clamp(-0.3, 0.7),
+    "where": lambda x: torch.where(x >= 0.3, x, 0.1),
+    "gelu_new": lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0)))),
+    "clamped gate": lambda x: (
+        (x.clamp(min=-7.0, max=7.0) + 1) * (x.clamp(max=7.0) * torch.sigmoid(x.clamp(max=7.0) * 1.702))
+    ),
+}
+
+
+@every_float
+@pytest.mark.parametrize("name", POINTWISE)
+def test_every_pointwise_operator(device, dtype, name):
+    if device == "cpu":
+        x = randn(64, device=device, dtype=dtype).abs() + 0.1
+    elif dtype == torch.float32:
+        any_bits = torch.randint(-(2**31), 2**31, (2**20,), device=device).int().view(dtype)
+        x = torch.cat([any_bits, 4 * torch.randn_like(any_bits), every_value(torch.bfloat16, device).float()])
+    else:
+        x = every_value(dtype, device)
+    Generated(lambda x: -POINTWISE[name](x).neg()).check(x, launches=1)
+
+
+def modulated(x, y, gate, scale, shift):
+    x = x + gate[:, None] * y
+    return x, F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale[:, None]) + shift[:, None]
+
+
+@every_float
+@pytest.mark.parametrize("width", [4, 64, 132, 320, 1152, 2240, 3072, 5120, 12000])
+def test_residual_norm_and_modulation(device, dtype, width):
+    rows = 777 if device == "cuda" else 3
+    x, y = (randn(2, rows, width, device=device, dtype=dtype, scale=3) + 1 for _ in range(2))
+    Generated(modulated).check(x, y, *randn(2, 3 * width, device=device, dtype=dtype).chunk(3, 1), launches=1)
+
+
+ROWS = {
+    "layer_norm": lambda x, w: F.layer_norm(x, w.shape, w, w * 1) * 2,
+    "layer_norm, no bias": lambda x, w: F.layer_norm(x, w.shape, w) * 2,
+    "rms_norm": lambda x, w: F.rms_norm(x, w.shape, w) * 2,
+    "mean": lambda x, w: (x * w).mean(-1),
+    "sum": lambda x, w: (x * w).sum(-1, keepdim=True) + x,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ROWS)
+def test_rows_are_summed_in_eagers_order(device, dtype, name):
+    """The order of `mean` and `sum` depends on the count of rows too."""
+    shapes = [(1, 2048), (2, 8192), (3, 24), (5, 128), (9, 1000), (40, 72), (500, 520), (64, 4096), (17, 9000)]
+    for rows, width in shapes if device == "cuda" else shapes[:6]:
+        torch.compiler.reset()
+        x, w = randn(rows, width, device=device, dtype=dtype, scale=3) + 1, randn(width, device=device, dtype=dtype)
+        Generated(ROWS[name]).check(x, w, launches=1)
+
+
+def by_halves(x, cos, sin):
+    return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
+
+
+def by_pairs(x, cos, sin):
+    real, imaginary = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return (x.float() * cos + torch.stack([-imaginary, real], -1).flatten(3).float() * sin).to(x.dtype)
+
+
+def by_slices(x, cos, sin):
+    out, (even, odd) = torch.empty_like(x), x.unflatten(-1, (-1, 2)).unbind(-1)
+    out[..., 0::2] = even * cos[..., 0::2] - odd * sin[..., 1::2]
+    out[..., 1::2] = even * sin[..., 1::2] + odd * cos[..., 0::2]
+    return out.type_as(x)
+
+
+def by_complex(x, cos, sin):
+    turns = torch.view_as_complex(cos.unflatten(-1, (-1, 2)))
+    return (
+        torch.view_as_real(torch.view_as_complex(x.to(cos.dtype).unflatten(-1, (-1, 2))) * turns).flatten(3).type_as(x)
+    )
+
+
+def in_part(x, cos, sin):
+    return torch.cat([interleaved(x[..., :16]) * cos[..., :16], x[..., 16:].float()], -1)
+
+
+@every_half
+@pytest.mark.parametrize("tables", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("rotary", [by_halves, by_pairs, by_slices, by_complex, in_part])
+def test_a_norm_and_every_rotary_embedding(device, dtype, tables, rotary):
+    def heads(qkv, weight, cos, sin):
+        q = F.rms_norm(qkv.chunk(3, -1)[1].unflatten(-1, (4, 64)), (64,), weight, 1e-6)
+        return rotary(q, cos[:, None], sin[:, None]).transpose(1, 2)
+
+    length = 1001 if device == "cuda" else 5
+    inputs = randn(2, length, 768, device=device, dtype=dtype), randn(64, device=device, dtype=dtype)
+    Generated(heads).check(*inputs, *randn(2, length, 64, device=device, dtype=tables), launches=1)
+
+
+@every_float
+@pytest.mark.parametrize("shape", [(2, 64, 5, 3), (3, 96, 24, 20), (1, 320, 33)], ids=str)
+@pytest.mark.parametrize("affine", [True, False])
+def test_group_norm_and_silu(device, dtype, shape, affine):
+    def normed(x, weight, bias):
+        return F.silu(F.group_norm(x, 8, *((weight, bias) if affine else (None, None))))
+
+    x = randn(*shape, device=device, dtype=dtype, scale=3) + 1
+    Generated(normed).check(x, *randn(2, shape[1], device=device, dtype=dtype), launches=2)
+
+
+@pytest.mark.parametrize("shape", [(2, 64, 48), (3, 40, 37), (1, 33, 100)], ids=str)
+def test_a_transposed_operand_is_read_in_tiles(device, shape):
+    generated = Generated(lambda x, y: (x + y.mT).tanh())
+    x = randn(*shape, device=device, dtype=torch.bfloat16)
+    generated.check(x, x.mT.contiguous() * 3, launches=1)
+    assert "tiled" in generated.plan()
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_convolutions_bias_joins_the_residual(device, groups, autocast, monkeypatch):
+    if device == "cpu":  # which has no cuDNN
+        monkeypatch.setattr(sys.modules["epifuse._program.prepare"], "adds_bias_after_rounding", lambda *_: True)
+    dtype = torch.float32 if autocast else torch.bfloat16
+    inputs = [randn(*shape, device=device, dtype=dtype) for shape in ((2, 16, 9, 8), (16, 16 // groups, 3, 3), (16,))]
+    generated = Generated(lambda x, w, b: (F.conv2d(x, w, b, padding=1, groups=groups) + x) / 2)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        generated.check(*inputs, coarsest=torch.bfloat16)
+    assert generated.launches == 1 + autocast
+    assert groups > 1 or "convolution_and_bias" in generated.plan()
+
+
+def test_results_keep_their_aliasing_and_inputs_their_edits(device):
+    def function(x, counts):
+        y = x * 2 + 1
+        counts.add_(y.sum(-1))
+        z = y.tanh() * counts[:, None]
+        return y, y[1:].t(), x[:, ::2], x.contiguous(), z
+
+    x, counts = randn(6, 16, device=device), torch.zeros(6, device=device)
+    generated = Generated(function)
+    y, view, cut, same, z = generated(x, counts)
+    assert generated.launches == 3
+    assert (view.data_ptr(), cut.data_ptr(), same is x) == (y[1].data_ptr(), x.data_ptr(), True)
+    torch.testing.assert_close(counts, 2 * y.sum(-1))
+    torch.testing.assert_close(z, y.tanh() * counts[:, None])
+
+
+def test_an_edit_is_seen_through_an_earlier_view(device):
+    def function(x):
+        y = x * 2
+        row = y[0]
+        y += 1
+        return row * 3 + 1, y
+
+    Generated(function).check(randn(4, 8, device=device))
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (2, 0, 8), (8,), (1, 1, 8)], ids=str)
+def test_empty_and_single_rows(device, shape):
+    Generated(lambda x: F.layer_norm(x + 1, (8,)) * 2).check(randn(*shape, device=device))
+
+
+@pytest.mark.gpu
+def test_the_last_rows_of_a_huge_input():
+    generated = Generated(lambda x: x * 2 + 1)
+    for rows, launches in (65000, 1), (65537, 0):
+        x = randn(1, 32768, device="cuda", dtype=torch.bfloat16).repeat(rows, 1)
+        assert_exact(generated(x)[-1], x[0] * 2 + 1)
+        assert generated.launches == launches
+    assert "2^31" in generated.left[0]

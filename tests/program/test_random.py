@@ -1,0 +1,28 @@
+import pytest
+
+from epifuse._program import nvrtc
+from programs import Generated
+from random_programs import RandomProgram
+
+# Where eager itself sums in an order that we do not follow.
+LIMITS = ("its rows are not aligned", "it sums along an axis that is not contiguous")
+
+
+@pytest.mark.parametrize("batch", range(12))
+def test_random_programs(device, batch):
+    count, launches = 50 if device == "cuda" else 10, 0
+    for seed in range(batch * count, (batch + 1) * count):
+        program = RandomProgram(seed, device, scale=40 if device == "cuda" and seed % 2 else 1)
+        generated = Generated(program.function)
+        print(program.source)
+        generated.check(*program.inputs, coarsest=program.dtype)
+        # On the CPU the proof can trip on a sum that cancels; `check` has then held the result to a fair bound.
+        assert all(reason.startswith(LIMITS) or (device == "cpu" and "has norm" in reason) for reason in generated.left)
+        launches += generated.launches
+        if device == "cpu":
+            assert nvrtc.is_loaded()
+            assert (
+                sum(each.compile((75, 86, 90, 120)[seed % 4]) for each in generated.programs) == generated.launches
+                or generated.left
+            )
+    assert launches >= count
