@@ -1,13 +1,18 @@
 """Small models, and the comparison of a fused one with its original."""
 
 import copy
+import os
+import re
+from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import epifuse
 from epifuse._compare import distance
+from epifuse._ops.routing import HALVES
 from support import assert_exact, runs
 
 
@@ -62,10 +67,19 @@ def assert_same(actual, expected, exact=True):
     assert actual[0].stride() == expected[0].stride()
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours is None) == (theirs is None)
-        if ours is not None and ours.dtype == torch.float32 and not torch.is_autocast_enabled(ours.device.type):
-            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * max(1, theirs.abs().max().item()))
-        elif ours is not None:
-            assert distance(ours, theirs) is None
+        if ours is not None:
+            assert_near(ours, theirs)
+
+
+def assert_near(actual, expected):
+    """Within two roundings of the dtype that it was worked out in, over the whole tensor."""
+    device = actual.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else actual.dtype
+    if dtype in HALVES:
+        problem = distance(actual, expected, 2 * torch.finfo(dtype).eps)
+        assert problem is None, problem
+    else:
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * max(1, expected.abs().max().item()))
 
 
 def fuse_and_compare(model, *inputs, exact=True, **options):
@@ -80,7 +94,20 @@ def fuse_and_compare(model, *inputs, exact=True, **options):
 
 
 def replacements(report):
-    return [site.replacement for site in report.fused]
+    """What the prebuilt kernels took over, in all modules."""
+    counted = [part for site in report.fused for part in re.findall(r"(?:(\d+) x )?(\w+\(.*?\))", site.replacement)]
+    return [text for count, text in counted for _ in range(int(count or 1))]
+
+
+def reasons(report):
+    return " ".join(site.reason for site in report.skipped)
+
+
+def checkout(name):
+    """Of another project, which the environment variable of that name points to."""
+    if name not in os.environ:
+        pytest.skip(f"needs {name} to name a checkout")
+    return Path(os.environ[name])
 
 
 def compile_and_compare(model, *inputs, inductor=False, **options):

@@ -46,7 +46,7 @@ class Generated:
 
 
 def assert_like_eager(actual, expected, dtypes):
-    """Eager's bits and strides on CUDA. The CPU's operators round some steps in other ways, and sum in another order."""
+    """Eager's bits and strides on CUDA. The CPU's operators round some steps, and sum, in other ways."""
     if actual.is_cuda:
         assert actual.stride() == expected.stride()
         return assert_exact(actual, expected)

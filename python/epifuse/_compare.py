@@ -57,13 +57,15 @@ def remoteness(actual: Tensor, eager: Tensor, truth: Tensor) -> str | None:
     return None
 
 
-def distance(actual: Tensor, expected: Tensor) -> str | None:
-    """A coarse check for results that may round differently, where there is no float64 result to go by."""
+def distance(actual: Tensor, expected: Tensor, share: float = 0.04) -> str | None:
+    """A coarse check for results that may round differently, where there is no float64 result to go by.
+
+    The coarsest honest result is the gradient of k2's Swoosh, whose one-byte derivative is off by some 3%.
+    """
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return inexactness(actual, expected)
     finite = expected.isfinite()
     error, size = (
         torch.where(finite, each, 0).norm().item() for each in (actual.float() - expected.float(), expected.float())
     )
-    # The coarsest honest result is the gradient of k2's Swoosh, whose one-byte derivative is off by some 3%.
-    return None if error <= 0.04 * size else f"the error has norm {error:.3g}, and the result {size:.3g}"
+    return None if error <= share * size else f"the error has norm {error:.3g}, and the result {size:.3g}"

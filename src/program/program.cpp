@@ -18,7 +18,7 @@ constexpr std::array kTypeNames = {"float32", "float16", "bfloat16", "float64", 
 // In the order of Op, as far as users of a program may name them.
 constexpr std::array kOpNames = {"input",      "constant", "call",       "item",    "reshape",   "permute",
                                  "slice",      "select",   "unsqueeze",  "expand",  "contiguous", "copy",
-                                 "cat",        "scatter",  "pointwise",  "complex_product", "layer_norm", "rms_norm",
+                                 "cat", "pad", "scatter",  "pointwise",  "complex_product", "layer_norm", "rms_norm",
                                  "group_norm", "mean",     "sum"};
 static_assert(kOpNames.size() == static_cast<std::size_t>(Op::view));
 

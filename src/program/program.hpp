@@ -33,6 +33,7 @@ enum class Op : std::uint8_t {
   contiguous,       // x; whether channels-last, and whether it copies even what is so already
   copy,             // x, and the tensor whose layout it takes. It broadcasts and casts
   cat,              // the parts; axis, and whether it may be channels-last
+  pad,              // x and a constant; for each axis from the last, how many come before and after
   scatter,          // x and the values of a slice of it; start, stop and step for each axis
   pointwise,        // the operands of a row of pointwise.hpp
   complex_product,  // two tensors with real and imaginary parts along the last axis

@@ -137,6 +137,8 @@ int Region::place(Value value) {
       break;
     case Op::cat:
       return concatenation(std::move(value));
+    case Op::pad:
+      return padded(value);
     case Op::mean:
     case Op::sum:
       return reduction(std::move(value));
@@ -158,6 +160,23 @@ int Region::concatenation(Value value) {
   const auto rank = static_cast<int>(shape.size());
   value.layout = dense_layout(value.layout.type, shape, is_channels_last ? channels_last(rank) : row_major(rank));
   return add(std::move(value));
+}
+
+int Region::padded(const Value& value) {
+  int result = value.inputs[0];
+  const Layout x = values[result].layout;
+  const Order order = looks_channels_last(x) ? channels_last(x.rank()) : row_major(x.rank());
+  for (int side = 0; side < std::ssize(value.sizes); ++side) {
+    if (value.sizes[side] == 0) continue;
+    const int axis = x.rank() - 1 - side / 2;
+    Ints shape = values[result].layout.shape, margin = shape;
+    margin.at(axis) = value.sizes[side];
+    shape[axis] += value.sizes[side];
+    const int filled = add({Op::copy, dense_layout(x.type, margin, order), {value.inputs[1]}});
+    const std::vector parts = side % 2 == 0 ? std::vector{filled, result} : std::vector{result, filled};
+    result = add({Op::cat, dense_layout(x.type, shape, order), parts, {axis}});
+  }
+  return result;
 }
 
 // Eager sums in another order where it cannot load vectors.

@@ -40,6 +40,7 @@ class Region {
   int packed(int id, const Order& order, bool always = false);
   int place(Value value);
   int concatenation(Value value);
+  int padded(const Value& value);
   int norm(Value value);
   int reduction(Value value);
   void require_aligned(int id, Int elements) const;

@@ -31,6 +31,7 @@ std::optional<Tensors> call_natively(const program::Node& node, const Tensors& i
 
   if (node.name == "call linear") return Tensors{eager::dispatch("aten::linear", "", *given[0], *given[1], given[2])};
   if (node.name == "call matmul") return Tensors{eager::dispatch("aten::matmul", "", *given[0], *given[1])};
+  if (node.name == "call bmm") return Tensors{eager::dispatch("aten::bmm", "", *given[0], *given[1])};
   if (node.name == "call attention") {
     const auto scale = node.scalars.empty() ? std::nullopt : std::optional(node.scalars[0]);
     return Tensors{eager::dispatch("aten::scaled_dot_product_attention", "", *given[0], *given[1], *given[2], given[3],

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -7,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import epifuse
-from epifuse._cli import demo
+from epifuse._cli import checkouts, demo
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, SinusoidalPosEmb, denoising_batch
-from epifuse._fuse import known
-from models import fuse_and_compare, replacements, results
+from epifuse._patterns import embeddings
+from models import checkout, fuse_and_compare, replacements, results
 from support import assert_close, assert_exact, assert_layers, randn, runs
 
 
@@ -71,9 +72,9 @@ def test_swiglu_in_half_is_rewritten_only_as_inexact(device, autocast):
     original, x = copy.deepcopy(block), randn(2, 40, 64, device=device, dtype=block.net[4].weight.dtype)
     # No gradients: they jump at the clamp, which the least rounding moves.
     with torch.autocast(device, torch.float16, enabled=autocast), torch.no_grad():
-        assert "SwiGLU in float16" in str(epifuse.fuse(block))
-        with runs(never=["linear", "elementwise"]):
-            assert_exact(block(x), original(x))
+        report = epifuse.fuse(block)
+        assert_exact(block(x), original(x))
+        assert "SwiGLU in float16" in str(report)
         report, ran = fuse_and_compare(block, x, exact=False)
     assert not any(site.exact for site in report.fused)
     assert_layers(ran, activated=2, plain=1)
@@ -103,9 +104,10 @@ def test_the_sinusoid_has_eagers_bits(device, dim):
     for t in (times, times.half(), times.long()):
         model = SinusoidalPosEmb(dim)
         expected = model(t)
-        assert replacements(epifuse.fuse(model)) == [f"timestep_embedding(dim {dim})"]
+        report = epifuse.fuse(model)
         with runs("timestep_embedding"):
             actual = model(t)
+        assert replacements(report) == [f"timestep_embedding(dim {dim // 2 * 2})"]
         if device == "cuda":
             assert_exact(actual, expected)
         else:
@@ -115,14 +117,27 @@ def test_the_sinusoid_has_eagers_bits(device, dim):
 
 def test_the_sinusoid_has_eagers_frequencies_at_every_width():
     t = torch.ones(1, requires_grad=True)  # which takes the definition
-    for dim in range(4, 4100, 2):
-        assert_exact(known.sinusoid(t, dim), SinusoidalPosEmb(dim)(t))
+    for half in range(2, 2050):
+        assert_exact(
+            embeddings._embedded(t, half, False, -math.log(10000) / (half - 1), 1, 1), SinusoidalPosEmb(2 * half)(t)
+        )
 
 
-@pytest.mark.parametrize("change", [lambda t: 1000 * t, lambda t: t.clamp(max=1000), torch.detach, torch.flatten])
-def test_another_sinusoid_of_that_name_is_left(change):
-    members = {"forward": lambda self, t: SinusoidalPosEmb.forward(self, change(t))}
-    assert not epifuse.fuse(type("SinusoidalPosEmb", (SinusoidalPosEmb,), members)(64)).fused
+@pytest.mark.parametrize("glu_type", ["atanglu", "swiglu", "softsign_glu"])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("exact", [True, False])
+def test_diffsingers_own_runs_our_kernels_in_every_block(device, glu_type, training, exact):
+    source = checkout("DIFFSINGER")
+    if glu_type not in (source / "modules/backbones/lynxnet2.py").read_text(encoding="utf-8"):
+        pytest.skip(f"this DiffSinger has no {glu_type}")
+    model = checkouts.lynxnet2(source, 256, 64, glu_type, layers=3).to(device).train(training)
+    with torch.autocast(device, torch.float16), torch.set_grad_enabled(training):
+        report, ran = fuse_and_compare(model, *denoising_batch(64, 4, 200, device, seed=0)[0], exact=exact)
+    gates = [part for each in replacements(report) for part in each.split(",") if "gate" in part]
+    assert len(gates) == 6, report
+    assert ran["linear"] + ran["elementwise"] >= 6
+    assert not training or ran["linear_backward"] + ran["elementwise_backward"] >= 6
+    assert exact or device == "cpu" or ran["norm_conv1d"] >= 3
 
 
 @pytest.mark.slow

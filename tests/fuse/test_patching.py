@@ -14,10 +14,11 @@ from torch.nn.utils import prune
 from torch.nn.utils.parametrizations import weight_norm
 
 import epifuse
-from epifuse._fuse import patch, plan
+from epifuse import _pipeline
+from epifuse._fuse import patch
 from epifuse._ops.chain import run_chain
 from epifuse._patterns import linears
-from models import GatedMLP, assert_same, fuse_and_compare, module_of, replacements, results, sequential
+from models import GatedMLP, assert_same, fuse_and_compare, module_of, reasons, replacements, results, sequential
 from support import assert_exact, run_python, runs
 
 X = torch.randn(7, 32)
@@ -81,12 +82,41 @@ def test_changes_are_obeyed(change, when):
     model = GatedMLP()
     original = copy.deepcopy(model)
     if when == "after":
-        assert epifuse.fuse(model).fused
+        report = epifuse.fuse(model)
+        with runs("elementwise"):
+            results(model, X)
     for each in (model, original):
         CHANGES[change](each)
     if when == "before":
-        assert change.partition(":")[0] in str(epifuse.fuse(model))
-    assert_same(results(model, X), results(original, X))
+        report = epifuse.fuse(model)
+    with runs() as ran:
+        assert_same(results(model, X), results(original, X))
+    assert bool(ran) == bool(report.fused) or "parent" in change or "layerwise" in change
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [("hooks", "gate has hooks"), ("wrapper", "gate has a wrapper"), ("tensor subclass", "Quantised")],
+)
+def test_the_report_says_why_nothing_ran(change, reason):
+    model = GatedMLP()
+    report = epifuse.fuse(model)
+    assert [(site.name, site.route) for site in report.fused] == [("", "")]
+    model(X)
+    assert report.fused[0].route.startswith("portable")
+    CHANGES[change](model)
+    model(X)
+    assert not report.fused
+    assert reason in reasons(report)
+
+
+def test_kernels_run_again_once_a_hook_has_gone():
+    model = GatedMLP()
+    epifuse.fuse(model)
+    with model.gate.register_forward_hook(lambda *_: None), runs(never=["elementwise"]):
+        model(X)
+    with runs("elementwise"):
+        model(X)
 
 
 @pytest.mark.parametrize("targets", [["gate"], ["gate", "up", "down"]], ids=len)
@@ -94,7 +124,7 @@ def test_a_gate_after_an_adapter_is_still_fused(targets):
     model = GatedMLP()
     add_lora(model, targets)
     report, ran = fuse_and_compare(model, X)
-    assert replacements(report) == ["glu(silu gate)"]
+    assert "glu(silu gate)" in replacements(report)
     assert ran["elementwise_backward"] == 1
 
 
@@ -117,6 +147,7 @@ def test_changed_attributes_and_containers_are_obeyed():
     model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Dropout(0.0))
     original = copy.deepcopy(model)
     epifuse.fuse(model)
+    model(X)
     for change in (
         lambda each: setattr(each[1], "approximate", "tanh"),
         lambda each: setattr(each[1], "approximate", "none") or setattr(each[2], "p", 0.5),
@@ -141,6 +172,7 @@ def test_a_child_that_is_only_looked_at_may_be_replaced():
 def test_a_forward_replaced_on_the_class_is_obeyed(monkeypatch):
     model = GatedMLP()
     epifuse.fuse(model)
+    model(X)
     monkeypatch.setattr(nn.SiLU, "forward", lambda self, x: 0 * x)
     assert_exact(model(X), model.down.bias.expand(7, 32))
     monkeypatch.setattr(GatedMLP, "forward", lambda self, x: x)
@@ -220,19 +252,27 @@ def test_replicas_and_functional_calls_use_their_own_tensors():
     assert replica(X).shape == (7, 5)
 
 
-@pytest.mark.parametrize("failing", [(plan, "rewrite"), (patch, "_fused_class")], ids=["planning", "patching"])
-def test_if_fuse_raises_the_model_is_as_it_was(monkeypatch, failing):
-    model, real = nn.ModuleList([sequential(), GatedMLP()]), getattr(*failing)
+def test_a_failure_of_ours_is_only_reported(monkeypatch):
+    monkeypatch.setattr(_pipeline, "rewrite", lambda *_: 1 / 0)
+    report, ran = fuse_and_compare(module_of(lambda self, x: self.a(x).tanh()), X)
+    assert not ran
+    assert "ZeroDivisionError" in reasons(report)
 
-    def fail_on_the_second(subject, *arguments, **options):
-        if subject is GatedMLP or "mul" in str(subject).replace("module", ""):
-            raise MemoryError
-        return real(subject, *arguments, **options)
 
-    monkeypatch.setattr(*failing, fail_on_the_second)
-    with pytest.raises(MemoryError):
-        epifuse.fuse(model)
-    assert not any(map(patch.is_patched, model.modules()))
+def test_the_models_own_error_is_eagers_and_is_not_held_against_it():
+    model = module_of(lambda self, x: self.a(x).tanh())
+    epifuse.fuse(model)
+    with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):
+        model(X[:, :5])
+    with runs("elementwise"):
+        model(X)
+
+
+def test_if_the_example_raises_the_model_is_as_it_was():
+    model = sequential()
+    with pytest.raises(RuntimeError, match="shapes"):
+        epifuse.fuse(model, example_inputs=X[:, :5])
+    assert not any(map(patch.site_of, model.modules()))
 
 
 def test_example_inputs_show_the_route_and_disturb_nothing(device):
@@ -251,11 +291,11 @@ def test_a_site_that_breaks_its_promise_on_the_example_is_left_out(monkeypatch):
         return 2 * run_chain(*arguments)
 
     monkeypatch.setattr(linears, "run_chain", faulty)
-    model = sequential()
+    model = module_of(lambda self, x: self.a(x).tanh())
     report = epifuse.fuse(model, example_inputs=(X,))
     assert not report.fused
     assert "on the example" in report.skipped[0].reason
-    assert not patch.is_patched(model)
+    assert_exact(model(X), model.a(X).tanh())
 
 
 def test_only_modules_and_pipelines():

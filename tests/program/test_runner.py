@@ -11,7 +11,7 @@ from torch import nn
 
 import epifuse
 from epifuse import _native
-from epifuse._program import evaluating_on_the_cpu, nvrtc, operators
+from epifuse._program import evaluating_on_the_cpu, nvrtc, rules
 from programs import Generated
 from support import assert_exact, randn, run_python, runs
 
@@ -104,7 +104,7 @@ def test_a_new_length_needs_no_new_source(device):
 
 
 def test_a_chain_that_fails_its_proof_stays_with_pytorch(device, monkeypatch):
-    monkeypatch.setitem(operators.RULES, "pow", lambda b, x, _: b.add("abs", [b.tensor(x)]))
+    monkeypatch.setitem(rules.RULES, "pow", lambda b, x, _: b.add("abs", [b.tensor(x)]))
     model, x = Block().to(device), randn(2, 30, 64, device=device)
     with torch.no_grad(), evaluating_on_the_cpu():
         expected = model(x)
@@ -124,9 +124,9 @@ def test_the_proof_sees_a_wrong_order_in_one_row(monkeypatch):
         scale = b.add("rsqrt", [b.add("add", [squares, b.constant(eps)], dtype=torch.float32)], dtype=torch.float32)
         return b.add("copy", [b.add("mul", [scale, b.tensor(x)], dtype=torch.float32)] * 2)
 
-    monkeypatch.setitem(operators.RULES, "rms_norm", by_mean)
-    generated = Generated(lambda x: F.rms_norm(x, (4096,), None, 1e-6) * 2)
-    generated.check(torch.ones(1, 4096, device="cuda", dtype=torch.float16))
+    monkeypatch.setitem(rules.RULES, "rms_norm", by_mean)
+    generated = Generated(lambda x: F.rms_norm(x, (4000,), None, 1e-6) * 2)
+    generated.check(torch.ones(1, 4000, device="cuda", dtype=torch.float16))
     assert "does not have eager's bits" in generated.left[0]
 
 

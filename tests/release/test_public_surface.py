@@ -8,7 +8,7 @@ import pytest
 
 import epifuse
 from epifuse._activations import ACTIVATIONS
-from epifuse._cli import main
+from epifuse._cli import command_line
 from epifuse._fuse.report import Fused, Skipped
 
 GATE = "gate_first=False, value_activation='identity', clamp=None"
@@ -89,9 +89,16 @@ def test_activations_keep_their_names_and_numbers():
 
 
 @pytest.mark.parametrize(
-    "flags", ["info", "verify", "demo --steps 3", "bench --suite cpu --match x --no-compile --json f"]
+    "flags",
+    [
+        "info",
+        "verify",
+        "demo --steps 3",
+        "bench --suite cpu --match x --no-compile --json f",
+        "bench --suite models --diffsinger d --zipvoice z",
+    ],
 )
 def test_the_command_line_keeps_its_flags(flags):
-    with pytest.raises(SystemExit) as stopped:
-        main([*flags.split(), "--help"])
-    assert stopped.value.code == 0
+    command_line().parse_args(flags.split())
+    with pytest.raises(SystemExit):
+        command_line().parse_args([*flags.split(), "--unknown"])

@@ -18,11 +18,13 @@ import torch
 import torch._dynamo
 from torch import Tensor, fx
 from torch._dynamo import trace_rules
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from epifuse._capture.flag import capture
+from epifuse._capture import draws
+from epifuse._capture.flag import capture, is_capturing
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._patterns.spelling import name_of
 from epifuse._patterns.swiglu import rescaled_swiglu
@@ -30,6 +32,7 @@ from epifuse._pipeline import Optimised, optimise
 
 _entries_of = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
 _dynamos_tracing_state = torch_variables.tracing_state_functions
+_dynamos_call = InstructionTranslatorBase.call_function
 _one_at_a_time = threading.RLock()
 
 # While a capture lasts. A release that lacks one has nothing to turn off.
@@ -88,21 +91,35 @@ def _tracing_state() -> dict[Any, Any]:
     Only code that asks so as to get round a ContextVar, which Dynamo cannot trace, is told the truth.
     """
     frame: Any = InstructionTranslator.current_tx().output.current_tx
-    if any("context_var" in each.f_code.co_names for each in (frame, frame.parent) if each):
+    is_shim = any("context_var" in each.f_code.co_names for each in (frame, frame.parent) if each)
+    if is_shim or str(frame.f_globals.get("__name__")).startswith("kernels.") or not is_capturing():
         return _dynamos_tracing_state()
     return {each: each.__name__ != "is_compiling" and answer for each, answer in _dynamos_tracing_state().items()}
+
+
+def _call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
+    limit = draws.rare_limit(translator, function) if is_capturing() and not torch.is_grad_enabled() else None
+    if limit is None:
+        return _dynamos_call(translator, function, args, kwargs)
+    vars(translator.output).setdefault("epifuse_limits", []).append(limit)
+    return translator.push(ConstantVariable.create(draws.LIKELY))
+
+
+def _stays_whole(kind: Any) -> bool:
+    """A Function that may need its backward stays the model's own, so that the state it reads then is that of then."""
+    return torch.is_grad_enabled() or "enable_grad" in getattr(getattr(kind.forward, "__code__", None), "co_names", ())
 
 
 @contextlib.contextmanager
 def _capturing() -> Iterator[None]:
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
-    # A Function that may need its backward stays the model's own, so that the state it reads then is that of then.
-    opaque = [rescaled_swiglu, *(_function_classes() if torch.is_grad_enabled() else ())]
+    opaque = [rescaled_swiglu, *filter(_stays_whole, _function_classes())]
     with contextlib.ExitStack() as stack:
         for context in (
             _one_at_a_time,
             torch._dynamo.config.patch(settings),
             mock.patch.object(torch_variables, "tracing_state_functions", _tracing_state),
+            mock.patch.object(InstructionTranslatorBase, "call_function", _call),
             mock.patch.object(capture, "is_open", True, create=True),
             _as_single_nodes(opaque),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # and not a checkpoint's
@@ -141,6 +158,7 @@ class Capture:
     """A forward's optimised graph, inside Dynamo's code for its arguments, results and side effects."""
 
     optimised: Optimised
+    limits: tuple[float, ...]  # see draws.py
 
     def __init__(self, name: str, exact: bool, scope: dict[str, Any]) -> None:
         """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward."""
@@ -151,6 +169,10 @@ class Capture:
         def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
             _refuse_what_would_differ(module.graph, inputs)
             module.graph.erase_node(next(node for node in module.graph.nodes if node.target is torch.empty))
+            output = InstructionTranslator.current_tx().output
+            self.limits = tuple(vars(output).get("epifuse_limits", ()))
+            if self.limits and output.random_calls:
+                raise Uncapturable("it draws from `random` in more than one way")
             self.optimised = optimise(module, exact)
             return run
 

@@ -10,7 +10,7 @@ from epifuse._capture.flag import capture
 
 def _require_own_index(context: Any) -> None:
     """Looks at the index without using it, since a use would put a guard on it."""
-    index = context.get_local("layer_idx")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    index = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals["layer_idx"]
     if (index.as_python_constant() if index.is_realized() else index.peek_value()) != capture.layer_index:
         context.graph_break("it updates another layer's cache")
 

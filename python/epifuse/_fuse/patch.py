@@ -40,7 +40,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
         elif not wants_definitions():
             from epifuse._capture.on_top import ask_for_pass
 
-            ask_for_pass(bool(site.exactness[self.training]))
+            ask_for_pass(site.exactness.in_training if self.training else site.exactness.in_eval)
         return kind.forward(self, *args, **kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from epifuse import _native
 from epifuse._capture import kv_cache
+from epifuse._capture.draws import draws_as_likely
 from epifuse._fuse.blocks import interference
 from epifuse._fuse.checkpoint import chosen_once
 from epifuse._fuse.graphs import Graphs, graphs_of, kind_of_call
@@ -170,6 +171,8 @@ class Site:
             return Refusal(capture, call=call)
         if not (capture.optimised.rewrites or capture.optimised.programs):
             return Refusal(NO_GAIN, False, capture=capture)
+        if capture.limits and not draws_as_likely(capture.limits):
+            return Refusal("it drew a rare branch", False)
         return capture
 
     def _capture(self, graphs: Graphs, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | str":

@@ -12,7 +12,7 @@ from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Finding, Sequel
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
-from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
+from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
 
 
 class _Linear(NamedTuple):
@@ -31,9 +31,16 @@ def _match_linear(node: Any) -> _Linear | None:
     return _Linear(**call) if fits else None
 
 
+def _is_transposed_matrix(x: Any) -> bool:
+    """cuBLAS takes one as it lies, which our GEMM cannot."""
+    return x is not None and x.dim() > 1 and surely(x.stride(-1) != 1) and all(surely(n == 1) for n in x.shape[:-2])
+
+
 def _with_linear(editor: Editor, found: Epilogue) -> bool:
     first, second, example = _match_linear(found.first), _match_linear(found.second), example_of(found.first)
     if first is None or not (found.dim == -1 or (example is not None and found.dim == example.dim() - 1)):
+        return False
+    if editor.sequel is Sequel.GENERATOR and _is_transposed_matrix(example_of(first.input)):
         return False
     nodes, parameters = [*found.nodes, found.first], [first.weight, None, first.bias, None]
     if found.second is not None:

@@ -51,6 +51,7 @@ _SYNONYMS = {
     "concat": "cat",
     "concatenate": "cat",
     "special_expit": "sigmoid",
+    **{f"__{name}__": name for name in ("lt", "le", "gt", "ge", "eq", "ne", "add", "sub", "mul", "neg", "invert")},
 }
 _MAKE_NEW_TENSORS = ("linear", "conv1d", "conv2d", "conv3d", "add")
 _LIBRARIES = (

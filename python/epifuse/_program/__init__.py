@@ -14,11 +14,10 @@ from epifuse._patterns.spelling import changes_metadata, example_of, has_inplace
 from epifuse._program import nvrtc
 from epifuse._program.builder import Builder, Untranslatable
 from epifuse._program.calls import CALLS
-from epifuse._program.operators import FRESH, SPLITS, VIEWS, translate
 from epifuse._program.prepare import prepare
+from epifuse._program.rules import FRESH, SPLITS, VIEWS, translate
 from epifuse._program.runner import Program
 from epifuse._program.symbols import Symbols, is_symbolic, value_of
-
 
 _FREE = ("input", "reshape", "permute", "slice", "select", "unsqueeze", "expand")
 
@@ -109,7 +108,10 @@ def _is_seen_with_history(node: fx.Node) -> bool:
     if not any(each.requires_grad for each in tree_leaves(value_of(node))):
         return False
     keys = {user: name_of(user) or user.target for user in node.users}
-    return any(key not in FRESH and (key not in VIEWS or _is_seen_with_history(user)) for user, key in keys.items())
+    return any(
+        key not in (*FRESH, "detach") and (key not in VIEWS or _is_seen_with_history(user))
+        for user, key in keys.items()
+    )
 
 
 class _Translation:
@@ -179,7 +181,7 @@ def make_programs(graph: fx.Graph) -> list[Program]:
     """Puts a call of a program in place of each run of nodes that gains by it."""
     symbols, device, programs = Symbols(graph), _device_of(graph), []
     symbols.untie()
-    prepare(graph)
+    prepare(graph, symbols)
     for segment in list(_segments(graph)):
         translation = _Translation(symbols, device)
         for node in segment:

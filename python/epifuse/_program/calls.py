@@ -24,6 +24,10 @@ def _matmul(b: Builder, input: fx.Node, other: fx.Node) -> int:
     return b.add("call matmul", [b.any_tensor(input), b.any_tensor(other)])
 
 
+def _bmm(b: Builder, input: fx.Node, mat2: fx.Node) -> int:
+    return b.add("call bmm", [b.any_tensor(input), b.any_tensor(mat2)])
+
+
 def _attention(
     b: Builder,
     query: fx.Node,
@@ -68,6 +72,7 @@ def _multi_linear(b: Builder, x: fx.Node, weights: Sequence[fx.Node], biases: Se
 CALLS: dict[Any, Callable[..., int]] = {
     "linear": _linear,
     "matmul": _matmul,
+    "bmm": _bmm,
     "scaled_dot_product_attention": _attention,
     run_chain: _chain,
     run_chain_between: _chain_between,

@@ -1,5 +1,6 @@
 """Spells out what eager does out of sight, so that a program can take it in: casts, edits in place and biases."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
-from epifuse._ops import autocast
 from epifuse._ops.chain import run_chain, run_chain_between
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._patterns.runtime import CONVOLUTIONS, adds_bias_after_rounding
-from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, read
-from epifuse._program.operators import FRESH, VIEWS, assigned, complex_product, restrided
-from epifuse._program.symbols import value_of
+from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, read, surely, surely_equal
+from epifuse._program.rules import FRESH, VIEWS, assigned, complex_product, restrided
+from epifuse._program.symbols import Symbols, value_of
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 # The operands that autocast casts and that are not weights, whose casts it keeps for itself.
@@ -129,9 +129,8 @@ def _cast_operands(node: fx.Node, casts: dict[Any, fx.Node]) -> None:
 def convolution_and_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     """Two tensors whose sum has the convolution's bits. Adding -0.0 changes nothing."""
     convolve = CONVOLUTIONS[weight.dim()]
-    if autocast.dtype_for(x) is not None:
-        weight, bias = autocast.cast(weight, x.dtype), autocast.cast(bias, x.dtype)
-    if adds_bias_after_rounding(x, weight, *options):
+    as_cast = weight if weight.dtype == x.dtype else torch.empty_like(weight, dtype=x.dtype)
+    if adds_bias_after_rounding(x, as_cast, *options):
         return convolve(x, weight, None, *options), bias
     return convolve(x, weight, bias, *options), torch.full_like(bias, -0.0)
 
@@ -144,10 +143,29 @@ def _part_with_bias(node: fx.Node) -> None:
     x, weight, bias, *options = fx.map_arg(tuple(call.values()), value_of)
     if x.dtype != y.dtype or not adds_bias_after_rounding(x, weight.to(x.dtype), *options):
         return
-    both = _insert(node, convolution_and_bias, *call.values(), example=(y, bias.to(y.dtype)))
+    both = _insert(node, convolution_and_bias, *call.values(), example=(y, bias))
     product, bias = (_insert(node, operator.getitem, both, place) for place in range(2))
-    total = _insert(node, "add", product, _insert(node, "reshape", bias, -1, *[1] * (y.dim() - 2)), example=y)
+    total = _insert(
+        node,
+        "add",
+        product,
+        _insert(node, "reshape", _insert(node, "to", bias, y.dtype), -1, *[1] * (y.dim() - 2)),
+        example=y,
+    )
     _replace(node, _insert(node, restrided, total, product, example=y))
+
+
+def _as_batches(symbols: Symbols, node: fx.Node) -> None:
+    """Eager's own steps, so that a copy that it would make is written by the kernel before."""
+    pair: Any = node.args if name_of(node) == "matmul" and not node.kwargs else ()
+    examples: Any = [example_of(each) for each in pair]
+    if len(pair) != 2 or examples[0].dim() < 4 or not surely_equal(*(each.shape[:-2] for each in examples)):
+        return
+    if all(surely(each.numel() > 0) and each.dtype == value_of(node).dtype for each in examples):
+        product = _insert(node, "bmm", *(_insert(node, "flatten", each, 0, -3) for each in pair))
+        with node.graph.inserting_before(next(each for each in node.graph.nodes if each.op != "placeholder")):
+            batch = [symbols.call(node.graph, size, symbols.nodes) for size in examples[0].shape[:-2]]
+        _replace(node, _insert(node, "unflatten", product, 0, batch, example=value_of(node)))
 
 
 def _as_real_product(node: fx.Node) -> None:
@@ -172,7 +190,7 @@ def _as_real_product(node: fx.Node) -> None:
             each.graph.erase_node(each)
 
 
-def prepare(graph: fx.Graph) -> None:
+def prepare(graph: fx.Graph, symbols: Symbols) -> None:
     _remove_idle_autocast(graph)
     casts: dict[Any, fx.Node] = {}
 
@@ -185,6 +203,7 @@ def prepare(graph: fx.Graph) -> None:
         _copy_instead_of_editing,
         cast_once,
         _part_with_bias,
+        functools.partial(_as_batches, symbols),
         _as_real_product,
     )
     for step in steps:

@@ -1,4 +1,4 @@
-"""Whole models from diffusers, transformers, timm and peft, at their real widths, with fewer layers and random weights."""
+"""Whole models from other people's packages, at their real widths, with fewer layers and random weights."""
 
 import dataclasses
 import functools

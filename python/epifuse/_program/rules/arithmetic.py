@@ -1,0 +1,151 @@
+"""Rules for arithmetic. Each name here is a row of src/program/pointwise.hpp, or is made of some."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from epifuse._program.builder import COMPUTED, Builder, need
+from epifuse._program.rules.table import Rule, rule_for
+from epifuse._program.symbols import value_of
+
+
+def _row(name: str, *defaults: tuple[str, Any]) -> Rule:
+    """One tensor, then numbers with these names and defaults."""
+
+    def rule(b: Builder, input: fx.Node, *args: Any, inplace: bool = False, **kwargs: Any) -> int:
+        numbers = dict(defaults) | dict(zip(dict(defaults), args, strict=False)) | kwargs
+        need(
+            b.result.dtype != torch.bool
+            and len(numbers) == len(defaults)
+            and not (inplace or any(args[len(defaults) :]))
+        )
+        return b.add(name, [b.tensor(input), *map(b.constant, numbers.values())])
+
+    return rule
+
+
+_UNARY = "neg abs square reciprocal sqrt rsqrt exp expm1 log log1p sin cos tanh atan erf sigmoid silu mish relu"
+for _name in (*_UNARY.split(), "hardsigmoid", "hardswish"):
+    rule_for(_name)(_row(_name))
+rule_for("leaky_relu")(_row("leaky_relu", ("negative_slope", 0.01)))
+rule_for("elu")(_row("elu", ("alpha", 1.0)))
+rule_for("softplus")(_row("softplus", ("beta", 1.0), ("threshold", 20.0)))
+rule_for("clamp_min")(_row("clamp_min", ("min", None)))
+rule_for("clamp_max")(_row("clamp_max", ("max", None)))
+
+
+def _binary(name: str) -> Rule:
+    def rule(b: Builder, input: Any, other: Any) -> int:
+        need(b.result.dtype != torch.bool or name == "mul")
+        return b.add(name, [b.operand(input), b.operand(other)])
+
+    return rule
+
+
+for _name in ("mul", "logaddexp", "maximum", "minimum"):
+    rule_for(_name)(_binary(_name))
+
+
+def _sum_of(sign: int) -> Rule:
+    def rule(b: Builder, input: Any, other: Any, *, alpha: Any = 1) -> int:
+        if alpha == 1:
+            return _binary("add" if sign > 0 else "sub")(b, input, other)
+        need(isinstance(alpha, (int, float)) and isinstance(input, fx.Node) and isinstance(other, fx.Node))
+        return b.add("add_scaled", [b.tensor(input), b.tensor(other), b.constant(sign * alpha)])
+
+    return rule
+
+
+rule_for("add")(_sum_of(1))
+rule_for("sub")(_sum_of(-1))
+
+
+@rule_for("div")
+def _div(b: Builder, input: fx.Node, other: Any) -> int:
+    if isinstance(other, fx.Node):
+        return b.add("div", [b.tensor(input), b.tensor(other)])
+    need(isinstance(other, (int, float)) and other != 0)
+    return b.add("mul", [b.tensor(input), b.constant(1 / other)])
+
+
+@rule_for("addcmul")
+def _addcmul(b: Builder, input: fx.Node, tensor1: fx.Node, tensor2: fx.Node, *, value: Any = 1) -> int:
+    need(value == 1)
+    return b.add("addcmul", [b.tensor(each) for each in (input, tensor1, tensor2)])
+
+
+@rule_for("pow")
+def _pow(b: Builder, input: Any, exponent: Any) -> int:
+    need(isinstance(input, fx.Node) and isinstance(exponent, (int, float)) and exponent not in (0, 1, -2))
+    x, shortcuts = b.tensor(input), {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+    if exponent == 3:
+        return b.add("mul", [b.add("square", [x]), x])
+    return (
+        b.add(shortcuts[exponent], [x])
+        if exponent in shortcuts
+        else b.add("pow", [x, b.constant(exponent, b.result.dtype)])
+    )
+
+
+@rule_for("gelu")
+def _gelu(b: Builder, input: fx.Node, approximate: str = "none") -> int:
+    return b.add("gelu" if approximate == "none" else "gelu_tanh", [b.tensor(input)])
+
+
+@rule_for("softsign")
+def _softsign(b: Builder, input: fx.Node) -> int:
+    return b.add("div", [b.tensor(input), b.add("add", [b.add("abs", [b.tensor(input)]), b.constant(1)])])
+
+
+@rule_for("clamp")
+def _clamp(b: Builder, input: fx.Node, min: Any = None, max: Any = None) -> int:
+    value = b.tensor(input)
+    for name, bound in ("clamp_min", min), ("clamp_max", max):
+        need(bound == bound)
+        value = value if bound is None else b.add(name, [value, b.constant(bound)])
+    return value
+
+
+def _comparison(name: str) -> Rule:
+    def rule(b: Builder, input: fx.Node, other: Any) -> int:
+        need(isinstance(input, fx.Node))
+        dtype = value_of(input).dtype
+        # Integers are compared as doubles, where eager would first round them to a float number's type.
+        need(
+            value_of(other).dtype == dtype
+            if isinstance(value_of(other), Tensor)
+            else dtype in COMPUTED or isinstance(other, int)
+        )
+        return b.add(name, [b.tensor(input), b.operand(other, dtype if dtype in COMPUTED else torch.float64)])
+
+    return rule
+
+
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    rule_for(_name)(_comparison(_name))
+
+
+@rule_for("invert", "logical_not")
+def _not(b: Builder, input: fx.Node) -> int:
+    return _comparison("eq")(b, input, 0)
+
+
+@rule_for("where")
+def _where(b: Builder, condition: fx.Node, input: Any, other: Any) -> int:
+    return b.add("where", [b.tensor(condition), b.operand(input, b.result.dtype), b.operand(other, b.result.dtype)])
+
+
+@rule_for("masked_fill")
+def _masked_fill(b: Builder, input: fx.Node, mask: fx.Node, value: Any) -> int:
+    return b.add("contiguous", [_where(b, mask, value, input)], [False, True])
+
+
+def complex_product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.view_as_real(torch.view_as_complex(a) * torch.view_as_complex(b))
+
+
+@rule_for(complex_product)
+def _complex_product(b: Builder, first: fx.Node, second: fx.Node) -> int:
+    need(b.result.dtype in (torch.float32, torch.float64))
+    return b.add("complex_product", [b.tensor(first), b.tensor(second)])

@@ -1,0 +1,106 @@
+"""Rules for casts, concatenations and other copies."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from epifuse._patterns.spelling import surely, surely_equal
+from epifuse._program.builder import COMPUTED, Builder, need
+from epifuse._program.rules.table import Rule, axis_of, rank_of, rule_for, view_for
+from epifuse._program.rules.views import bounds_of, spelt_out
+from epifuse._program.symbols import value_of
+
+
+@view_for("contiguous")
+def _contiguous(
+    b: Builder, input: fx.Node, *, memory_format: Any = torch.contiguous_format, always: bool = False
+) -> int:
+    return b.add("contiguous", [b.tensor(input)], [memory_format != torch.contiguous_format, always])
+
+
+@rule_for("clone")
+def _clone(b: Builder, input: fx.Node, *, memory_format: Any = torch.preserve_format) -> int:
+    if memory_format == torch.preserve_format:
+        return b.add("copy", [b.tensor(input)] * 2)
+    return _contiguous(b, input, memory_format=memory_format, always=True)
+
+
+@view_for("to", "type", "type_as", "float", "half", "bfloat16", "double", "bool")
+def _to(
+    b: Builder, input: fx.Node, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False
+) -> int:
+    need(not any(isinstance(each, bool) for each in args))
+    if value_of(input).dtype == b.result.dtype:
+        return b.tensor(input)
+    need(b.result.dtype in (*COMPUTED, torch.bool))
+    return _clone(b, input)
+
+
+def restrided(values: Tensor, like: Tensor) -> Tensor:
+    """What `like.copy_(values)` would leave in it."""
+    return torch.empty_like(like).copy_(values)
+
+
+@rule_for(restrided)
+def _restrided(b: Builder, values: fx.Node, like: fx.Node) -> int:
+    need(rank_of(values) <= rank_of(like))
+    return b.add("copy", [b.tensor(values), b.tensor(like)])
+
+
+def _filled(number: float) -> Rule:
+    def rule(b: Builder, input: fx.Node, *, dtype: Any = None, device: Any = None) -> int:
+        return b.add("copy", [b.constant(number), b.tensor(input)])
+
+    return rule
+
+
+rule_for("empty_like", "zeros_like")(_filled(0))
+rule_for("ones_like")(_filled(1))
+
+
+@rule_for("tensor")
+def _scalar(b: Builder, data: Any, *, dtype: Any = None, device: Any = None) -> int:
+    return b.add("copy", [b.constant(data)] * 2)
+
+
+_MOST_PARTS = 8  # a thread works every part out
+
+
+@rule_for("cat")
+def _cat(b: Builder, tensors: Any, dim: Any = 0) -> int:
+    need(isinstance(tensors, (tuple, list)) and len(tensors) <= _MOST_PARTS)
+    parts = [each for each in tensors if not surely_equal(value_of(each).shape, (0,))]
+    return b.add("cat", [b.tensor(each) for each in parts], [axis_of(dim, b.result.dim()), len(parts) == len(tensors)])
+
+
+@rule_for("stack")
+def _stack(b: Builder, tensors: Any, dim: Any = 0) -> int:
+    need(isinstance(tensors, (tuple, list)) and len(tensors) <= _MOST_PARTS)
+    need(all(value_of(each).dtype == b.result.dtype for each in tensors))
+    axis = axis_of(dim, b.result.dim())
+    if axis == b.result.dim() - 1:
+        return b.add("cat", [b.add("unsqueeze", [b.tensor(each)], [axis]) for each in tensors], [axis, True])
+    return b.add("reshape", [b.add("cat", [b.tensor(each) for each in tensors], [axis, True])], b.result.shape)
+
+
+@rule_for("pad")
+def _pad(b: Builder, input: fx.Node, pad: Any, mode: str = "constant", value: Any = None) -> int:
+    need(mode == "constant" and all(surely(value_of(each) >= 0) for each in pad))
+    need(any(surely(value_of(each) > 0) for each in pad))
+    return b.add("pad", [b.tensor(input), b.constant(0 if value is None else value, b.result.dtype)], pad)
+
+
+def assigned(tensor: Tensor, index: Any, values: Any) -> Tensor:
+    """What `tensor[index] = values` would leave in it."""
+    result = tensor.clone()
+    result[index] = values
+    return result
+
+
+@rule_for(assigned)
+def _assigned(b: Builder, tensor: fx.Node, index: Any, values: Any) -> int:
+    entries = spelt_out(index, rank_of(tensor))
+    need(all(isinstance(each, slice) for each in entries) and getattr(value_of(values), "ndim", 0) <= rank_of(tensor))
+    return b.add("scatter", [b.tensor(tensor), b.operand(values)], list(itertools.chain(*map(bounds_of, entries))))
