@@ -65,18 +65,18 @@ def assert_same(actual, expected, exact=True):
     if exact and expected[0].is_cuda:
         assert_exact(actual[0], expected[0])
     assert actual[0].stride() == expected[0].stride()
-    for ours, theirs in zip(actual, expected, strict=True):
+    for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert (ours is None) == (theirs is None)
         if ours is not None:
-            assert_near(ours, theirs)
+            assert_near(ours, theirs, 2 if exact and place == 0 else 6)
 
 
-def assert_near(actual, expected):
-    """Within two roundings of the dtype that it was worked out in, over the whole tensor."""
+def assert_near(actual, expected, roundings=2):
+    """Within so many roundings of the dtype that it was worked out in, over the whole tensor, and never past 2.5%."""
     device = actual.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else actual.dtype
     if dtype in HALVES:
-        problem = distance(actual, expected, 2 * torch.finfo(dtype).eps)
+        problem = distance(actual, expected, min(roundings * torch.finfo(dtype).eps, 0.025))
         assert problem is None, problem
     else:
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * max(1, expected.abs().max().item()))

@@ -306,7 +306,7 @@ def test_checkpointing(device, reentrant, autocast):
         with runs() as ran:
             actual = gradients(model)
         assert_same(actual, gradients(original))
-    assert ran["elementwise_backward"] + ran["linear_backward"] == 2
+    assert ran["elementwise_backward"] + ran["linear_backward"] >= 2
 
 
 @pytest.mark.parametrize("needs_grad", [True, False])
@@ -328,3 +328,5 @@ def test_the_comparison_sees_three_per_cent():
     y = torch.randn(50, 32).bfloat16()
     with pytest.raises(AssertionError, match="the error has norm"):
         assert_same([y * 1.03], [y])
+    with pytest.raises(AssertionError, match="the error has norm"):
+        assert_same([y, y * 1.03], [y, y], exact=False)

@@ -63,7 +63,7 @@ def unet():
 
 def whisper():
     sizes = {"d_model": 64, "encoder_attention_heads": 2, "encoder_ffn_dim": 96, "max_source_positions": 20}
-    config = transformers.WhisperConfig(encoder_layers=2, **sizes)
+    config = transformers.WhisperConfig(encoder_layers=7, **sizes)
     return transformers.models.whisper.modeling_whisper.WhisperEncoder(config), (randn(2, 80, 40),), "layers"
 
 
@@ -139,6 +139,7 @@ def test_trained_weights(device, name, lists):
         pytest.skip(f"{name} cannot be downloaded")
     model = model.encoder if model.config.is_encoder_decoder else model
     dtype, length = (torch.bfloat16, 200) if device == "cuda" else (torch.float32, 6)
+    model = copy.deepcopy(model)  # weights mapped from a file need not be aligned
     compare(model.to(device, dtype), [torch.randint(100, 20000, (1, length), device=device)], lists)
 
 

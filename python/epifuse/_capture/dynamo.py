@@ -5,6 +5,8 @@ of one name share Dynamo's memory of sizes, which is what makes a length that ha
 """
 
 import contextlib
+import dis
+import itertools
 import logging
 import random
 import threading
@@ -21,6 +23,7 @@ from torch._dynamo import trace_rules
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.misc import RandomVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from epifuse._capture import draws
@@ -146,6 +149,21 @@ def _refuse_what_would_differ(graph: fx.Graph, inputs: list[Any]) -> None:
             raise Uncapturable(f"it calls {node.target}, which Dynamo runs in its own way")
 
 
+def _reads_through_class(code: types.CodeType) -> bool:
+    steps = dis.get_instructions(code) if "__class__" in code.co_names else ()
+    return any(
+        first.argval == "__class__" and second.opname == "LOAD_ATTR" and not second.argval.startswith("__")
+        for first, second in itertools.pairwise(steps)
+    )
+
+
+def _refuse_what_is_unguarded(output: Any) -> None:
+    if any(isinstance(each, RandomVariable) for each in output.side_effects.id_to_variable.values()):
+        raise Uncapturable("it draws from a `random.Random` of its own")
+    if any(map(_reads_through_class, output.tracing_context.traced_code)):
+        raise Uncapturable("it reads an attribute through `__class__`")
+
+
 def _reason(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", error)
     if isinstance(inner, Uncapturable):
@@ -170,6 +188,7 @@ class Capture:
             _refuse_what_would_differ(module.graph, inputs)
             module.graph.erase_node(next(node for node in module.graph.nodes if node.target is torch.empty))
             output = InstructionTranslator.current_tx().output
+            _refuse_what_is_unguarded(output)
             self.limits = tuple(vars(output).get("epifuse_limits", ()))
             if self.limits and output.random_calls:
                 raise Uncapturable("it draws from `random` in more than one way")

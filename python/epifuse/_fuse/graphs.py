@@ -25,6 +25,7 @@ def kind_of_call(module: nn.Module, exact: bool, args: tuple[Any, ...], kwargs: 
     return (
         exact,
         module.training,
+        len(vars(type(module))),  # an attribute set on our subclass hides the one that is guarded
         torch.is_grad_enabled(),
         torch._C._is_any_autocast_enabled(),
         # Before diffusers is imported, and with its default, a graph is the same.

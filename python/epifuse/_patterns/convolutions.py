@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import fx
+from torch.amp.autocast_mode import _exit_autocast
 
 from epifuse._ops.norm_conv1d import MAX_TAPS
 from epifuse._patterns import runtime
@@ -103,6 +104,12 @@ def _rewrite_norms(editor: Editor) -> None:
             editor.replace("norm_conv1d", "layer norm alone", [node], False, runtime.normed_for_linear, arguments)
 
 
+def _leads_only_to(norm: fx.Node, reader: fx.Node, editor: Editor) -> bool:
+    """The norm may end a region without autocast, since ours works in float32 either way."""
+    last = norm.next if norm.next.target is _exit_autocast else norm
+    return list(norm.users) == [reader] and not editor.barrier_between(last, reader)
+
+
 def _rewrite_depthwise(editor: Editor) -> None:
     """One between two transposes, with the norm before it and the residual round it."""
     for node in list(editor.graph.nodes):
@@ -116,13 +123,13 @@ def _rewrite_depthwise(editor: Editor) -> None:
             editor.miss("norm_conv1d", "", nodes, "its result would have other strides, and no linear layer follows")
             continue
         norm = _match_norm(source)
-        if norm and not editor.obstacle([source, *nodes]):
-            nodes.append(source)
-        else:
+        takes_norm = norm is not None and _leads_only_to(source, call["input"], editor)
+        if norm is None or not takes_norm:
             norm = (source, None, None, None, 0.0)
         detail = f"{norm[3] or 'no'} norm"
         if not editor.allows("norm_conv1d", detail, nodes, False):
             continue
+        nodes += [source] * takes_norm
         x = norm[0]
         sums = [
             user for user in x.users if user > node and read(user, "add") and not editor.barrier_between(node, user)

@@ -38,7 +38,10 @@ def _trace(kind: Any, constants: tuple[Any, ...]) -> fx.Graph | None:
     """The forward's graph, if both directions are smooth arithmetic. `constants` has `...` for each tensor."""
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
-    inputs = [fx.Proxy(graph.placeholder("x"), tracer) if each is ... else each for each in constants]
+    inputs = [
+        fx.Proxy(graph.placeholder(f"x{place}"), tracer) if each is ... else each
+        for place, each in enumerate(constants)
+    ]
     grad = fx.Proxy(graph.placeholder("grad", default_value=None), tracer)
     context = types.SimpleNamespace(needs_input_grad=tuple(each is ... for each in constants))
     context.save_for_backward = lambda *saved: setattr(context, "saved_tensors", saved)
