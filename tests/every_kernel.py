@@ -7,6 +7,7 @@ import itertools
 import sys
 
 import torch
+import torch.nn.functional as F
 
 import epifuse
 from epifuse import Layer, _native
@@ -16,6 +17,8 @@ from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
 from epifuse._ops.routing import FLOATS, HALVES
 from epifuse.compat import k2
+from programs import Generated
+from random_programs import RandomProgram
 from support import TILINGS, forced_tiling, layer, misaligned, randn
 
 
@@ -83,7 +86,16 @@ def others():
         contiguous(randn(2, 72, 167, device="cuda", dtype=dtype).mT)
 
 
-FAMILIES = {family.__name__: family for family in (linear, multi_linear, elementwise, convolution, others)}
+def generated():
+    for seed in range(24):
+        program = RandomProgram(seed, "cuda")
+        Generated(program.function)(*program.inputs)
+    for width in 132, 2240:  # a part of a warp for each row, and several warps
+        x = randn(3, 8, width, device="cuda", dtype=torch.bfloat16)
+        Generated(lambda x: F.group_norm(F.layer_norm(x, x.shape[-1:]).mT.contiguous(), 2) + x.mean(-1)[:, None])(x)
+
+
+FAMILIES = {family.__name__: family for family in (linear, multi_linear, elementwise, convolution, others, generated)}
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:
