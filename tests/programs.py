@@ -5,7 +5,7 @@ import torch
 from epifuse._pipeline import optimise
 from epifuse._program import evaluating_on_the_cpu
 from epifuse._program.runner import left_to_pytorch
-from support import assert_exact, layout, runs
+from support import assert_exact, differentiate, layout, runs
 
 
 class Generated:
@@ -43,6 +43,51 @@ class Generated:
             assert (self.launches, self.left) == (launches, ()), self.plan()
             assert "python" not in self.plan()
         return actual
+
+
+class Trained(Generated):
+    """The same with gradients for every input. `backward_launches` and `saved_bytes` are of the last call too."""
+
+    def __call__(self, *inputs):
+        saved = {}
+
+        def pack(x):
+            saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x.detach()
+
+        def noted(*leaves):
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+                return self.compiled(*leaves)
+
+        with evaluating_on_the_cpu():
+            first = differentiate(noted, inputs)  # which proves the kernels
+            left_to_pytorch.reasons = ()
+            saved.clear()
+            with runs() as ran:
+                found = differentiate(noted, inputs)
+        assert_exact(found, first)
+        self.launches, self.backward_launches = ran["generated"], ran["generated_backward"]
+        self.left = (*left_to_pytorch.reasons, *(why for each in self.programs for why in each.backward_reasons()))
+        self.saved_bytes = sum(saved.values())
+        return found
+
+    def check(self, *inputs, launches=None, coarsest=torch.float32):
+        """`launches` is a pair: forward and backward."""
+        (results, grads), (expected, eager_grads) = self(*inputs), differentiate(self.function, inputs)
+        dtypes = [coarsest, *(x.dtype for x in (*results, *inputs))]
+        for ours, theirs in zip(results, expected, strict=True):
+            assert_like_eager(ours.detach(), theirs.detach(), dtypes)
+        rounding = max(torch.finfo(each).eps for each in dtypes)
+        for place, (ours, theirs) in enumerate(zip(grads, eager_grads, strict=True)):
+            assert (ours is None) == (theirs is None), f"input {place}"
+            if ours is not None:
+                # The incoming gradient is of size 1, so that is what a sum that cancels is measured by.
+                error, size = (ours - theirs).double().norm(), theirs.double().norm()
+                assert error <= max(4 * rounding, 1e-5) * (size + max(y.numel() for y in results) ** 0.5), (
+                    f"input {place}"
+                )
+        if launches is not None:
+            assert ((self.launches, self.backward_launches), self.left) == (launches, ()), self.plan()
 
 
 def assert_like_eager(actual, expected, dtypes):

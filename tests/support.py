@@ -48,7 +48,7 @@ def eager(function, *arguments, **options):
 
 def assert_exact(actual, expected, inputs=None):
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        problem = inexactness(ours.detach(), theirs.detach(), inputs)
+        problem = None if ours is theirs is None else inexactness(ours.detach(), theirs.detach(), inputs)
         assert problem is None, problem
 
 
@@ -93,7 +93,9 @@ def differentiate(function, inputs, dtype=None):
     grads = [
         (torch.randn(y.shape, device=y.device, generator=generator) * 16).round().div(16).to(y.dtype) for y in results
     ]
-    return results, torch.autograd.grad(results, [x for x in tree_leaves(leaves) if x is not None], grads)
+    return results, torch.autograd.grad(
+        results, [x for x in tree_leaves(leaves) if x is not None], grads, allow_unused=True
+    )
 
 
 def check(function, inputs, *kernels, exact=True, never=()):

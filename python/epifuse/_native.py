@@ -16,7 +16,7 @@ PATH = Path(__file__).with_name("libepifuse_torch.dll" if sys.platform == "win32
 
 _TEXTS = (
     *("architectures", "device_problem", "hopper_obstacle", "kernel_name", "last_obstacle", "use_nvrtc"),
-    *("program_add", "program_compile", "program_describe"),
+    *("program_add", "program_compile", "program_derive", "program_describe"),
 )
 
 

@@ -11,7 +11,7 @@ from torch import fx
 from epifuse._patterns import rewrite
 from epifuse._patterns.editor import Finding, Sequel
 from epifuse._patterns.spelling import function_of, is_barrier
-from epifuse._program import can_generate, make_programs
+from epifuse._program import make_programs, sequel_of
 from epifuse._program.runner import Program
 
 
@@ -38,9 +38,9 @@ class Optimised:
 
 def optimise(module: fx.GraphModule, exact: bool) -> Optimised:
     graph = module.graph
-    generates = can_generate(graph)
-    editor = rewrite(graph, exact, Sequel.GENERATOR if generates else Sequel.NONE)
-    programs = make_programs(graph) if generates else []
+    sequel = sequel_of(graph)
+    editor = rewrite(graph, exact, sequel)
+    programs = [] if sequel is Sequel.NONE else make_programs(graph, sequel is Sequel.TRAINING)
     is_pure = not any(map(is_barrier, graph.nodes))
     return Optimised(
         function_of(graph, module), graph, list(editor.rewrites.values()), editor.misses, programs, is_pure

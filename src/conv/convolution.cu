@@ -89,7 +89,7 @@ struct Channel {
   }
 };
 
-// Taps that the kernel lacks are skipped, not multiplied by zero, which would spread a NaN too far.
+// In PyTorch's order. Taps that the kernel lacks are skipped, not multiplied by zero, which would spread a NaN too far.
 template <class Body>
 __device__ __forceinline__ void for_each_tap(int reach, Body body) {
   if (reach == kReach) {  // the common size, with no branches between its taps
@@ -97,12 +97,9 @@ __device__ __forceinline__ void for_each_tap(int reach, Body body) {
     for (int d = -kReach; d <= kReach; ++d) body(d);
     return;
   }
-  body(0);
 #pragma unroll
-  for (int distance = 1; distance < kReach; ++distance) {
-    if (distance > reach) break;
-    body(-distance);
-    body(distance);
+  for (int d = -kReach; d <= kReach; ++d) {
+    if (abs(d) <= reach) body(d);
   }
 }
 

@@ -19,11 +19,12 @@ enum class Kernel : std::uint8_t {
   swoosh,
   swoosh_backward,
   generated,
+  generated_backward,
 };
 
 inline constexpr std::array kKernelNames = {
     "elementwise",          "elementwise_backward", "linear", "linear_backward", "multi_linear", "norm_conv1d",
-    "norm_conv1d_backward", "timestep_embedding",   "swoosh", "swoosh_backward", "generated"};
+    "norm_conv1d_backward", "timestep_embedding",   "swoosh", "swoosh_backward", "generated",    "generated_backward"};
 
 inline std::array<std::atomic<std::int64_t>, kKernelNames.size()> launch_counts{};
 

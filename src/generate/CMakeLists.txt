@@ -1,9 +1,11 @@
 # Programs, their plans and their kernels' source. None of it needs PyTorch or CUDA, and it is no part of the C++ API.
 add_library(
   epifuse_generate STATIC EXCLUDE_FROM_ALL
+  ../program/derive.cpp
   ../program/layout.cpp
   ../program/program.cpp
   ../program/region.cpp
+  ../program/region_backward.cpp
   evaluate.cpp
   index.cpp
   lower.cpp

@@ -1,5 +1,7 @@
 // Runs a kernel's tape on the CPU, a team of threads at a time, so that planning is tested with no GPU.
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "activations/number.hpp"
 #include "core/errors.hpp"
@@ -67,12 +69,17 @@ Moments fold(const std::vector<float>& row, const Fold& order) {
 class Evaluator {
  public:
   Evaluator(const Kernel& kernel, std::span<void* const> data, std::span<const Int> spans)
-      : kernel_(kernel), data_(data), spans_(spans), atoms_(kernel.lanes), values_(kernel.tape.size() * kernel.lanes),
-        means_(kernel.tape.size()), row_(kernel.shared_floats) {}
+      : kernel_(kernel),
+        data_(data),
+        spans_(spans),
+        atoms_(kernel.lanes),
+        values_(kernel.tape.size() * kernel.lanes),
+        means_(kernel.tape.size()),
+        row_(kernel.shared_floats) {}
 
-  void run(Int block, Int team) {
+  void run(Int block, Int team, Int turn) {
     for (int lane = 0; lane < kernel_.lanes; ++lane) {
-      atoms_[lane] = {lane, team, block};
+      atoms_[lane] = {lane, team, block, turn};
       kernel_.indices.evaluate(atoms_[lane]);
     }
     for (int id = 0; id < std::ssize(kernel_.tape); ++id) {
@@ -81,6 +88,13 @@ class Evaluator {
         group_moments(block, each);
       } else if (each.code == Code::fold) {
         fold_row(id, each.fold);
+      } else if (each.code == Code::team_sum) {
+        const double* terms = &value(each.operands[0], 0);
+        std::fill_n(&value(id, 0), kernel_.lanes, static_cast<float>(std::reduce(terms, terms + kernel_.lanes)));
+      } else if (each.code == Code::accumulate) {
+        for (int lane = 0; lane < kernel_.lanes; ++lane) {
+          value(id, lane) = rounded((turn == 0 ? 0 : value(id, lane)) + value(each.operands[0], lane), each.type);
+        }
       } else {
         for (int lane = 0; lane < kernel_.lanes; ++lane) value(id, lane) = step(each, lane);
       }
@@ -90,7 +104,9 @@ class Evaluator {
  private:
   double& value(int id, int lane) { return values_[id * kernel_.lanes + lane]; }
 
-  [[nodiscard]] void* memory(const Access& access) { return access.buffer == kSharedRow ? row_.data() : data_[access.buffer]; }
+  [[nodiscard]] void* memory(const Access& access) {
+    return access.buffer == kSharedRow ? row_.data() : data_[access.buffer];
+  }
 
   Int address(const Access& access, int lane, Int last) {
     const Int first = access.address.at(atoms_[lane]), bytes = size_of(kernel_.type_of(access));
@@ -112,14 +128,15 @@ class Evaluator {
         const Access& access = kernel_.accesses[each.access];
         const Int first = address(access, lane, access.count - 1);
         const bool is_live = std::ssize(each.operands) == access.count || operand(access.count) != 0;
-        for (int at = 0; is_live && at < access.count; ++at) write(memory(access), kernel_.type_of(access), first + at, operand(at));
+        for (int at = 0; is_live && at < access.count; ++at)
+          write(memory(access), kernel_.type_of(access), first + at, operand(at));
         return 0;
       }
       case Code::below:
         return each.index.at(atoms_[lane]) < each.number ? 1 : 0;
       case Code::apply:
-        if (each.in_double) return kRows[each.number].in_double(operand(0), operand(1), operand(2));
-        return kRows[each.number].in_float(operand(0), operand(1), operand(2));
+        if (each.in_double) return kRows[each.number].in_double(operand(0), operand(1), operand(2), operand(3));
+        return kRows[each.number].in_float(operand(0), operand(1), operand(2), operand(3));
       case Code::round:
         return rounded(operand(0), each.type);
       case Code::mean:
@@ -177,7 +194,9 @@ double rounded(double x, Type type) {
 void evaluate(const Kernel& kernel, std::span<void* const> data, std::span<const Int> spans) {
   Evaluator evaluator(kernel, data, spans);
   for (Int block = 0; block < kernel.blocks; ++block) {
-    for (Int team = 0; team < kernel.teams; ++team) evaluator.run(block, team);
+    for (Int team = 0; team < kernel.teams; ++team) {
+      for (Int turn = 0; turn < kernel.turns; ++turn) evaluator.run(block, team, turn);
+    }
   }
 }
 

@@ -43,7 +43,9 @@ EPIFUSE_INLINE Moments share_in_order(const float* row, int length, int vector, 
 
 // rms_norm.
 struct SquaresFold : SumFold {
-  static EPIFUSE_INLINE Moments take(Moments state, float x, float /*count*/) { return {0, fmaf(x, x, state.squares), 0}; }
+  static EPIFUSE_INLINE Moments take(Moments state, float x, float /*count*/) {
+    return {0, fmaf(x, x, state.squares), 0};
+  }
   static EPIFUSE_INLINE Moments share(const float* row, int length, int vector, int thread, int threads) {
     return share_in_order<SquaresFold>(row, length, vector, thread, threads);
   }
@@ -63,7 +65,8 @@ struct MomentsFold {
     if (count == 0) return {0, 0, 0};
     const float inverse = 1.F / count, ours = own.count * inverse, theirs = other.count * inverse;
     const float gap = own.mean - other.mean;
-    return {fmaf(other.mean, theirs, ours * own.mean), fmaf(ours, other.count * (gap * gap), own.squares + other.squares), count};
+    return {fmaf(other.mean, theirs, ours * own.mean),
+            fmaf(ours, other.count * (gap * gap), own.squares + other.squares), count};
   }
 };
 

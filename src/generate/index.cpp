@@ -6,15 +6,12 @@
 #include "core/views.hpp"
 
 namespace epifuse::program {
-namespace {
 
-Index just(int atom) {
+Index Index::just(int atom) {
   Index index;
   index.terms.push_back({atom, 1});
   return index;
 }
-
-}  // namespace
 
 Int Index::grain() const {
   Int common = 0;
@@ -65,13 +62,14 @@ Division factored(Index x, Int grain) {
 
 Index Indices::given(Int count, bool varies) {
   atoms.push_back({Atom::Kind::given, {}, count, count - 1, varies});
-  return count == 1 && atoms.size() <= kBlock ? Index{} : just(static_cast<int>(atoms.size()) - 1);
+  return count == 1 && atoms.size() <= kBlock ? Index{} : Index::just(static_cast<int>(atoms.size()) - 1);
 }
 
 Index Indices::atom(Atom::Kind kind, const Index& of, Int number) {
   const auto [entry, is_new] = known_.try_emplace({kind, number, of}, static_cast<int>(atoms.size()));
-  if (is_new) atoms.push_back({kind, of, number, kind == Atom::Kind::quotient ? most(of) / number : number - 1, varies(of)});
-  return just(entry->second);
+  if (is_new)
+    atoms.push_back({kind, of, number, kind == Atom::Kind::quotient ? most(of) / number : number - 1, varies(of)});
+  return Index::just(entry->second);
 }
 
 Division Indices::divide(const Index& x, Int divisor) {
@@ -127,7 +125,8 @@ Index Indices::address(const Layout& layout, const Coordinates& at) {
     const Int factor = found->factor;
     const Atom remainder = atoms[found->atom];
     place.terms.erase(found);
-    place = place + (remainder.of + atom(Atom::Kind::quotient, remainder.of, remainder.number) * -remainder.number) * factor;
+    place = place +
+            (remainder.of + atom(Atom::Kind::quotient, remainder.of, remainder.number) * -remainder.number) * factor;
   }
 }
 

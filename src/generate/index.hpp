@@ -19,6 +19,8 @@ struct Term {
 struct Index {
   Index(Int number = 0) : constant(number) {}
 
+  static Index just(int atom);
+
   // The greatest common divisor of the factors, or 0 with none.
   [[nodiscard]] Int grain() const;
   [[nodiscard]] Int at(const Ints& atoms) const;
@@ -45,8 +47,8 @@ struct Atom {
   bool varies;  // among the threads that share a row
 };
 
-// The first atoms of every kernel: threadIdx.x, threadIdx.y and blockIdx.x.
-inline constexpr int kLane = 0, kTeam = 1, kBlock = 2;
+// The first atoms of every kernel: threadIdx.x, threadIdx.y, blockIdx.x and the turn.
+inline constexpr int kLane = 0, kTeam = 1, kBlock = 2, kTurn = 3;
 
 struct Division {
   Index quotient, remainder;

@@ -1,4 +1,5 @@
-// A generated kernel: what one thread does, with no loop and no branch. A thread past the end repeats the last one's work.
+// A generated kernel: what one thread does, in each of its turns, with no branch. A thread past the end repeats the
+// last one's work.
 #pragma once
 
 #include <string>
@@ -34,6 +35,8 @@ struct Instruction {
     round,          //
     fold,           // of the shared row: its sum, that of its squares, or that of its squared deviations
     mean,           // that the fold in its operand found
+    team_sum,       // of its operand, over the team
+    accumulate,     // its operand's sum over the turns so far
     store,          // its operands. With one more than the access takes, only where that last is true
     group_moments,  // a whole kernel: mean and variance of `number` elements a block, from its access to the next
   };
@@ -59,7 +62,7 @@ struct Buffer {
 struct Kernel {
   const char* kind = "";
   int lanes = 0, teams = 1;  // a block's threads
-  Int blocks = 0;
+  Int blocks = 0, turns = 1;
   int shared_floats = 0;  // of a team
   Indices indices;
   std::vector<Buffer> buffers;

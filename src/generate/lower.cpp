@@ -11,7 +11,9 @@ namespace {
 // The launch that PyTorch's Reduce.cuh picks for `rows` contiguous rows.
 Fold sum_order(Type type, Int rows, Int length) {
   constexpr Int kThreads = 512;
-  const auto power = [&](Int most) { return static_cast<Int>(std::bit_floor<std::uint64_t>(std::min(most, kThreads))); };
+  const auto power = [&](Int most) {
+    return static_cast<Int>(std::bit_floor<std::uint64_t>(std::min(most, kThreads)));
+  };
   const Int vector = length >= 128 ? kAlignment / size_of(type) : 1, across = power(length / vector);
   const Int height = std::min(power(rows), kThreads / std::min<Int>(across, 32));
   const Int width = std::min(across, kThreads / height);
@@ -30,7 +32,9 @@ Coordinates broadcast_at(const Layout& operand, const Coordinates& at) {
 
 }  // namespace
 
-int Lowering::key_of(const Coordinates& at) { return keys_.try_emplace(at, static_cast<int>(keys_.size())).first->second; }
+int Lowering::key_of(const Coordinates& at) {
+  return keys_.try_emplace(at, static_cast<int>(keys_.size())).first->second;
+}
 
 Coordinates Lowering::input_at(int id, int input, const Coordinates& at) {
   const Layout& x = region_[input].layout;
@@ -71,6 +75,8 @@ int Lowering::work_out(int id, const Coordinates& at) {
     case Op::mean:
     case Op::sum:
       return tape.round(row_sum(id, at), type);
+    case Op::row_total:
+      return row_total(id, at);
     default:
       return tape.round(operand(id, value.inputs[0], at), type);
   }
@@ -112,7 +118,7 @@ int Lowering::scatter(int id, const Coordinates& at) {
   const Value& value = region_[id];
   std::vector<std::pair<int, bool>> tests;  // each must come out so, for the element to be in the slice
   Coordinates inside = at;
-  for (int axis = 0; axis < value.layout.rank(); ++axis) {
+  for (Int axis = 0; 3 * axis < std::ssize(value.sizes); ++axis) {
     const Int* bounds = &value.sizes[3 * axis];
     const auto [start, length, step] = range_of(value.layout.shape[axis], bounds[0], bounds[1], bounds[2]);
     if (length == value.layout.shape[axis]) continue;
@@ -142,9 +148,11 @@ int Lowering::complex_product(int id, Coordinates at) {
     at.back() = imaginary;
     return tape.round(operand(id, value.inputs[input], at), value.layout.type);
   };
-  const int a = part(0, 0), b = part(0, 1), c = part(1, 0), d = part(1, 1);
+  const int a = part(0, 0), b = part(0, 1), c = part(1, 0);
+  const int d = value.sizes.empty() ? part(1, 1) : tape.apply("neg", {part(1, 1)}, in_double);
   const auto real = [&] {
-    return tape.apply("addcmul", {tape.apply("neg", {tape.apply("mul", {b, d}, in_double)}, in_double), a, c}, in_double);
+    return tape.apply("addcmul", {tape.apply("neg", {tape.apply("mul", {b, d}, in_double)}, in_double), a, c},
+                      in_double);
   };
   const auto imaginary = [&] { return tape.apply("addcmul", {tape.apply("mul", {b, c}, in_double), a, d}, in_double); };
   if (const std::optional<bool> known = tape.truth(is_real)) return *known ? real() : imaginary();
@@ -152,7 +160,8 @@ int Lowering::complex_product(int id, Coordinates at) {
   return tape.choose(is_real, first, imaginary());
 }
 
-int Lowering::fold(int id, Coordinates at, const Fold& order) {
+template <class Join>
+int Lowering::across_row(int id, Coordinates at, Join join) {
   if (share_ == nullptr) return tape.constant(0);
   at.back() = {};
   const std::pair key(id, key_of(at));
@@ -160,23 +169,43 @@ int Lowering::fold(int id, Coordinates at, const Fold& order) {
   // Coordinates that differ within a thread would each take a fold of their own.
   const auto earlier = std::ranges::count(folds_, id, [](const auto& entry) { return entry.first.first; });
   const auto varies = [&](const Index& each) { return kernel_.indices.varies(each); };
-  if (order.length != share_->row_length || earlier >= 2 || std::ranges::any_of(at, varies)) throw NeedsOwnKernel{id};
+  const int x = region_[id].inputs[0];
+  const Int length = region_[x].layout.width();
+  if (length != share_->row_length || earlier >= 2 || std::ranges::any_of(at, varies)) throw NeedsOwnKernel{id};
 
   std::vector<Stored> row;
   for (std::size_t place = 0; place < share_->columns.size(); ++place) {
     at.back() = share_->columns[place];
-    const int is_live = tape.below(share_->unclamped[place], order.length);
-    row.push_back({at.back(), value_at(region_[id].inputs[0], at), tape.truth(is_live) ? kAbsent : is_live});
+    const int is_live = tape.below(share_->unclamped[place], length);
+    row.push_back({at.back(), value_at(x, at), tape.truth(is_live) ? kAbsent : is_live});
   }
-  tape.store(kSharedRow, std::move(row));
-  return folds_[key] = tape.fold(order);
+  return folds_[key] = join(std::move(row));
+}
+
+int Lowering::fold(int id, const Coordinates& at, const Fold& order) {
+  return across_row(id, at, [&](std::vector<Stored> row) {
+    tape.store(kSharedRow, std::move(row));
+    return tape.fold(order);
+  });
+}
+
+int Lowering::row_total(int id, const Coordinates& at) {
+  return across_row(id, at, [&](const std::vector<Stored>& row) {
+    int total = kAbsent;
+    for (const Stored& each : row) {
+      const int term = each.is_live == kAbsent ? each.value : tape.choose(each.is_live, each.value, tape.constant(0));
+      total = total == kAbsent ? term : tape.apply("add", {total, term});
+    }
+    return tape.apply("mul", {tape.team_sum(total), tape.constant(region_[id].scalar)});
+  });
 }
 
 int Lowering::row_norm(int id, const Coordinates& at) {
   const Value& value = region_[id];
   const bool centres = value.op == Op::layer_norm;
   const Int length = value.layout.width();
-  const int squares = fold(id, at, {centres ? Fold::Kind::moments : Fold::Kind::squares, static_cast<int>(length), 4, 32, 4});
+  const int squares =
+      fold(id, at, {centres ? Fold::Kind::moments : Fold::Kind::squares, static_cast<int>(length), 4, 32, 4});
   const int variance = tape.apply("div", {squares, tape.constant(static_cast<double>(length))});
   const int scale = tape.apply("rsqrt", {tape.apply("add", {variance, tape.constant(value.scalar)})});
   int y = value_at(value.inputs[0], at);
@@ -197,7 +226,8 @@ int Lowering::group_norm(const Value& value, const Coordinates& at) {
   const int x = value_at(value.inputs[0], at), weight = value.inputs[1], bias = value.inputs[2];
   if (weight == kAbsent && bias == kAbsent) return tape.apply("mul", {tape.apply("sub", {x, mean}), scale});
   if (weight != kAbsent) scale = tape.apply("mul", {scale, value_at(weight, {at[1]})});
-  const int shift = tape.apply("sub", {bias == kAbsent ? tape.constant(0) : value_at(bias, {at[1]}), tape.apply("mul", {scale, mean})});
+  const int shift = tape.apply(
+      "sub", {bias == kAbsent ? tape.constant(0) : value_at(bias, {at[1]}), tape.apply("mul", {scale, mean})});
   return tape.apply("addcmul", {shift, scale, x});
 }
 

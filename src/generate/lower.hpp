@@ -36,7 +36,11 @@ class Lowering {
   int row_norm(int id, const Coordinates& at);
   int group_norm(const Value& value, const Coordinates& at);
   int row_sum(int id, const Coordinates& at);
-  int fold(int id, Coordinates at, const Fold& order);
+  int row_total(int id, const Coordinates& at);
+  int fold(int id, const Coordinates& at, const Fold& order);
+  // What `join` makes of the thread's part of the row at these coordinates of the value's input, once for each row.
+  template <class Join>
+  int across_row(int id, Coordinates at, Join join);
   int key_of(const Coordinates& at);
 
   const Region& region_;

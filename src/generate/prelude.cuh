@@ -73,7 +73,9 @@ struct float16 {
 #if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
 #else
-    asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}" : "=r"(bits) : "f"(low), "f"(high));
+    asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(bits)
+        : "f"(low), "f"(high));
 #endif
     return bits;
   }
@@ -82,7 +84,9 @@ struct float16 {
     return widen(chunk.words[at / 2] >> 16 * (at % 2));
   }
   static EPIFUSE_INLINE float round(float x) { return widen(narrow(x, 0.F)); }
-  static EPIFUSE_INLINE unsigned pack(const float* values, int word) { return narrow(values[2 * word], values[2 * word + 1]); }
+  static EPIFUSE_INLINE unsigned pack(const float* values, int word) {
+    return narrow(values[2 * word], values[2 * word + 1]);
+  }
 };
 
 struct uint8 {
@@ -141,7 +145,9 @@ EPIFUSE_INLINE void store(void* base, unsigned address, Values... given) {
 }
 
 // For x below 2^31.
-EPIFUSE_INLINE unsigned quotient(unsigned x, unsigned magic, unsigned shift) { return (__umulhi(x, magic) + x) >> shift; }
+EPIFUSE_INLINE unsigned quotient(unsigned x, unsigned magic, unsigned shift) {
+  return (__umulhi(x, magic) + x) >> shift;
+}
 
 EPIFUSE_INLINE unsigned clamped(int x, int most) { return min(max(x, 0), most); }
 
@@ -179,7 +185,8 @@ EPIFUSE_INLINE Moments fold(const float* shared) {
   Team > 32 ? __syncthreads() : __syncwarp();
   if (Team <= 32 || threadIdx.x < 32) {
     const int thread = threadIdx.x / kAcross % Busy * Width + threadIdx.x % kAcross;
-    state = across_lanes<Fold, kAcross, 1>(within_lane<Fold, Length, Vector, Width * Height, Width, kAcross>(row, thread));
+    state =
+        across_lanes<Fold, kAcross, 1>(within_lane<Fold, Length, Vector, Width * Height, Width, kAcross>(row, thread));
     EPIFUSE_UNROLL
     for (int idle = Height / 2; idle >= Busy; idle /= 2) state = Fold::merge(state, {0, 0, 0});
     state = across_lanes<Fold, Busy * kAcross, kAcross>(state);
@@ -195,6 +202,22 @@ EPIFUSE_INLINE Moments fold(const float* shared) {
   }
 }
 
+// Every thread of the team gets it. Turns alternate between two places, so that one barrier is enough.
+template <int Team, int Site>
+EPIFUSE_INLINE float team_sum(float x, unsigned turn) {
+  EPIFUSE_UNROLL
+  for (int offset = (Team < 32 ? Team : 32) / 2; offset > 0; offset /= 2) x += __shfl_xor_sync(~0U, x, offset);
+  if constexpr (Team > 32) {
+    __shared__ __align__(16) float warps[2][(Team / 32 + 3) / 4 * 4];
+    if (threadIdx.x % 32 == 0) warps[turn % 2][threadIdx.x / 32] = x;
+    __syncthreads();
+    x = 0;
+    EPIFUSE_UNROLL
+    for (int warp = 0; warp < Team / 32; ++warp) x += warps[turn % 2][warp];
+  }
+  return x;
+}
+
 // A thread's elements must be taken in order, so it loads the next few while it works through the last.
 template <class Type, int Threads>
 EPIFUSE_INLINE void group_moments(const char* x, void* out, unsigned offset, unsigned length) {
@@ -203,7 +226,8 @@ EPIFUSE_INLINE void group_moments(const char* x, void* out, unsigned offset, uns
   Chunk<Type::kBytes> next[kAhead];
   const auto fetch = [&](unsigned first) {
     EPIFUSE_UNROLL
-    for (int turn = 0; turn < kAhead; ++turn) next[turn] = load<Type, 1>(x, start + min(first + turn * Threads, length - 1));
+    for (int turn = 0; turn < kAhead; ++turn)
+      next[turn] = load<Type, 1>(x, start + min(first + turn * Threads, length - 1));
   };
   Moments state = {0, 0, 0};
   fetch(threadIdx.x);

@@ -28,18 +28,21 @@ class Printer {
     if (kernel_.shared_floats > 0) {
       body_ << "  __shared__ __align__(16) float rows[" << kernel_.teams << "][" << kernel_.shared_floats << "];\n";
     }
+    if (kernel_.turns > 1) open_loop();
     start_loads(0);
     for (int id = 0; id < std::ssize(kernel_.tape); ++id) instruction(id);
+    if (kernel_.turns > 1) body_ << "  }\n";
 
     std::ostringstream text;
     text << kPrelude << '\n';
     for (const Int row : rows_) {
-      text << "template <class T>\nEPIFUSE_INLINE T " << kRows[row].name << "_of(T a, T b = 0, T c = 0) { return "
-           << kRows[row].formula << "; }\n";
+      text << "template <class T>\nEPIFUSE_INLINE T " << kRows[row].name
+           << "_of(T a, T b = 0, T c = 0, T g = 0) { return " << kRows[row].formula << "; }\n";
     }
     if (numbers_.empty()) numbers_.push_back(0);
-    text << "\nstruct Numbers { unsigned at[" << numbers_.size() << "]; };\n\nextern \"C\" __global__ void __launch_bounds__("
-         << kernel_.lanes * kernel_.teams << ") " << kKernelName << '(';
+    text << "\nstruct Numbers { unsigned at[" << numbers_.size()
+         << "]; };\n\nextern \"C\" __global__ void __launch_bounds__(" << kernel_.lanes * kernel_.teams << ") "
+         << kKernelName << '(';
     for (std::size_t at = 0; at < kernel_.buffers.size(); ++at) {
       text << (kernel_.buffers[at].is_written ? "" : "const ") << "char* __restrict__ p" << at << ", ";
     }
@@ -48,6 +51,25 @@ class Printer {
   }
 
  private:
+  void open_loop() {
+    for (int id = 0; id < std::ssize(kernel_.tape); ++id) {
+      const Instruction& each = kernel_.tape[id];
+      if (each.code == Code::accumulate)
+        body_ << (each.type == Type::float64 ? "  double s" : "  float s") << id << " = 0;\n";
+    }
+    // A short turn is mostly a wait for its loads, which unrolling lets overlap.
+    const auto loads = std::ranges::count(kernel_.tape, Code::load, &Instruction::code);
+    body_ << "#pragma unroll " << (loads <= 16 ? 4 : 1) << "\n  for (unsigned turn = 0; turn < "
+          << number(kernel_.turns) << "; ++turn) {\n";
+  }
+
+  void use_row(Int row) {
+    if (!rows_.insert(row).second) return;
+    for (Int earlier = 0; earlier < row; ++earlier) {
+      if (kRows[row].mentions(std::string(kRows[earlier].name) + "_of")) use_row(earlier);
+    }
+  }
+
   std::string number(Int value) {
     numbers_.push_back(static_cast<std::uint32_t>(value));
     return "n.at[" + std::to_string(numbers_.size() - 1) + "]";
@@ -60,7 +82,8 @@ class Printer {
   }
 
   std::string atom(int id) {
-    if (id <= kBlock) return id == kLane ? "threadIdx.x" : id == kTeam ? "threadIdx.y" : "blockIdx.x";
+    constexpr std::array kGiven = {"threadIdx.x", "threadIdx.y", "blockIdx.x", "turn"};
+    if (id <= kTurn) return kGiven[id];
     if (atoms_.contains(id)) return atoms_[id];
     const Atom& made = kernel_.indices.atoms[id];
     const std::string x = index(made.of);
@@ -68,7 +91,8 @@ class Printer {
     const int shift = std::bit_width<std::uint64_t>(made.number - 1);
     const std::string magic = number((((Int{1} << shift) - made.number) << 32) / made.number + 1);
     const std::string quotient = "quotient(" + x + ", " + magic + ", " + number(shift) + ")";
-    return atoms_[id] = define(made.kind == Atom::Kind::quotient ? quotient : x + " - " + quotient + " * " + number(made.number));
+    return atoms_[id] = define(made.kind == Atom::Kind::quotient ? quotient
+                                                                 : x + " - " + quotient + " * " + number(made.number));
   }
 
   std::string index(const Index& x) {
@@ -102,7 +126,8 @@ class Printer {
     body_ << "  ";
     if (std::ssize(each.operands) > access.count) body_ << "if (v" << each.operands.back() << " != 0) ";
     body_ << "store<" << type_name(kernel_.type_of(access)) << ">("
-          << (access.buffer == kSharedRow ? "rows[threadIdx.y]" : "p" + std::to_string(access.buffer)) << ", " << address;
+          << (access.buffer == kSharedRow ? "rows[threadIdx.y]" : "p" + std::to_string(access.buffer)) << ", "
+          << address;
     for (int part = 0; part < access.count; ++part) body_ << ", v" << each.operands[part];
     body_ << ");\n";
   }
@@ -139,10 +164,16 @@ class Printer {
         return x + " < " + number(each.number) + " ? 1.F : 0.F";
       }
       case Code::apply:
-        rows_.insert(each.number);
-        return std::string(kRows[each.number].name) + (each.in_double ? "_of<double>(" : "_of<float>(") + operands + ")";
+        use_row(each.number);
+        return std::string(kRows[each.number].name) + (each.in_double ? "_of<double>(" : "_of<float>(") + operands +
+               ")";
       case Code::round:
         return type_name(each.type) + "::round(" + operands + ")";
+      case Code::team_sum:
+        return "team_sum<" + std::to_string(kernel_.lanes) + ", " + std::to_string(id) + ">(" + operands +
+               (kernel_.turns > 1 ? ", turn)" : ", 0)");
+      case Code::accumulate:
+        return "s" + std::to_string(id) + " += " + operands;
       case Code::fold:
         fold(id, each.fold);
         return "m" + std::to_string(id) + ".squares";

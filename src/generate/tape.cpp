@@ -27,9 +27,9 @@ int Tape::append(Instruction instruction) {
 }
 
 int Tape::once(Instruction each) {
-  const auto [entry, is_new] = known_.try_emplace({each.code, each.type, each.in_double, each.number,
-                                                   std::bit_cast<std::uint64_t>(each.constant), each.access,
-                                                   each.operands, each.index});
+  const auto [entry, is_new] =
+      known_.try_emplace({each.code, each.type, each.in_double, each.number,
+                          std::bit_cast<std::uint64_t>(each.constant), each.access, each.operands, each.index});
   if (is_new) entry->second = append(std::move(each));
   return entry->second;
 }
@@ -49,11 +49,13 @@ int Tape::argument(float value) { return once({.code = Code::argument, .constant
 
 // Until join_loads, `access` is the buffer and `index` the address.
 int Tape::load(int buffer, const Index& address) {
-  return once({.code = Code::load, .type = holder_of(kernel_.buffers[buffer].type), .access = buffer, .index = address});
+  return once(
+      {.code = Code::load, .type = holder_of(kernel_.buffers[buffer].type), .access = buffer, .index = address});
 }
 
 int Tape::below(const Index& x, Int limit) {
-  if (kernel_.indices.most(x) < limit || x.constant >= limit) return constant(x.constant < limit ? 1 : 0, Type::boolean);
+  if (kernel_.indices.most(x) < limit || x.constant >= limit)
+    return constant(x.constant < limit ? 1 : 0, Type::boolean);
   // Lanes that differ only below the grain share one test.
   const Int grain = x.grain();
   Index coarse = factored(x + -x.constant, grain).quotient;
@@ -100,6 +102,13 @@ int Tape::fold(const Fold& order) { return append({.code = Code::fold, .fold = o
 
 int Tape::mean(int fold) { return once({.code = Code::mean, .operands = {fold}}); }
 
+int Tape::team_sum(int value) { return once({.code = Code::team_sum, .operands = {value}}); }
+
+int Tape::accumulate(int value) {
+  return once(
+      {.code = Code::accumulate, .type = is_double(value) ? Type::float64 : Type::float32, .operands = {value}});
+}
+
 // The most elements to which every thread's address, but for its constant, is aligned.
 Int Tape::widest(int buffer, const Index& address) const {
   if (buffer == kSharedRow) return std::gcd(address.grain(), kAlignment / 4);
@@ -119,7 +128,8 @@ void Tape::store(int buffer, std::vector<Stored> elements) {
     Int count = widest(buffer, first->address);
     while (!is_run(count)) count /= 2;
     Instruction store{.code = Code::store, .access = static_cast<int>(kernel_.accesses.size())};
-    std::transform(first, first + count, std::back_inserter(store.operands), [](const Stored& each) { return each.value; });
+    std::transform(first, first + count, std::back_inserter(store.operands),
+                   [](const Stored& each) { return each.value; });
     if (first->is_live != kAbsent) store.operands.push_back(first->is_live);
     kernel_.accesses.push_back({buffer, first->address, static_cast<int>(count)});
     append(std::move(store));
@@ -142,7 +152,8 @@ void Tape::join_loads() {
     std::uint64_t differing = 0;
     for (const Instruction* load : loads) differing |= load->index.constant ^ first.index.constant;
     const auto count = static_cast<Int>(std::bit_ceil(differing + 1));
-    kernel_.accesses.push_back({first.access, first.index + -(first.index.constant & (count - 1)), static_cast<int>(count)});
+    kernel_.accesses.push_back(
+        {first.access, first.index + -(first.index.constant & (count - 1)), static_cast<int>(count)});
     for (Instruction* load : loads) {
       load->number = load->index.constant & (count - 1);
       load->access = static_cast<int>(kernel_.accesses.size()) - 1;

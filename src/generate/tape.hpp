@@ -26,6 +26,8 @@ class Tape {
   int round(int value, Type type);
   int fold(const Fold& order);
   int mean(int fold);
+  int team_sum(int value);
+  int accumulate(int value);
   void store(int buffer, std::vector<Stored> elements);
   void join_loads();
 

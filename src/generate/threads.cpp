@@ -24,16 +24,20 @@ Grid open_grid(Kernel& kernel, const char* kind, Int lanes, Int teams, Int block
   kernel.blocks = blocks;
   Indices& indices = kernel.indices;
   // Braces evaluate in order. A lone block counts as two, so that a short input has a long one's source.
-  return {indices.given(lanes, true), indices.given(teams), indices.given(std::max<Int>(blocks, 2))};
+  Grid grid{indices.given(lanes, true), indices.given(teams), indices.given(std::max<Int>(blocks, 2))};
+  indices.given(kernel.turns + 1);  // and so the last turn is always taken to be ragged
+  return grid;
 }
 
 // 8, 4 or 1.
 Int vector_for(Int size, Int most) { return size % most == 0 ? most : size % 4 == 0 ? 4 : 1; }
 
 // A narrow row gets part of a warp, and two vectors a thread. A wide one gets the warps that waste least.
-Int team_for(Int vectors) {
+// Going backward, it gets as many as it can use, since a thread holds so much for each element.
+Int team_for(Int vectors, bool is_backward) {
   if (vectors <= 2 * kWarp) return static_cast<Int>(std::bit_ceil<std::uint64_t>(ceil_div(vectors, 2)));
   const auto team_with = [&](Int each) { return kWarp * ceil_div(vectors, each * kWarp); };
+  if (is_backward) return team_with(ceil_div(vectors, 512));
   return team_with(std::ranges::min({Int{3}, Int{4}, Int{2}}, {}, [&](Int each) {
     return std::pair(team_with(each) > 512, each * team_with(each));
   }));
@@ -81,12 +85,12 @@ Share tiled_share(Kernel& kernel, const Layout& result, int across) {
   return share;
 }
 
-Share row_share(Kernel& kernel, const Layout& result, Int length, bool one_each) {
-  const Int vector = vector_for(length, 8), vectors = length / vector, lanes = team_for(vectors);
+Share row_share(Kernel& kernel, const Layout& result, Int length, bool one_each, bool is_backward) {
+  const Int vector = vector_for(length, 8), vectors = length / vector, lanes = team_for(vectors, is_backward);
   require(length <= kLongestRow && lanes <= 1024, "its rows are too long");
   const Int teams = lanes <= kWarp ? kThreads / lanes : 1, rows = result.count() / (one_each ? 1 : length);
   const Grid grid = open_grid(kernel, "rows", lanes, teams, ceil_div(rows, teams));
-  kernel.shared_floats = static_cast<int>(ceil_div(length, 4) * 4);
+  kernel.shared_floats = is_backward ? 0 : static_cast<int>(ceil_div(length, 4) * 4);
   Indices& indices = kernel.indices;
   const Index row = indices.bounded(grid.block * teams + grid.team, rows);
   Share share{.row_length = length};
@@ -96,7 +100,8 @@ Share row_share(Kernel& kernel, const Layout& result, Int length, bool one_each)
       share.columns.push_back(clamped * vector + part);
       share.unclamped.push_back(place * vector + part);
       if (!one_each) {
-        share.elements.push_back(indices.locate(row * length + share.columns.back(), result.shape, memory_order(result)));
+        share.elements.push_back(
+            indices.locate(row * length + share.columns.back(), result.shape, memory_order(result)));
       }
     }
   }

@@ -21,6 +21,6 @@ Share flat_share(Kernel& kernel, const Layout& result);
 Share tiled_share(Kernel& kernel, const Layout& result, int across);
 
 // A team of threads for each `length` elements of memory, or with `one_each` for each element.
-Share row_share(Kernel& kernel, const Layout& result, Int length, bool one_each);
+Share row_share(Kernel& kernel, const Layout& result, Int length, bool one_each, bool is_backward);
 
 }  // namespace epifuse::program

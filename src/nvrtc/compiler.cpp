@@ -41,7 +41,8 @@ std::string compile(const Library& library, const std::string& source, int capab
     library.call(getter.c_str(), program, bytes.data());
     return bytes;
   };
-  const bool failed = library.call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data()) != 0;
+  const bool failed =
+      library.call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data()) != 0;
   std::string result = fetch(failed ? "nvrtcGetProgramLog" : is_known ? "nvrtcGetCUBIN" : "nvrtcGetPTX");
   library.call("nvrtcDestroyProgram", &program);
   require(!failed, "NVRTC failed: %s", result.c_str());

@@ -57,7 +57,8 @@ void* function_of(const std::string& source, int device) {
   ensure_context(device);
   void* module = nullptr;
   check(driver().call("cuModuleLoadData", &module, binary.c_str()), "loading a generated kernel");
-  check(driver().call("cuModuleGetFunction", &loaded.function, module, program::kKernelName), "finding a generated kernel");
+  check(driver().call("cuModuleGetFunction", &loaded.function, module, program::kKernelName),
+        "finding a generated kernel");
   return loaded.function;
 }
 

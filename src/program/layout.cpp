@@ -57,7 +57,8 @@ Order channels_last(int rank) {
 
 Order memory_order(const Layout& layout) {
   Order order = row_major(layout.rank());
-  std::ranges::stable_sort(order, {}, [&](int axis) { return std::pair(layout.shape[axis] == 1, layout.strides[axis]); });
+  std::ranges::stable_sort(order, {},
+                           [&](int axis) { return std::pair(layout.shape[axis] == 1, layout.strides[axis]); });
   return order;
 }
 
@@ -130,7 +131,8 @@ std::optional<Layout> reshaped(const Layout& layout, const Ints& shape) {
   for (int inner = layout.rank() - 1; inner >= 0;) {
     const Int step = layout.strides[inner];
     Int run = layout.shape[inner--], covered = 1;
-    while (inner >= 0 && (layout.shape[inner] == 1 || layout.strides[inner] == run * step)) run *= layout.shape[inner--];
+    while (inner >= 0 && (layout.shape[inner] == 1 || layout.strides[inner] == run * step))
+      run *= layout.shape[inner--];
     for (; next >= 0 && (covered < run || shape[next] == 1); covered *= shape[next--]) {
       result.strides[next] = covered * step;
     }
@@ -142,6 +144,13 @@ std::optional<Layout> reshaped(const Layout& layout, const Ints& shape) {
 Range range_of(Int size, Int start, Int stop, Int step) {
   const auto inside = [&](Int place) { return std::clamp<Int>(place < 0 ? place + size : place, 0, size); };
   return {inside(start), ceil_div(std::max<Int>(inside(stop) - inside(start), 0), step), step};
+}
+
+Layout sliced(Layout x, Int axis, const Range& range) {
+  x.offset += range.start * x.strides[axis];
+  x.shape[axis] = range.length;
+  x.strides[axis] *= range.step;
+  return x;
 }
 
 }  // namespace epifuse::program

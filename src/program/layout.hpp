@@ -53,4 +53,6 @@ struct Range {
 // Of Python's slice, on an axis of this size.
 Range range_of(Int size, Int start, Int stop, Int step);
 
+Layout sliced(Layout x, Int axis, const Range& range);
+
 }  // namespace epifuse::program

@@ -16,10 +16,11 @@ constexpr std::array kTypeNames = {"float32", "float16", "bfloat16", "float64", 
                                    "int64",   "uint8",   "bool",     "other"};
 
 // In the order of Op, as far as users of a program may name them.
-constexpr std::array kOpNames = {"input",      "constant", "call",       "item",    "reshape",   "permute",
-                                 "slice",      "select",   "unsqueeze",  "expand",  "contiguous", "copy",
-                                 "cat", "pad", "scatter",  "pointwise",  "complex_product", "layer_norm", "rms_norm",
-                                 "group_norm", "mean",     "sum"};
+constexpr std::array kOpNames = {"input",    "constant",   "call",      "item",      "reshape",         "permute",
+                                 "slice",    "select",     "unsqueeze", "expand",    "contiguous",      "copy",
+                                 "cat",      "pad",        "scatter",   "pointwise", "complex_product", "layer_norm",
+                                 "rms_norm", "group_norm", "mean",      "sum",       "detach",          "row_total",
+                                 "spread",   "summed",     "unshaped",  "part",      "settled"};
 static_assert(kOpNames.size() == static_cast<std::size_t>(Op::view));
 
 class Stager {
@@ -107,8 +108,8 @@ int Program::add(Node node) {
   } else if (!node.name.starts_with("call ")) {
     node.op = Op::pointwise;
     node.row = row_named(node.name);
-    require(node.row != kAbsent && kRows[node.row].operands == std::ssize(node.inputs), "no operator %s takes %zu inputs",
-            node.name.c_str(), node.inputs.size());
+    require(node.row != kAbsent && kRows[node.row].operands == std::ssize(node.inputs),
+            "no operator %s takes %zu inputs", node.name.c_str(), node.inputs.size());
   }
   if (node.op == Op::input) inputs.push_back(id);
   nodes.push_back(std::move(node));
@@ -126,7 +127,8 @@ void Program::finish(std::vector<int> results) {
   std::set<int> is_read_later(outputs.begin(), outputs.end());
   for (auto stage = stages.rbegin(); stage != stages.rend(); ++stage) {
     for (const auto* ids : {&stage->inputs, &stage->outputs}) {
-      std::ranges::copy_if(*ids, std::back_inserter(stage->spent), [&](int id) { return is_read_later.insert(id).second; });
+      std::ranges::copy_if(*ids, std::back_inserter(stage->spent),
+                           [&](int id) { return is_read_later.insert(id).second; });
     }
   }
 }

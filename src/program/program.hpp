@@ -34,17 +34,26 @@ enum class Op : std::uint8_t {
   copy,             // x, and the tensor whose layout it takes. It broadcasts and casts
   cat,              // the parts; axis, and whether it may be channels-last
   pad,              // x and a constant; for each axis from the last, how many come before and after
-  scatter,          // x and the values of a slice of it; start, stop and step for each axis
+  scatter,          // x and the values of a slice of it; start, stop and step for each axis, up to some
   pointwise,        // the operands of a row of pointwise.hpp
-  complex_product,  // two tensors with real and imaginary parts along the last axis
+  complex_product,  // two tensors, with real and imaginary parts last; if anything, the second is conjugated
   layer_norm,       // x, weight and bias; ; eps
   rms_norm,         // x and weight; ; eps
   group_norm,       // x, weight and bias; groups; eps
   mean,             // x. Over the last axis, which stays
   sum,              //
-  // The planner makes these two.
+  detach,           // x
+  // Only derivatives have these. Of a `model` they read the layout alone.
+  row_total,  // x; whether it is a mean. In float32, and in whatever order is quickest
+  spread,     // one number for each row, and a model; whether it is divided by the width
+  summed,     // x, and a model that broadcasts to it; whether short axes are there at every length
+  unshaped,   // x, and a model with as many elements
+  part,       // x, and models that it is the concatenation of; the axis, and which of them
+  settled,    // x and a model. A copy with the model's order of axes, unless x has that and the type
+  // The planner makes these.
   view,
   group_moments,
+  partial_sum,  // x; an axis, and the turns: element i is the sum of i, i + n, i + 2n and so on, n being its own length
 };
 
 inline constexpr int kAbsent = -1;
@@ -85,6 +94,7 @@ class Program {
   std::vector<Node> nodes;
   std::vector<int> inputs, outputs;
   std::vector<Stage> stages;
+  bool is_backward = false;
 };
 
 // A line for each node of the stage.

@@ -20,13 +20,6 @@ Layout permuted(const Layout& x, const Ints& axes) {
   return result;
 }
 
-Layout sliced(Layout x, Int axis, const Range& range) {
-  x.offset += range.start * x.strides[axis];
-  x.shape[axis] = range.length;
-  x.strides[axis] *= range.step;
-  return x;
-}
-
 Layout selected(Layout x, Int axis, Int index) {
   if (index < 0) index += x.shape.at(axis);
   require(index >= 0 && index < x.shape.at(axis), "an index is out of range");
@@ -66,14 +59,16 @@ Layout with_parts(Layout numbers) {
 
 }  // namespace
 
-Region::Region(const Program& program, const Stage& stage, std::span<const Operand> operands, const Ints& sizes) {
+Region::Region(const Program& program, const Stage& stage, std::span<const Operand> operands, const Ints& sizes)
+    : is_backward(program.is_backward) {
   std::map<int, int> ids{{kAbsent, kAbsent}};
   for (std::size_t at = 0; at < operands.size(); ++at) {
     ids[stage.inputs[at]] = add({.op = Op::input, .layout = operands[at].layout, .alignment = operands[at].alignment});
   }
   for (const int id : stage.nodes) {
     const Node& node = program.nodes[id];
-    Value value{.op = node.op, .layout = {node.type}, .scalar = node.scalars.empty() ? 0 : node.scalars[0], .row = node.row};
+    Value value{
+        .op = node.op, .layout = {node.type}, .scalar = node.scalars.empty() ? 0 : node.scalars[0], .row = node.row};
     for (const int input : node.inputs) value.inputs.push_back(ids.at(input));
     for (const Size& size : node.sizes) value.sizes.push_back(size.in(sizes));
     ids[id] = place(std::move(value));
@@ -97,8 +92,22 @@ int Region::packed(int id, const Order& order, bool always) {
   return !always && is_dense(x, order) ? id : add({Op::copy, dense_layout(x.type, x.shape, order), {id}});
 }
 
+int Region::reshape(int id, const Ints& shape) {
+  const Layout x = values[id].layout;
+  if (auto same_memory = reshaped(x, shape)) return view(id, *same_memory);
+  return view(packed(id, row_major(x.rank())), dense_layout(x.type, shape, row_major(static_cast<int>(shape.size()))));
+}
+
+int Region::pointwise(Value value) {
+  std::vector<Layout> operands(kRows[value.row].shaping);
+  for (std::size_t at = 0; at < operands.size(); ++at) operands[at] = values[value.inputs[at]].layout;
+  value.layout = pointwise_layout(value.layout.type, operands);
+  return add(std::move(value));
+}
+
 int Region::place(Value value) {
   if (value.op == Op::constant) return add(std::move(value));
+  if (value.op >= Op::row_total) return place_backward(value);
   const int first = value.inputs.at(0);
   const Layout x = values[first].layout;
   const Ints& sizes = value.sizes;
@@ -106,8 +115,9 @@ int Region::place(Value value) {
   std::vector<Layout> operands;
   switch (value.op) {
     case Op::reshape:
-      if (auto same_memory = reshaped(x, sizes)) return view(first, *same_memory);
-      return view(packed(first, row_major(x.rank())), dense_layout(type, sizes, row_major(static_cast<int>(sizes.size()))));
+      return reshape(first, sizes);
+    case Op::detach:
+      return view(first, x);
     case Op::permute:
       return view(first, permuted(x, sizes));
     case Op::slice:
@@ -128,9 +138,7 @@ int Region::place(Value value) {
       value.layout = layout_like(type, x);
       break;
     case Op::pointwise:
-      for (int at = 0; at < kRows[value.row].shaping; ++at) operands.push_back(values[value.inputs[at]].layout);
-      value.layout = pointwise_layout(type, operands);
-      break;
+      return pointwise(std::move(value));
     case Op::complex_product:
       for (const int input : value.inputs) operands.push_back(without_parts(values[input].layout));
       value.layout = with_parts(pointwise_layout(type, operands));

@@ -33,19 +33,31 @@ class Region {
 
   std::vector<Value> values;
   std::vector<int> outputs;
+  bool is_backward;
 
  private:
   int add(Value value);
   int view(int of, Layout layout);
   int packed(int id, const Order& order, bool always = false);
+  int reshape(int id, const Ints& shape);
+  int pointwise(Value value);
   int place(Value value);
   int concatenation(Value value);
   int padded(const Value& value);
   int norm(Value value);
   int reduction(Value value);
   void require_aligned(int id, Int elements) const;
+
+  // In region_backward.cpp.
+  int place_backward(const Value& value);
+  int row_total(int id, bool averages);
+  int summed(int id, const Layout& model, bool has_short_axes);
+  int summed_inline(int id, int axis);
+  int partial_sum(int id, int axis, Int turns, const Layout& model);
 };
 
-inline bool reduces_rows(Op op) { return op == Op::layer_norm || op == Op::rms_norm || op == Op::mean || op == Op::sum; }
+inline bool reduces_rows(Op op) {
+  return op == Op::layer_norm || op == Op::rms_norm || op == Op::mean || op == Op::sum || op == Op::row_total;
+}
 
 }  // namespace epifuse::program

@@ -17,9 +17,8 @@ bool Autocast::is_simple(const Tensor& tensor) const {
 
 void Autocast::reserve(std::span<const MaybeTensor> tensors) {
   std::int64_t elements = 0;
-  int jobs = casts_.size;
   for (const MaybeTensor& tensor : tensors) {
-    if (tensor && is_simple(*tensor) && jobs++ < cuda::Casts::kMost) elements += room_for(*tensor);
+    if (tensor && is_simple(*tensor)) elements += room_for(*tensor);
   }
   if (elements > 0) shared_ = call_.empty(dtype_, std::span(&elements, 1));
 }
@@ -27,7 +26,8 @@ void Autocast::reserve(std::span<const MaybeTensor> tensors) {
 Tensor Autocast::cast(const char* name, const Tensor& tensor) {
   View model = call_.view(name, tensor);
   if (model.dtype == dtype_ || !computes_in(model.dtype)) return tensor;
-  if (!is_simple(tensor) || casts_.size == cuda::Casts::kMost) return eager::to(call_, tensor, type_);
+  if (!is_simple(tensor)) return eager::to(call_, tensor, type_);
+  if (casts_.size == cuda::Casts::kMost) launch();
   model.dtype = dtype_;
   Tensor result = shared_ ? eager::part(*shared_, used_, tensor) : call_.empty(model);
   if (shared_) used_ += room_for(tensor);
@@ -35,8 +35,34 @@ Tensor Autocast::cast(const char* name, const Tensor& tensor) {
   return result;
 }
 
-void Autocast::launch() const {
+void Autocast::launch() {
   if constexpr (kHasCuda) cuda::cast(casts_, dtype_, call_.context());
+  casts_ = {};
 }
+
+namespace {
+
+Tensors cast(const Tensors& tensors, ScalarType type) {
+  require(!tensors.empty(), "there is nothing to cast");
+  const Call call(tensors.front());
+  Autocast autocast(call, type);
+  Tensors results;
+  for (const Tensor& tensor : tensors) {
+    require(tensor.scalar_type() == ScalarType::Float && type != ScalarType::Float,
+            "only float32 is cast, and to 16 bits");
+    results.push_back(autocast.cast("weight", tensor));
+  }
+  autocast.launch();
+  return results;
+}
+
+template <class Library>
+void implement(Library& library) {
+  library.impl("cast", TORCH_BOX(&cast));
+}
+
+}  // namespace
+
+EPIFUSE_IMPLEMENT(implement)
 
 }  // namespace epifuse::binding

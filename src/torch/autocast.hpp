@@ -1,4 +1,4 @@
-// Autocast for a chain's operands, in one launch where it can be.
+// Autocast for several operands, in one launch where it can be.
 #pragma once
 
 #include "copy/copy.hpp"
@@ -15,7 +15,7 @@ class Autocast {
   void reserve(std::span<const MaybeTensor> tensors);
 
   Tensor cast(const char* name, const Tensor& tensor);
-  void launch() const;
+  void launch();
 
  private:
   [[nodiscard]] bool is_simple(const Tensor& tensor) const;

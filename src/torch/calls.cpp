@@ -5,18 +5,19 @@
 namespace epifuse::binding {
 namespace {
 
-constexpr std::array<std::optional<ScalarType>, 3> kCasts = {std::nullopt, ScalarType::Half, ScalarType::BFloat16};
-
-// Its sizes are the route, the cast and how many tensors go before and after the result, and then the forms.
-Tensor chain(const std::vector<MaybeTensor>& given, const Ints& sizes, const std::vector<double>& clamps, std::int64_t route) {
-  const Ints forms(sizes.begin() + 4, sizes.end());
-  const auto neighbours = given.end() - sizes[2] - sizes[3];
+// Its sizes are the route and how many tensors go before and after the result, and then the forms.
+Tensor chain(const std::vector<MaybeTensor>& given, const Ints& sizes, const std::vector<double>& clamps,
+             std::int64_t route) {
+  const Ints forms(sizes.begin() + 3, sizes.end());
+  const auto neighbours = given.end() - sizes[1] - sizes[2];
   const std::vector<MaybeTensor> parameters(given.begin() + 1, neighbours);
   if (neighbours == given.end()) {
-    return eager::dispatch("epifuse::mlp", "", *given[0], parameters, forms, clamps, route, kCasts.at(sizes[1]));
+    return eager::dispatch("epifuse::mlp", "", *given[0], parameters, forms, clamps, route,
+                           std::optional<ScalarType>());
   }
   Tensors before, after;
-  for (auto each = neighbours; each != given.end(); ++each) (each - neighbours < sizes[2] ? before : after).push_back(**each);
+  for (auto each = neighbours; each != given.end(); ++each)
+    (each - neighbours < sizes[1] ? before : after).push_back(**each);
   return eager::dispatch("epifuse::mlp_between", "", before, after, *given[0], parameters, forms, clamps, route);
 }
 

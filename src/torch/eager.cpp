@@ -7,9 +7,7 @@ namespace {
 
 using Pair = std::array<std::int64_t, 2>;
 
-Tensor as_matrix(const Tensor& tensor, Pair shape, Pair strides) {
-  return restrided(tensor, shape, strides, 0);
-}
+Tensor as_matrix(const Tensor& tensor, Pair shape, Pair strides) { return restrided(tensor, shape, strides, 0); }
 
 }  // namespace
 
@@ -25,7 +23,8 @@ Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const May
 
 Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides, std::int64_t start) {
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), std::ssize(shape), shape.data(), strides.data(), start, &handle));
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(tensor.get(), std::ssize(shape), shape.data(), strides.data(), start, &handle));
   return Tensor(handle);
 }
 

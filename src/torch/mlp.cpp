@@ -7,8 +7,8 @@
 namespace epifuse::binding {
 namespace {
 
-// The result, between its `neighbours` if there are any. With `saves`, then for each layer: those of its weights that
-// were cast, and its pre-activations. A last layer with no epilogue has none. With a `dtype`, operands are cast to it.
+// The result, between its `neighbours` if there are any. With `saves`, then each layer's pre-activations. A last layer
+// with no epilogue has none. With a `dtype`, operands are cast to it.
 Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const std::vector<Form>& forms,
                   std::int64_t route, std::optional<ScalarType> dtype, bool saves,
                   const Neighbours* neighbours = nullptr) {
@@ -18,7 +18,7 @@ Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const 
   std::optional<Autocast> autocast;
   if (dtype) {
     kept.front() = autocast.emplace(call, *dtype).cast("x", x);
-    if (!saves) autocast->reserve(given);
+    autocast->reserve(given);
     for (std::size_t at = 0; at < given.size(); ++at) {
       if (given[at]) parameters[at] = autocast->cast(at % kTensorsPerLayer < 2 ? "weight" : "bias", *given[at]);
     }
@@ -46,9 +46,6 @@ Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const 
     follows_ours = took_hopper;
     kept.front() = is_last && joined ? joined->finish() : results.front();
     if (!saves) continue;
-    for (const std::size_t at : {kTensorsPerLayer * i, kTensorsPerLayer * i + 1}) {
-      if (given[at] && given[at]->get() != parameters[at]->get()) kept.push_back(*parameters[at]);
-    }
     kept.insert(kept.end(), results.begin() + (is_plain && !is_last ? 0 : 1), results.end());
   }
   return kept;
@@ -60,9 +57,9 @@ Tensor mlp(const Tensor& x, const std::vector<MaybeTensor>& parameters, const st
 }
 
 Tensors mlp_saving(const Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
-                   const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
+                   const std::vector<double>& clamps, std::int64_t route) {
   const std::vector<Form> forms = forms_of(codes, clamps, parameters.size());
-  Tensors kept = run_chain(x, parameters, forms, route, dtype, true);
+  Tensors kept = run_chain(x, parameters, forms, route, {}, true);
   // F.linear may give a view, and autograd would not let our caller edit that.
   if (forms.back().is_identity()) kept.front() = eager::alias(kept.front());
   return kept;

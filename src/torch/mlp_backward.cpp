@@ -42,7 +42,6 @@ std::vector<Layer> read_layers(const Call& call, const View& x, const View& grad
     Layer& layer = layers.emplace_back(Layer{.form = form, .weights = {weight_of(given[0]), given[1]}});
     View views[2];
     for (int half = 0; half < 2 && layer.weights[half]; ++half) {
-      if (dtype_of("weight", given[half]->scalar_type()) != x.dtype) layer.weights[half] = take();
       views[half] = projection_of(call, x.dtype, width, *layer.weights[half], {}).weight;
     }
     if (views[1]) require_like({"weight's gate", views[1]}, views[0]);
@@ -102,8 +101,8 @@ Gradients through_epilogue(const Call& call, const Layer& layer, std::int64_t wa
   return {{take(kFirst), take(kSecond)}, {take(kFirstBias), take(kSecondBias)}, take(kResult)};
 }
 
-// `needed` has a flag for x, then one for each parameter, and the results are those gradients. With `wide`, a layer
-// whose weight is float32 gets float32 ones.
+// `needed` has a flag for x, then one for each parameter, and the results are those gradients. With `wide`, the
+// parameters' are float32.
 Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
                      const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                      const std::vector<double>& clamps, std::int64_t route, const std::vector<std::int64_t>& needed,
@@ -118,7 +117,7 @@ Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
     Layer& layer = layers[at / kTensorsPerLayer];
     require(needed[1 + at] == 0 || parameters[at], "a gradient is wanted for an operand that is not there");
     if (needed[1 + at] != 0) layer.wanted |= 1 << at % kTensorsPerLayer;
-    if (at % kTensorsPerLayer == 0) layer.wide = wide && parameters[at]->scalar_type() == ScalarType::Float;
+    layer.wide = wide;
   }
   const bool needs_x = needed[0] != 0;
   const auto wanted_from = [&](std::size_t i) {

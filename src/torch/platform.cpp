@@ -24,7 +24,9 @@ void* open_library(const std::filesystem::path& path) { return dlopen(path.c_str
 
 void* symbol_in(void* library, const char* name) { return library == nullptr ? nullptr : dlsym(library, name); }
 
-void* torch_cuda_symbol(const char* name) { return symbol_in(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), name); }
+void* torch_cuda_symbol(const char* name) {
+  return symbol_in(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), name);
+}
 #endif
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {

@@ -1,6 +1,8 @@
-// How Python builds programs, through ctypes, and runs them, as operators. A function that can fail returns why, or null.
+// How Python builds programs, through ctypes, and runs them, as operators. A function that can fail returns why, or
+// null.
 #include "core/launches.hpp"
 #include "nvrtc/compiler.hpp"
+#include "program/derive.hpp"
 #include "torch/runner.hpp"
 
 using namespace epifuse;
@@ -17,7 +19,9 @@ const char* problem_of(Body body) {
   return status.ok() ? nullptr : status.message();
 }
 
-Runner& runner_at(std::int64_t address) { return *reinterpret_cast<Runner*>(address); }  // NOLINT(performance-no-int-to-ptr)
+Runner& runner_at(std::int64_t address) {
+  return *reinterpret_cast<Runner*>(address);
+}  // NOLINT(performance-no-int-to-ptr)
 
 Tensors run_program(std::int64_t runner, const Tensors& inputs, const Ints& sizes, std::int64_t route) {
   return runner_at(runner).run(inputs, sizes, route);
@@ -57,6 +61,11 @@ EPIFUSE_EXPORT const char* epifuse_program_add(Runner* runner, const char* name,
 EPIFUSE_EXPORT int epifuse_program_finish(Runner* runner, const int* outputs, int count) {
   runner->program.finish({outputs, outputs + count});
   return static_cast<int>(runner->program.stages.size());
+}
+
+// `roles` has an entry for each node of `forward`: see program::Role.
+EPIFUSE_EXPORT const char* epifuse_program_derive(const Runner* forward, Runner* backward, int* roles) {
+  return problem_of([&] { backward->program = derive(forward->program, {roles, forward->program.nodes.size()}); });
 }
 
 // Copies the stage's nodes, inputs or outputs, for `which` from 0 to 2, and returns how many there are.

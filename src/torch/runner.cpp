@@ -15,7 +15,7 @@ namespace {
 using program::Layout;
 using program::Type;
 
-constexpr std::size_t kMostPlans = 256;      // of a stage. A growing cache brings a new length at every step
+constexpr std::size_t kMostPlans = 256;       // of a stage. A growing cache brings a new length at every step
 constexpr std::string_view kLater = "later";  // from python/epifuse/_program/proof.py: no verdict can be had now
 
 // In the order of Type.
@@ -49,7 +49,9 @@ Tensor allocate(const Layout& layout, int device) {
   return Tensor(handle);
 }
 
-std::string without_prefix(std::string_view text) { return std::string(text.substr(text.starts_with(kRefused) ? kRefused.size() : 0)); }
+std::string without_prefix(std::string_view text) {
+  return std::string(text.substr(text.starts_with(kRefused) ? kRefused.size() : 0));
+}
 
 }  // namespace
 
@@ -76,9 +78,11 @@ std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors
     require(!inputs.empty(), "it has no input");
     std::vector<program::Operand> operands;
     for (const Tensor& tensor : inputs) {
-      require(device_of(tensor) == device_of(inputs[0]), "its inputs are on different devices");
+      const bool is_layout_alone = program.is_backward && !tensor.is_cuda() && !tensor.is_cpu();
+      require(is_layout_alone || device_of(tensor) == device_of(inputs[0]), "its inputs are on different devices");
       const auto shape = tensor.sizes(), strides = tensor.strides();
-      operands.push_back({{type_of(tensor), {shape.begin(), shape.end()}, {strides.begin(), strides.end()}}, alignment_of(tensor)});
+      operands.push_back(
+          {{type_of(tensor), {shape.begin(), shape.end()}, {strides.begin(), strides.end()}}, alignment_of(tensor)});
     }
     prepared->plan = program::plan(program::Region(program, program.stages[stage], operands, sizes));
     std::vector<std::string> sources;
@@ -101,7 +105,8 @@ Tensors Runner::launch(const Prepared& prepared, Tensors buffers) const {
   const program::Plan& plan = prepared.plan;
   std::optional<Call> call;
   if (!plan.kernels.empty()) call.emplace(buffers[0]);
-  while (buffers.size() < plan.buffers.size()) buffers.push_back(allocate(plan.buffers[buffers.size()], call->context().device));
+  while (buffers.size() < plan.buffers.size())
+    buffers.push_back(allocate(plan.buffers[buffers.size()], call->context().device));
   for (std::size_t at = 0; at < plan.kernels.size(); ++at) {
     const program::Kernel& kernel = plan.kernels[at];
     std::vector<void*> data, arguments;
@@ -115,11 +120,12 @@ Tensors Runner::launch(const Prepared& prepared, Tensors buffers) const {
       arguments.push_back(const_cast<std::uint32_t*>(prepared.numbers[at].data()));
       nvrtc::launch(prepared.verdict->functions[at], kernel, arguments.data(), context.device, context.stream);
     }
-    count_launch(Kernel::generated);
+    count_launch(program.is_backward ? Kernel::generated_backward : Kernel::generated);
   }
   Tensors results;
   for (const auto& [buffer, view] : plan.results) {
-    results.push_back(view ? eager::restrided(buffers[buffer], view->shape, view->strides, view->offset) : buffers[buffer]);
+    results.push_back(view ? eager::restrided(buffers[buffer], view->shape, view->strides, view->offset)
+                           : buffers[buffer]);
   }
   return results;
 }
@@ -130,7 +136,8 @@ Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Ints& sizes
   Verdict& verdict = *prepared->verdict;
   if (const int device = device_of(inputs[0]); device != kCpu) {
     std::vector<std::future<void*>> loading;
-    for (const std::string& source : verdict.sources) loading.push_back(std::async(std::launch::async, nvrtc::function_of, source, device));
+    for (const std::string& source : verdict.sources)
+      loading.push_back(std::async(std::launch::async, nvrtc::function_of, source, device));
     std::vector<void*> functions;
     for (auto& each : loading) functions.push_back(each.get());
     const std::scoped_lock lock(mutex_);
@@ -184,7 +191,8 @@ Tensors Runner::run(const Tensors& inputs, const Ints& sizes, std::int64_t route
     const program::Stage& stage = program.stages[at];
     Tensors results = run_stage(at, gather(stage.inputs), sizes, route);
     if (results.size() != stage.outputs.size()) return {};
-    for (std::size_t place = 0; place < results.size(); ++place) values[stage.outputs[place]] = std::move(results[place]);
+    for (std::size_t place = 0; place < results.size(); ++place)
+      values[stage.outputs[place]] = std::move(results[place]);
     for (const int id : stage.spent) values[id].reset();
   }
   return gather(program.outputs);
@@ -198,8 +206,10 @@ std::string Runner::describe(bool with_source) {
       const auto latest = memories_[at].latest;
       std::string how = !latest ? "not run yet" : latest->verdict ? latest->verdict->failure : latest->refusal;
       if (how.empty()) {
-        for (const program::Kernel& kernel : latest->plan.kernels) how += (how.empty() ? "generated: " : ", ") + std::string(kernel.kind);
-        for (const std::string& source : latest->verdict->sources) sources += "\n// stage " + std::to_string(at) + "\n" + source;
+        for (const program::Kernel& kernel : latest->plan.kernels)
+          how += (how.empty() ? "generated: " : ", ") + std::string(kernel.kind);
+        for (const std::string& source : latest->verdict->sources)
+          sources += "\n// stage " + std::to_string(at) + "\n" + source;
       } else if (latest) {
         how.insert(0, "left to PyTorch: ");
       }
@@ -215,7 +225,8 @@ int Runner::compile_for(int capability) {
   int count = 0;
   for (const auto& [stage, memory] : memories_) {
     if (!memory.latest || !memory.latest->verdict) continue;
-    for (const std::string& source : memory.latest->verdict->sources) count += nvrtc::binary_of(source, capability).empty() ? 0 : 1;
+    for (const std::string& source : memory.latest->verdict->sources)
+      count += nvrtc::binary_of(source, capability).empty() ? 0 : 1;
   }
   return count;
 }

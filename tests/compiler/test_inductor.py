@@ -23,8 +23,8 @@ GATED_SILU, INF = 1 << 16 | 2, math.inf
 def samples(t):
     image = t(2, 8, 3, 4).contiguous(memory_format=torch.channels_last)
     parameters = (t(8, 1, 5), t(8), t(8), None)
-    mixed = [t(8, 8).float().t(), None, t(8).float(), None, t(16, 8), None, t(16), None, t(24, 8), None, None, None]
-    saved, needed = [t(8, 8), t(2, 5, 8), t(2, 5, 16)], [1, *(int(each is not None) for each in mixed)]
+    layers = [t(8, 8).t(), None, t(8), None, t(16, 8), None, t(16), None, t(24, 8), None, None, None]
+    saved, needed = [t(2, 5, 8), t(2, 5, 16)], [1, *(int(each is not None) for each in layers)]
     return {
         "elementwise": [
             (image, None, t(8), None, 1, GATED_SILU, INF),
@@ -46,14 +46,15 @@ def samples(t):
         ],
         "mlp_between": [([t(2, 3, 5).mT], [t(2, 5, 8)], t(2, 5, 8), [t(16, 8), None, None, None], [2], [INF], 0)],
         "mlp_saving": [
-            (t(2, 5, 8), [t(16, 8), t(16, 8), None, t(16)], [GATED_SILU], [INF], 0, None),
-            (t(2, 5, 8), mixed, [0, GATED_SILU, 0], [INF] * 3, 0, torch.bfloat16),
+            (t(2, 5, 8), [t(16, 8), t(16, 8), None, t(16)], [GATED_SILU], [INF], 0),
+            (t(2, 5, 8), layers, [0, GATED_SILU, 0], [INF] * 3, 0),
         ],
         "mlp_backward": [
-            (t(2, 5, 24), saved, t(2, 5, 8), mixed, [0, GATED_SILU, 0], [INF] * 3, 0, needed, wide)
+            (t(2, 5, 24), saved, t(2, 5, 8), layers, [0, GATED_SILU, 0], [INF] * 3, 0, needed, wide)
             for wide in (False, True)
         ],
         "multi_linear": [(t(2, 5, 8), [t(16, 8), t(8, 8)], [None, t(8)], 0)],
+        "cast": [([t(8, 4).float(), t(4, 6).float().t(), t(3).float()], torch.bfloat16)],
         "contiguous": [(t(2, 8, 5).mT,)],
         "norm_conv1d": [(t(2, 8, 9).mT, *parameters, 1, 1e-5, torch.bfloat16)],
         "norm_conv1d_backward": [(t(2, 9, 8), None, t(2, 9, 2).float(), t(2, 9, 8), *parameters, 1, 15)],

@@ -129,7 +129,7 @@ RAW_CALLS = {
     "grad_out has shape": lambda ops, t: ops.elementwise_backward(t(3), t(4), None, None, None, 0, 2, math.inf, 1),
     "second operand": lambda ops, t: ops.elementwise_backward(t(4), t(4), None, None, None, 0, 2, math.inf, 2),
     "four parameters": lambda ops, t: ops.mlp(t(4), [t(4, 4)], [2], [math.inf], 0, None),
-    "route is unknown": lambda ops, t: ops.mlp_saving(t(4), one_layer(t), [2], [math.inf], 99, None),
+    "route is unknown": lambda ops, t: ops.mlp_saving(t(4), one_layer(t), [2], [math.inf], 99),
     "a neighbour has shape": lambda ops, t: ops.mlp_between([t(2, 4)], [], t(3, 4), one_layer(t), [2], [math.inf], 0),
     "a neighbour is float16": lambda ops, t: ops.mlp_between([], [t(4).half()], t(4), one_layer(t), [2], [math.inf], 0),
     "grad has shape": lambda ops, t: backward(ops, t, grad=t(2, 8)),

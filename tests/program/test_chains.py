@@ -1,48 +1,15 @@
 """The chains that models have between their products: each is the kernels that it should be, with eager's bits."""
 
-import math
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from epifuse._activations import ACTIVATIONS
+from chains import POINTWISE, ROTARY, ROWS, modulated
 from epifuse._compare import every_value
 from programs import Generated
-from random_programs import interleaved
 from support import assert_exact, every_float, every_half, randn
-
-POINTWISE = {
-    **{
-        name: getattr(torch, name)
-        for name in [
-            "neg",
-            "abs",
-            "square",
-            "reciprocal",
-            "sqrt",
-            "rsqrt",
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "sin",
-            "cos",
-            "erf",
-        ]
-    },
-    **{name: each for name, each in ACTIVATIONS.items() if name != "identity"},
-    **{name: getattr(F, name) for name in ("leaky_relu", "elu", "softplus", "hardsigmoid", "hardswish")},
-    **{f"x ** {power}": lambda x, power=power: x**power for power in (2, 3, 0.5, -0.5, -1, 1.7)},
-    "scalars": lambda x: (0.3 - x) / 1.7 + 0.1 * x - 2.3 / x,
-    "clamp": lambda x: x.clamp(-0.3, 0.7),
-    "where": lambda x: torch.where(x >= 0.3, x, 0.1),
-    "gelu_new": lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0)))),
-    "clamped gate": lambda x: (
-        (x.clamp(min=-7.0, max=7.0) + 1) * (x.clamp(max=7.0) * torch.sigmoid(x.clamp(max=7.0) * 1.702))
-    ),
-}
 
 
 @every_float
@@ -58,26 +25,12 @@ def test_every_pointwise_operator(device, dtype, name):
     Generated(lambda x: -POINTWISE[name](x).neg()).check(x, launches=1)
 
 
-def modulated(x, y, gate, scale, shift):
-    x = x + gate[:, None] * y
-    return x, F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale[:, None]) + shift[:, None]
-
-
 @every_float
 @pytest.mark.parametrize("width", [4, 64, 132, 320, 1152, 2240, 3072, 5120, 12000])
 def test_residual_norm_and_modulation(device, dtype, width):
     rows = 777 if device == "cuda" else 3
     x, y = (randn(2, rows, width, device=device, dtype=dtype, scale=3) + 1 for _ in range(2))
     Generated(modulated).check(x, y, *randn(2, 3 * width, device=device, dtype=dtype).chunk(3, 1), launches=1)
-
-
-ROWS = {
-    "layer_norm": lambda x, w: F.layer_norm(x, w.shape, w, w * 1) * 2,
-    "layer_norm, no bias": lambda x, w: F.layer_norm(x, w.shape, w) * 2,
-    "rms_norm": lambda x, w: F.rms_norm(x, w.shape, w) * 2,
-    "mean": lambda x, w: (x * w).mean(-1),
-    "sum": lambda x, w: (x * w).sum(-1, keepdim=True) + x,
-}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -91,36 +44,9 @@ def test_rows_are_summed_in_eagers_order(device, dtype, name):
         Generated(ROWS[name]).check(x, w, launches=1)
 
 
-def by_halves(x, cos, sin):
-    return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
-
-
-def by_pairs(x, cos, sin):
-    real, imaginary = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
-    return (x.float() * cos + torch.stack([-imaginary, real], -1).flatten(3).float() * sin).to(x.dtype)
-
-
-def by_slices(x, cos, sin):
-    out, (even, odd) = torch.empty_like(x), x.unflatten(-1, (-1, 2)).unbind(-1)
-    out[..., 0::2] = even * cos[..., 0::2] - odd * sin[..., 1::2]
-    out[..., 1::2] = even * sin[..., 1::2] + odd * cos[..., 0::2]
-    return out.type_as(x)
-
-
-def by_complex(x, cos, sin):
-    turns = torch.view_as_complex(cos.unflatten(-1, (-1, 2)))
-    return (
-        torch.view_as_real(torch.view_as_complex(x.to(cos.dtype).unflatten(-1, (-1, 2))) * turns).flatten(3).type_as(x)
-    )
-
-
-def in_part(x, cos, sin):
-    return torch.cat([interleaved(x[..., :16]) * cos[..., :16], x[..., 16:].float()], -1)
-
-
 @every_half
 @pytest.mark.parametrize("tables", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("rotary", [by_halves, by_pairs, by_slices, by_complex, in_part])
+@pytest.mark.parametrize("rotary", ROTARY)
 def test_a_norm_and_every_rotary_embedding(device, dtype, tables, rotary):
     def heads(qkv, weight, cos, sin):
         q = F.rms_norm(qkv.chunk(3, -1)[1].unflatten(-1, (4, 64)), (64,), weight, 1e-6)
@@ -162,6 +88,11 @@ def test_a_convolutions_bias_joins_the_residual(device, groups, autocast, monkey
         generated.check(*inputs, coarsest=torch.bfloat16)
     assert generated.launches == 1 + autocast
     assert groups > 1 or "convolution_and_bias" in generated.plan()
+
+
+@pytest.mark.parametrize("pad", [(0, 3), (2, 0, 1, 4), (0, 0, 0, 0, 1, 1)], ids=str)
+def test_padding(device, pad):
+    Generated(lambda x: F.pad(x * 2, pad, value=0.5) + 1).check(randn(2, 5, 24, device=device), launches=1)
 
 
 def test_results_keep_their_aliasing_and_inputs_their_edits(device):

@@ -1,7 +1,7 @@
 import pytest
 
 from epifuse._program import nvrtc
-from programs import Generated
+from programs import Generated, Trained
 from random_programs import RandomProgram
 
 # Where eager itself sums in an order that we do not follow.
@@ -24,5 +24,23 @@ def test_random_programs(device, batch):
             assert (
                 sum(each.compile((75, 86, 90, 120)[seed % 4]) for each in generated.programs) == generated.launches
                 or generated.left
+            )
+    assert launches >= count
+
+
+@pytest.mark.parametrize("batch", range(12))
+def test_the_gradients_of_random_programs(device, batch):
+    count, launches = 30 if device == "cuda" else 8, 0
+    for seed in range(batch * count, (batch + 1) * count):
+        program = RandomProgram(seed, device, scale=40 if device == "cuda" and seed % 2 else 1)
+        trained = Trained(program.function)
+        print(program.source)
+        trained.check(*program.inputs, coarsest=program.dtype)
+        assert all(reason.startswith(LIMITS) or "has norm" in reason for reason in trained.left), trained.left
+        launches += trained.backward_launches
+        if device == "cpu":
+            assert nvrtc.is_loaded()
+            assert (
+                sum(each.compile((75, 86, 90, 120)[seed % 4]) for each in trained.programs) >= trained.backward_launches
             )
     assert launches >= count

@@ -95,7 +95,7 @@ def test_activations_keep_their_names_and_numbers():
         "verify",
         "demo --steps 3",
         "bench --suite cpu --match x --no-compile --json f",
-        "bench --suite models --diffsinger d --zipvoice z",
+        "bench --suite models --diffsinger . --zipvoice .",
     ],
 )
 def test_the_command_line_keeps_its_flags(flags):

@@ -47,6 +47,7 @@ _SETTINGS = {
     "suppress_errors": False,
     "record_runtime_overhead": False,
     "optimize_ddp": False,
+    "allow_rnn": True,
     "caching_precompile": False,
     # These would change what is computed.
     "enable_dynamo_decompositions": False,

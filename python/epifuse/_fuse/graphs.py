@@ -39,7 +39,11 @@ class Graphs:
     def __init__(self, name: str) -> None:
         self.name = name
         self.captures: dict[tuple[Any, ...], list[Capture]] = collections.defaultdict(list)
-        self.refusals: dict[tuple[Any, ...], str] = {}
+        self.refusals: dict[tuple[Any, ...], list[str]] = collections.defaultdict(list)
+
+    def refusal(self, call: tuple[Any, ...]) -> str | None:
+        """Once two modules have failed and none has been captured, the others need not spend a second on trying."""
+        return self.refusals[call][-1] if len(self.refusals[call]) >= 2 and not self.captures[call] else None
 
     def find(self, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | None":
         for capture in self.captures[call]:
@@ -57,7 +61,7 @@ class Graphs:
         try:
             capture = Capture(self.name, call[0], scope)
         except Uncapturable as error:
-            self.refusals[call] = str(error)
+            self.refusals[call].append(str(error))
             return str(error)
         self.captures[call] = [capture, *captures]  # a later one is more general
         return capture

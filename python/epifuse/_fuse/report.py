@@ -94,6 +94,8 @@ def _skipped(name: str, last: Ran | Refusal) -> Iterator[Skipped]:
         if not last.kernels:
             yield Skipped(name, "none of our kernels ran: PyTorch's are as fast on its input, or ours do not take it")
         yield from (Skipped(name, f"a chain stays with PyTorch: {reason}") for reason in last.left)
+        reasons = (reason for program in last.capture.optimised.programs for reason in program.backward_reasons())
+        yield from (Skipped(name, f"a chain's backward stays with PyTorch: {reason}") for reason in reasons)
     for each in last.capture.optimised.misses if last.capture else ():
         if each.reason == INEXACT:
             yield Skipped(name, f"as {each.kind}({each.detail}), {each.reason}", "exact=False")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 NO_GAIN = "it has nothing that we run faster"
 _MOST_CAPTURES = 8  # by one module, for one kind of call
+_CALLS_BETWEEN_LOOKS = 64
 _WIDE, _FEW_ROWS = 1024, 8
 _top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
@@ -96,6 +97,8 @@ class Site:
         self._open_children = open_children
         self._graphs: Graphs | None = None
         self._captures: collections.Counter[tuple[Any, ...]] = collections.Counter()
+        self._refusals: dict[tuple[Any, ...], str] = {}
+        self._refused_calls = 0
         self._meddler: str | None = None
         self._indexed_child: str | None = None
 
@@ -151,6 +154,7 @@ class Site:
             return forward(module, *args, **kwargs)
         except Exception:
             if self._graphs and refusal.call:  # it was this input that could not be captured, and not the module
+                self._refusals.pop(refusal.call, None)
                 self._graphs.refusals.pop(refusal.call, None)
             raise
 
@@ -160,13 +164,12 @@ class Site:
         problem = self.ban or _watcher() or _input_problem(args[0] if args else next(iter(kwargs.values()), None))
         if problem:
             return Refusal(problem, False)
-        if self._graphs is None:
-            self._graphs, self._indexed_child = graphs_of(module), kv_cache.indexed_child(module)
         call = kind_of_call(module, self.exactness[module.training], args, kwargs)
-        problem = self._graphs.refusals.get(call) or self._known_meddling(module) or self._narrow_cache(scope)
+        graphs = self._graphs or self._look_again(module)
+        problem = self._known_meddling(module) or self._refusal(graphs, call, module) or self._narrow_cache(scope)
         if problem:
             return Refusal(problem)
-        capture = self._graphs.find(call, scope) or self._capture(self._graphs, call, scope)
+        capture = graphs.find(call, scope) or self._capture(call, scope)
         if isinstance(capture, str):
             return Refusal(capture, call=call)
         if not (capture.optimised.rewrites or capture.optimised.programs):
@@ -175,11 +178,30 @@ class Site:
             return Refusal("it drew a rare branch", False)
         return capture
 
-    def _capture(self, graphs: Graphs, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | str":
+    def _look_again(self, module: nn.Module) -> Graphs:
+        """A module of another make, as after an adapter or a quantiser, starts afresh."""
+        graphs = graphs_of(module)
+        if graphs is not self._graphs:
+            self._graphs, self._indexed_child = graphs, kv_cache.indexed_child(module)
+            self._refusals, self._refused_calls = {}, 0
+        return graphs
+
+    def _refusal(self, graphs: Graphs, call: tuple[Any, ...], module: nn.Module) -> str | None:
+        reason = self._refusals.get(call) or graphs.refusal(call)
+        if reason:
+            self._refused_calls += 1
+            if self._refused_calls % _CALLS_BETWEEN_LOOKS == 1 and self._look_again(module) is not graphs:
+                return None
+        return reason
+
+    def _capture(self, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | str":
         module = scope["module"]
         self._meddler = next((name for name, each in module.named_modules() if name and interference(each)), None)
         if self._meddler:
             return str(self._known_meddling(module))
+        graphs = self._look_again(module)
+        if known := graphs.find(call, scope) or graphs.refusal(call):
+            return known
         if self._captures[call] >= _MOST_CAPTURES:
             return f"what it reads has changed more than {_MOST_CAPTURES} times"
         for device in {
@@ -187,7 +209,10 @@ class Site:
         }:
             generates_on(device)  # here, where its warning is not silenced
         capture = graphs.add(call, scope)
-        self._captures[call] += not isinstance(capture, str)
+        if isinstance(capture, str):
+            self._refusals[call] = capture
+        else:
+            self._captures[call] += 1
         return capture
 
     def _known_meddling(self, module: nn.Module) -> str | None:

@@ -1,22 +1,30 @@
 """Autocast, which our operators know nothing of: operands are cast before they get there."""
 
 import contextlib
-from typing import TypeVar
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from epifuse._ops import operators
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 _CACHES_WITH_GRADIENT = torch.__version__ >= "2.11"
 
 
+def dtype_on(device: str) -> torch.dtype | None:
+    is_on = (device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
 def dtype_for(x: Tensor) -> torch.dtype | None:
     """The dtype to which autocast would cast x for a linear layer, if it is on."""
-    if not isinstance(x, Tensor):
+    if not isinstance(x, Tensor) or x.dtype == torch.float64:
         return None
-    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
-    is_on = (device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_on and x.dtype != torch.float64 else None
+    return dtype_on("cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type)
 
 
 def cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
@@ -25,20 +33,77 @@ def cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
     return tensor
 
 
+def _is_cached(weight: Tensor) -> bool:
+    """Whether autocast keeps its cast until the region ends."""
+    is_trained = weight.requires_grad and weight.is_leaf and weight.dtype == torch.float32 and not weight._is_view()
+    return is_trained and torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _needs_gradient(weight: Tensor) -> bool:
+    """A cast that autocast keeps needs a gradient even under no_grad, and that decides how eager multiplies."""
+    return weight.requires_grad and (torch.is_grad_enabled() or (_CACHES_WITH_GRADIENT and _is_cached(weight)))
+
+
 def cast_weight(weight: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
-    """A cast that autocast would cache needs a gradient even under no_grad, and that decides how eager multiplies."""
-    if (
-        torch.is_grad_enabled()
-        or not _CACHES_WITH_GRADIENT
-        or torch.compiler.is_dynamo_compiling()
-        or not isinstance(weight, Tensor)
-    ):
+    if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or not isinstance(weight, Tensor):
         return cast(weight, dtype)
-    is_cached = (
-        weight.dtype == torch.float32 and weight.is_leaf and not weight._is_view() and torch.is_autocast_cache_enabled()
-    )
-    with torch.set_grad_enabled(is_cached and not torch.is_inference_mode_enabled()):
+    with torch.set_grad_enabled(_needs_gradient(weight)):
         return cast(weight, dtype)
+
+
+class _Casts(dict[tuple[int, torch.dtype], tuple[Tensor, int, Tensor]]):
+    """By a weight's id and the dtype: the weight, its version and its cast."""
+
+
+_region = threading.local()
+
+
+def _casts_of_region(device: torch.device) -> _Casts:
+    """Python cannot reach autocast's cache. Ours hangs from an entry of it, and so goes when the region ends."""
+    casts = getattr(_region, "casts", lambda: None)()
+    if casts is None:
+        casts = _Casts()
+        _region.casts = weakref.ref(casts)
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            leaf = torch.empty(0, 0, dtype=torch.float32, device=device, requires_grad=True)
+            product: Any = torch.mm(leaf, leaf).grad_fn
+        product.next_functions[0][0].metadata["epifuse"] = casts
+    return casts
+
+
+def cast_weights(dtype: torch.dtype, weights: Sequence[Any]) -> list[Any]:
+    """Their values as autocast would give them, with no history: in one launch, and once in a region where it would."""
+    results, missing = list(weights), []
+    is_watched, known = torch._C._len_torch_dispatch_stack(), None  # a mode may count on the same operators each time
+    for place, weight in enumerate(weights):
+        if weight is None or weight.dtype == dtype:
+            continue
+        keeps = _is_cached(weight) and not is_watched and not weight.is_inference()
+        if keeps:
+            known = _casts_of_region(weight.device) if known is None else known
+            _, version, results[place] = known.get((id(weight), dtype), (None, -1, None))
+            if version == weight._version:
+                continue
+        if weight.dtype == torch.float32:
+            missing.append((place, weight, keeps))
+        else:
+            results[place] = cast(weight.detach(), dtype).requires_grad_(_needs_gradient(weight))
+    made = operators.call(operators.cast, [weight for _, weight, _ in missing], dtype) if missing else ()
+    for (place, weight, keeps), result in zip(missing, made, strict=True):
+        results[place] = result.requires_grad_(_needs_gradient(weight))
+        if keeps and known is not None:
+            known[id(weight), dtype] = weight, weight._version, result
+    return results
+
+
+def operands_of(
+    x: Tensor, dtype: torch.dtype, weights: Sequence[Any], is_native: bool
+) -> tuple[Tensor, Sequence[Any], Sequence[Any]]:
+    """x, the weights that a gradient must reach, and the values to multiply by. A compiler gets casts that it can fuse."""
+    if is_native and not torch.compiler.is_dynamo_compiling() and type(x) in (Tensor, torch.nn.Parameter):
+        return cast(x, dtype), weights, cast_weights(dtype, weights)
+    weights = [cast_weight(weight, dtype) for weight in weights]
+    return cast(x, dtype), weights, weights
 
 
 def disabled(x: Tensor) -> contextlib.AbstractContextManager[object]:

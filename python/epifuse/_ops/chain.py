@@ -28,29 +28,27 @@ def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) ->
     """`parameters` has four entries for each form, as `layers_of` reads them."""
     dtype, native = autocast.dtype_for(x), is_native(x, *parameters)
     trains = native and needs_grad(x, *parameters)
-    if dtype is not None:
-        # Our operators cast every weight in one launch, but know nothing of how that bears on a strided input's
-        # product. A compiler that traces a backward pass fuses the casts itself.
-        is_traced = trains and (is_dynamo_compiling() or type(x) is not Tensor)
-        if not native or is_traced or not x.is_contiguous():
-            (x, parameters), dtype = _cast(x, parameters, dtype), None
-        elif trains:
-            x = autocast.cast(x, dtype)
+    operands: Sequence[Any] = parameters
+    weights = operands
+    # The operator can cast for itself, but knows nothing of how that bears on a strided input's product.
+    if dtype is not None and (trains or not native or not x.is_contiguous()):
+        (x, weights, operands), dtype = autocast.operands_of(x, dtype, parameters, native), None
     if not native:
-        _check(x, forms, parameters, False)
+        _check(x, forms, operands)
         refuse_forced_hopper()
-        return definitions.mlp(x, layers_of(parameters), forms)
+        return definitions.mlp(x, layers_of(operands), forms)
 
-    route = product_route(x, dtype or x.dtype, parameters[:2])
+    route = product_route(x, dtype or x.dtype, operands[:2])
     if not trains:
-        return call(operators.mlp, x, parameters, *_options(forms), route, dtype)
+        return call(operators.mlp, x, operands, *_options(forms), route, dtype)
     frozen = 0
-    while not needs_grad(x, *parameters[4 * frozen : 4 * frozen + 4]):
+    while not needs_grad(x, *weights[4 * frozen : 4 * frozen + 4]):
         frozen += 1
     if frozen > 0:  # these save nothing
-        _check(x, forms, parameters, dtype is not None)
-        x = call(operators.mlp, x, parameters[: 4 * frozen], *_options(forms[:frozen]), route, dtype)
-    return apply(_Chain, forms[frozen:], route, dtype, x, *parameters[4 * frozen :])[0]
+        _check(x, forms, operands)
+        x = call(operators.mlp, x, operands[: 4 * frozen], *_options(forms[:frozen]), route, None)
+    casts = () if operands is weights else operands[4 * frozen :]
+    return apply(_Chain, forms[frozen:], route, casts, x, *weights[4 * frozen :])[0]
 
 
 def run_chain_between(
@@ -61,25 +59,22 @@ def run_chain_between(
     if not is_native(x, *others) or needs_grad(x, *others):
         return torch.cat([*before, run_chain(x, forms, *parameters), *after], -1)
     dtype = autocast.dtype_for(x)
+    operands: Sequence[Any] = parameters
     if dtype is not None:
-        x, parameters = _cast(x, parameters, dtype)
-    route = product_route(x, x.dtype, parameters[:2])
-    return call(operators.mlp_between, before, after, x, parameters, *_options(forms), route)
-
-
-def _cast(x: Tensor, parameters: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, tuple[Any, ...]]:
-    return autocast.cast(x, dtype), tuple([autocast.cast_weight(parameter, dtype) for parameter in parameters])
+        x, _, operands = autocast.operands_of(x, dtype, parameters, True)
+    route = product_route(x, x.dtype, operands[:2])
+    return call(operators.mlp_between, before, after, x, operands, *_options(forms), route)
 
 
 def _options(forms: Sequence[Form]) -> tuple[list[int], list[float]]:
     return [form.code for form in forms], [form.clamp for form in forms]
 
 
-def _check(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None], any_float: bool) -> None:
+def _check(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None]) -> None:
     checks.tensor("x", x)
     depth = x.shape[-1]
     for form, layer in zip(forms, layers_of(parameters), strict=True):
-        depth = checks.layer(x, depth, layer, form.gated, any_float)
+        depth = checks.layer(x, depth, layer, form.gated)
 
 
 class _Chain(torch.autograd.Function):
@@ -89,39 +84,36 @@ class _Chain(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, forms: tuple[Form, ...], route: int, dtype: torch.dtype | None, x: Tensor, *parameters: Any
+        ctx: Any, forms: tuple[Form, ...], route: int, casts: Sequence[Any], x: Tensor, *parameters: Any
     ) -> tuple[Tensor, ...]:
-        y, *saved = call(operators.mlp_saving, x, as_eager_sees(x, parameters), *_options(forms), route, dtype)
+        """`casts` are the parameters in x's dtype, if they need that."""
+        y, *sums = call(operators.mlp_saving, x, as_eager_sees(x, casts or parameters), *_options(forms), route)
         ctx.forms, ctx.keeps_x = forms, any(ctx.needs_input_grad[4:6])
         kept = x if ctx.keeps_x else x.new_zeros(1).expand(x.shape)
-        ctx.save_for_backward(kept, *parameters, *saved)
+        ctx.casts = len(casts)
+        ctx.save_for_backward(kept, *parameters, *casts, *sums)
         allow_missing_gradients(ctx)
         return (y,) if ctx.keeps_x or is_dynamo_compiling() else (y, kept)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_zeros: Tensor | None = None) -> Gradients:
         forms, needed, tensors = ctx.forms, ctx.needs_input_grad[3:], ctx.saved_tensors
-        x, parameters, saved = tensors[0], tensors[1 : len(needed)], tensors[len(needed) :]
+        x, parameters, rest = tensors[0], tensors[1 : len(needed)], tensors[len(needed) :]
+        casts, sums = rest[: ctx.casts], rest[ctx.casts :]
         if grad is None:
             grads: Gradients = (None,) * len(needed)
         elif torch.is_grad_enabled():
-            sums = () if ctx.keeps_x else _first_sums(x, parameters, saved)
+            first = () if ctx.keeps_x else sums[: 1 if parameters[1] is None else 2]
             with autocast.disabled(grad):
-                grads = through_definition(functools.partial(_again, forms, sums), (x, *parameters), needed, [grad])
+                grads = through_definition(functools.partial(_again, forms, first), (x, *parameters), needed, [grad])
         else:
             # cuBLAS can give a float32 weight's gradient with no cast after it.
-            wide = grad.dtype == torch.float16 and not sums_in_half()
+            wide = grad.dtype == torch.float16 and parameters[0].dtype == torch.float32 and not sums_in_half()
             options = (*_options(forms), max(forced.code, AUTO), [int(flag) for flag in needed], wide)
-            grads = spread(call(operators.mlp_backward, grad, saved, x, parameters, *options), needed)
+            grads = spread(call(operators.mlp_backward, grad, sums, x, casts or parameters, *options), needed)
         if grad_zeros is not None and needed[0]:
             grads = (grad_zeros if grads[0] is None else grads[0] + grad_zeros, *grads[1:])
         return None, None, None, *grads
-
-
-def _first_sums(x: Tensor, parameters: Sequence[Tensor | None], saved: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The first layer's pre-activations, which follow those of its weights that were cast."""
-    weights = [weight for weight in parameters[:2] if weight is not None]
-    return saved[sum(weight.dtype != x.dtype for weight in weights) :][: len(weights)]
 
 
 def _again(forms: Sequence[Form], sums: Sequence[Tensor], x: Tensor, *given: Tensor | None) -> list[Tensor]:

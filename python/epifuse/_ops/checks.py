@@ -49,13 +49,13 @@ def elementwise(
     return shape
 
 
-def layer(x: Tensor, depth: int, parameters: Parameters, gated: bool, any_float: bool = False) -> int:
+def layer(x: Tensor, depth: int, parameters: Parameters, gated: bool) -> int:
     """For a layer with `depth` inputs. Returns its outputs."""
     weight, gate_weight, bias, gate_bias = parameters
     tensor("weight", weight, 2)
     width = weight.shape[0]
-    operand("weight", weight, x, [width, depth], any_float)
-    operand("weight's gate", gate_weight, x, [width, depth], any_float)
-    operand("bias", bias, x, [width], any_float)
-    operand("bias", gate_bias, x, [width], any_float)
+    operand("weight", weight, x, [width, depth])
+    operand("weight's gate", gate_weight, x, [width, depth])
+    operand("bias", bias, x, [width])
+    operand("bias", gate_bias, x, [width])
     return _result_width("weight", width, gated and gate_weight is None)

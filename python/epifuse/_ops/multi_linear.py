@@ -1,7 +1,7 @@
 """Several linear layers on one input."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,42 +27,48 @@ def multi_linear(
         raise ValueError(f"biases has {len(biases)} items, but must have one for each of the {len(weights)} weights")
     if not weights:
         return ()
-    dtype = autocast.dtype_for(x)
+    dtype, native = autocast.dtype_for(x), is_native(x, *weights, *biases) and all(each is not None for each in weights)
+    operands: Sequence[Any] = [*weights, *biases]
+    parameters = operands
     if dtype is not None:
-        x = autocast.cast(x, dtype)
-        weights = [autocast.cast_weight(weight, dtype) for weight in weights]
-        biases = [autocast.cast(bias, dtype) for bias in biases]
-
-    if not is_native(x, *weights, *biases) or any(weight is None for weight in weights):
+        x, parameters, operands = autocast.operands_of(x, dtype, operands, native)
+        weights, biases = _split(operands)
+    if not native:
         checks.tensor("x", x)
         for weight, bias in zip(weights, biases, strict=True):
             checks.layer(x, x.shape[-1], (weight, None, bias, None), False)
         refuse_forced_hopper()
         return definitions.multi_linear(x, weights, biases)
     route = product_route(x, x.dtype, weights)
-    if needs_grad(x, *weights, *biases):
-        return apply(_MultiLinear, route, x, *weights, *biases)
+    if needs_grad(x, *parameters):
+        return apply(_MultiLinear, route, () if operands is parameters else operands, x, *parameters)
     return tuple(call(operators.multi_linear, x, weights, biases, route))
 
 
 class _MultiLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: int, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        weights, biases = _split(parameters)
-        wants_weight, wants_bias = _split(ctx.needs_input_grad[2:])
-        ctx.save_for_backward(x if any(wants_weight) else None, *weights)
+    def forward(ctx: Any, route: int, casts: Sequence[Any], x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        """`casts` are the parameters in x's dtype, if they need that."""
+        weights, biases = _split(casts or parameters)
+        wants_weight, wants_bias = _split(ctx.needs_input_grad[3:])
+        ctx.save_for_backward(
+            x if any(wants_weight) else None, *weights, *(parameters[: len(weights)] if casts else ())
+        )
         # Detached, since F.linear may give views, which could not be edited.
         results = [y.detach() for y in call(operators.multi_linear, x, as_eager_sees(x, weights), biases, route)]
         allow_missing_gradients(ctx)
         if not torch.compiler.is_dynamo_compiling():
             layers = zip(results, wants_weight, wants_bias, strict=True)
-            ctx.mark_non_differentiable(*(y for y, *needs in layers if not (ctx.needs_input_grad[1] or any(needs))))
+            ctx.mark_non_differentiable(*(y for y, *needs in layers if not (ctx.needs_input_grad[2] or any(needs))))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Gradients:
         """In PyTorch's own operators where it must be differentiated again."""
-        (x, *weights), (wants_weight, wants_bias) = ctx.saved_tensors, _split(ctx.needs_input_grad[2:])
+        (x, *weights), (wants_weight, wants_bias) = ctx.saved_tensors, _split(ctx.needs_input_grad[3:])
+        if len(weights) > len(grads):  # the casts, which have no history, and then the weights themselves
+            casts, own = _split(weights)
+            weights = [each.to(casts[0].dtype) for each in own] if torch.is_grad_enabled() else casts
         used = [index for index, grad in enumerate(grads) if grad is not None]
         if not used:
             return (None,) * len(ctx.needs_input_grad)
@@ -71,7 +77,7 @@ class _MultiLinear(torch.autograd.Function):
             x = _rows(x) if any(wants_weight) else x
             for index in used:
                 grad = _rows(grads[index])
-                if ctx.needs_input_grad[1]:
+                if ctx.needs_input_grad[2]:
                     grad_x = grad @ weights[index] if grad_x is None else grad_x.addmm_(grad, weights[index])
                 if wants_weight[index]:
                     grad_weights[index] = grad.t() @ x
@@ -79,7 +85,12 @@ class _MultiLinear(torch.autograd.Function):
                     grad_biases[index] = _column_sums(grad)
         if grad_x is not None:
             grad_x = grad_x.view(*grads[used[0]].shape[:-1], grad_x.shape[1])
-        return None, grad_x, *(each.get(index) for each in (grad_weights, grad_biases) for index in range(len(grads)))
+        return (
+            None,
+            None,
+            grad_x,
+            *(each.get(index) for each in (grad_weights, grad_biases) for index in range(len(grads))),
+        )
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-from epifuse._ops import autocast, checks
+from epifuse._ops import checks
 from epifuse._ops.form import FIRST, FIRST_BIAS, GATED, SECOND, SECOND_BIAS, layers_of
 
 _library = torch.library.Library("epifuse", "DEF")
@@ -108,13 +108,11 @@ def _layer_results(x: Tensor, layer: Any, form: int) -> list[Tensor]:
 
 def _chain_results(x: Tensor, parameters: list[Any], forms: list[int], dtype: torch.dtype | None) -> list[Tensor]:
     """The result, then what backward needs, as src/torch/mlp.cpp lists it."""
-    operands = parameters
     if dtype is not None:
-        x, *operands = (autocast.cast(each, dtype) for each in (x, *parameters))
+        x, *parameters = (each if each is None else each.to(dtype) for each in (x, *parameters))
     saved = []
-    for index, (given, layer) in enumerate(zip(layers_of(parameters), layers_of(operands), strict=True)):
+    for index, layer in enumerate(layers_of(parameters)):
         x, *sums = _layer_results(x, layer, forms[index])
-        saved += [cast for weight, cast in zip(given[:2], layer, strict=False) if cast is not weight]
         saved += sums if forms[index] or index + 1 < len(forms) else []
     return [x, *saved]
 
@@ -132,20 +130,24 @@ def mlp_between(
     return joined.new_empty(joined.shape)
 
 
-@_define(f"({_CHAIN}, ScalarType? dtype) -> Tensor[]")
+@_define(f"({_CHAIN}) -> Tensor[]")
 def mlp_saving(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> list[Tensor]:
-    return _chain_results(x, parameters, forms, arguments[-1])
+    return _chain_results(x, parameters, forms, None)
 
 
 @_define(f"(Tensor grad, Tensor[] saved, {_CHAIN}, int[] needed, bool wide) -> Tensor[]")
 def mlp_backward(grad: Tensor, saved: list[Tensor], x: Tensor, parameters: list[Any], *arguments: Any) -> list[Tensor]:
     needed, wide = arguments[-2:]
-    dtypes = [torch.float32 if wide and layer[0].dtype == torch.float32 else x.dtype for layer in layers_of(parameters)]
     return [
-        x.new_empty(of.shape, dtype=dtypes[at // 4] if at >= 0 else None)
-        for at, of in enumerate((x, *parameters), -1)
-        if needed[at + 1]
+        x.new_empty(of.shape, dtype=torch.float32 if wide and at > 0 else None)
+        for at, of in enumerate((x, *parameters))
+        if needed[at]
     ]
+
+
+@_define("(Tensor[] tensors, ScalarType dtype) -> Tensor[]")
+def cast(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [each.to(dtype) for each in tensors]
 
 
 @_define("(Tensor x) -> Tensor")

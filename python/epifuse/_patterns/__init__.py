@@ -24,7 +24,7 @@ def _remove_idle_steps(graph: fx.Graph) -> None:
 
 
 def _rewrite_checkpointed(editor: Editor) -> None:
-    sequel = Sequel.NONE if editor.sequel is Sequel.GENERATOR else editor.sequel
+    sequel = Sequel.INDUCTOR if editor.sequel is Sequel.INDUCTOR else Sequel.NONE
     for node in editor.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
         body = getattr(editor.graph.owning_module, node.args[0].target)
         inner = rewrite(body.graph, editor.exact, sequel)

@@ -1,11 +1,14 @@
-"""Rewrites, none of them exact, of what sequence models do between their linear layers."""
+"""Rewrites of what sequence models do between their linear layers. Only that of a convolution alone is exact."""
 
 from typing import Any
 
+import torch
 from torch import fx
 from torch.amp.autocast_mode import _exit_autocast
 
+from epifuse._ops.convolution import depthwise
 from epifuse._ops.norm_conv1d import MAX_TAPS
+from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Sequel
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
@@ -56,9 +59,25 @@ def _hides_layout(node: fx.Node) -> bool:
 def rewrite_convolutions(editor: Editor) -> None:
     _rewrite_depthwise(editor)
     if editor.sequel is not Sequel.INDUCTOR:
+        _rewrite_depthwise_alone(editor)
         _rewrite_pointwise(editor)
     if editor.sequel is Sequel.NONE:
         _rewrite_norms(editor)
+
+
+def _rewrite_depthwise_alone(editor: Editor) -> None:
+    """With no gradient, only where the forward is ours too, which in float16 it is not."""
+    for node in list(editor.graph.nodes):
+        call, y = read(node, "conv1d"), example_of(node)
+        if call is None or y is None or not (y.is_cuda and y.dim() == 3 and y.dtype in FLOATS and _is_depthwise(call)):
+            continue
+        if (y.requires_grad or y.dtype != torch.float16) and editor.allows(
+            "depthwise", "", [node], True, [call["input"]]
+        ):
+            arguments = call["input"], call["weight"], call["bias"]
+            editor.replace(
+                "depthwise", f"{call['weight'].meta['example_value'].shape[2]} taps", [node], True, depthwise, arguments
+            )
 
 
 def _rewrite_pointwise(editor: Editor) -> None:
@@ -134,7 +153,7 @@ def _rewrite_depthwise(editor: Editor) -> None:
         sums = [
             user for user in x.users if user > node and read(user, "add") and not editor.barrier_between(node, user)
         ]
-        residual = sums[0] if sums and editor.sequel is Sequel.NONE else None
+        residual = sums[0] if sums and editor.sequel in (Sequel.NONE, Sequel.TRAINING) else None
         arguments = (x, call["weight"], call["bias"], *norm[1:], residual is not None)
         new = editor.replace("norm_conv1d", detail, nodes, False, runtime.normed_convolution, arguments, item=0)
         if residual is not None:

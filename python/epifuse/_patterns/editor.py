@@ -18,7 +18,8 @@ class Sequel(enum.Enum):
     """What gets the graph next. A compiler does better on some patterns, so those are left to it."""
 
     NONE = enum.auto()
-    GENERATOR = enum.auto()
+    INFERENCE = enum.auto()  # the generator, with no gradient
+    TRAINING = enum.auto()  # the generator, which leaves gates to the prebuilt kernels for the sake of their backward
     INDUCTOR = enum.auto()
 
 

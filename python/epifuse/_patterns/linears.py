@@ -40,7 +40,7 @@ def _with_linear(editor: Editor, found: Epilogue) -> bool:
     first, second, example = _match_linear(found.first), _match_linear(found.second), example_of(found.first)
     if first is None or not (found.dim == -1 or (example is not None and found.dim == example.dim() - 1)):
         return False
-    if editor.sequel is Sequel.GENERATOR and _is_transposed_matrix(example_of(first.input)):
+    if editor.sequel is Sequel.INFERENCE and _is_transposed_matrix(example_of(first.input)):
         return False
     nodes, parameters = [*found.nodes, found.first], [first.weight, None, first.bias, None]
     if found.second is not None:
@@ -62,7 +62,7 @@ def _with_bias(editor: Editor, found: Epilogue) -> bool:
     call, kind = read(found.first, name), "glu" if found.form.gated else "activate"
     if call is None or found.second is not None or editor.obstacle(nodes) or (editor.exact and not found.exact):
         return False
-    if name.startswith("conv") and call["bias"] is not None and editor.sequel is Sequel.NONE:
+    if name.startswith("conv") and call["bias"] is not None and editor.sequel is not Sequel.INDUCTOR:
         arguments = (found.dim, found.form, editor.exact, *call.values())
         editor.replace(
             kind,
@@ -101,6 +101,11 @@ def _alone(editor: Editor, found: Epilogue) -> None:
         editor.replace(kind, found.detail, found.nodes, found.exact, function, arguments)
 
 
+def _is_sum(node: Any) -> bool:
+    """Such as a layer's result and its adapter's. A generated kernel takes that and the epilogue together."""
+    return name_of(node) == "add" or (name_of(node) == "to" and _is_sum(node.args[0]))
+
+
 def rewrite_epilogues(editor: Editor) -> None:
     # Last first, so that a gate is found before the activation inside it.
     for node in reversed(list(editor.graph.nodes)):
@@ -108,7 +113,9 @@ def rewrite_epilogues(editor: Editor) -> None:
         example = example_of(node)
         if not found or example is None or example.dtype not in FLOATS or _with_linear(editor, found):
             continue
-        if editor.sequel is not Sequel.GENERATOR and not _with_bias(editor, found):
+        if editor.sequel is Sequel.INFERENCE or _with_bias(editor, found):
+            continue
+        if not (editor.sequel is Sequel.TRAINING and _is_sum(found.first)):
             _alone(editor, found)
 
 

@@ -10,14 +10,12 @@ from torch import Tensor
 from epifuse._activations import ACTIVATIONS
 from epifuse._ops import autocast, definitions
 from epifuse._ops.chain import run_chain
+from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.elementwise import run_elementwise
 from epifuse._ops.form import Form, form_of
 from epifuse._ops.layout import contiguous
 from epifuse._ops.norm_conv1d import run_norm_conv1d
 from epifuse._patterns.spelling import surely, surely_equal
-
-CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
-_CUDNN = int(torch._C._ConvBackend.Cudnn)  # type: ignore[attr-defined]
 
 
 def _are_compatible(a: Any, b: Any) -> bool:
@@ -63,16 +61,6 @@ def biased(x: Tensor, bias: Tensor | None, dim: int, form: Form) -> Tensor:
     if x.dim() == 0:
         return definitions.elementwise(x, None, None, None, dim, form)
     return run_elementwise(x, None, None, None, dim, form)
-
-
-def adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
-    """cuDNN's path does; PyTorch's own depthwise kernel does not."""
-    if isinstance(padding, str) or torch.compiler.is_dynamo_compiling():
-        return False
-    # PyTorch repeats a single size for each axis. The answer is not kept, as it depends on flags that releases add to.
-    options = [(each,) if isinstance(each, int) else each for each in (stride, padding, dilation)]
-    backend: Any = torch._C._select_conv_backend(x, weight, None, *options, False, (0,), groups)  # type: ignore[attr-defined]
-    return int(backend) == _CUDNN
 
 
 def convolved(dim: int, form: Form, exact: bool, x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:

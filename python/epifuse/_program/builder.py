@@ -10,6 +10,7 @@ from epifuse._ops.routing import FLOATS
 from epifuse._program.symbols import Symbols, expression_of, value_of
 
 ABSENT = -1
+FREE = ("input", "constant", "reshape", "permute", "slice", "select", "unsqueeze", "expand", "detach")  # of launches
 COMPUTED = (*FLOATS, torch.float64)
 READABLE = (*COMPUTED, torch.bool, torch.uint8, torch.int32, torch.int64)
 
@@ -36,6 +37,7 @@ class Builder:
         self.symbols, self.device = symbols, device
         self.steps: list[Step] = []
         self.ids: dict[fx.Node, int] = {}
+        self.origins: dict[int, fx.Node] = {}  # for each value and call, the first node that it stands for
         self.inputs: list[fx.Node] = []
         self.sizes = list(symbols.symbols)  # that come with each run
         self.result: Any = None  # the example of the node in hand
@@ -52,6 +54,10 @@ class Builder:
         self.steps.append(Step(name, dtype, inputs, [self._size(each) for each in sizes], scalars))
         return len(self.steps) - 1
 
+    def name(self, node: fx.Node, id_: int) -> None:
+        self.ids[node] = id_
+        self.origins.setdefault(id_, node)
+
     def _size(self, size: Any) -> tuple[int, bool]:
         size = value_of(size)
         need(isinstance(size, (int, torch.SymInt)))
@@ -67,7 +73,7 @@ class Builder:
             return ABSENT
         need(isinstance(value_of(node), Tensor))
         if node not in self.ids:
-            self.ids[node] = self.add("input", dtype=value_of(node).dtype)
+            self.name(node, self.add("input", dtype=value_of(node).dtype))
             self.inputs.append(node)
         return self.ids[node]
 

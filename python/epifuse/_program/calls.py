@@ -3,17 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from epifuse._ops.chain import run_chain, run_chain_between
 from epifuse._ops.form import Form
 from epifuse._ops.multi_linear import multi_linear
-from epifuse._ops.routing import AUTO, FLOATS, strided_route
+from epifuse._ops.routing import FLOATS, strided_route
 from epifuse._program.builder import Builder, need
 from epifuse._program.symbols import value_of
-
-_CASTS = [None, torch.float16, torch.bfloat16]
 
 
 def _linear(b: Builder, input: fx.Node, weight: fx.Node, bias: Any = None) -> int:
@@ -44,17 +41,15 @@ def _attention(
     return b.add("call attention", inputs, [is_causal, enable_gqa], [] if scale is None else [scale])
 
 
-def _needs_casts(x: fx.Node, parameters: Sequence[Any]) -> bool:
+def _need_one_dtype(x: fx.Node, parameters: Sequence[Any]) -> None:
     need(value_of(x).dtype in FLOATS and value_of(x).dim() <= 8)
-    return any(each is not None and value_of(each).dtype != value_of(x).dtype for each in parameters)
+    need(all(each is None or value_of(each).dtype == value_of(x).dtype for each in parameters))
 
 
 def _chain_between(b: Builder, before: Any, after: Any, x: fx.Node, forms: Sequence[Form], *parameters: Any) -> int:
-    cast = value_of(x).dtype if _needs_casts(x, parameters) else None
-    # How eager multiplies a strided input depends on the cast of the weight that autocast would have made.
-    need(cast is None or (cast in _CASTS and not (before or after) and value_of(x).is_contiguous()))
-    route = AUTO if cast else strided_route([value_of(each) for each in parameters[:2]])
-    sizes = [route, _CASTS.index(cast), len(before), len(after), *(form.code for form in forms)]
+    _need_one_dtype(x, parameters)
+    route = strided_route([value_of(each) for each in parameters[:2]])
+    sizes = [route, len(before), len(after), *(form.code for form in forms)]
     inputs = [b.any_tensor(each) for each in (x, *parameters, *before, *after)]
     return b.add("call mlp", inputs, sizes, [form.clamp for form in forms])
 
@@ -64,7 +59,7 @@ def _chain(b: Builder, *arguments: Any) -> int:
 
 
 def _multi_linear(b: Builder, x: fx.Node, weights: Sequence[fx.Node], biases: Sequence[Any]) -> int:
-    need(not _needs_casts(x, [*weights, *biases]))
+    _need_one_dtype(x, [*weights, *biases])
     inputs = [b.any_tensor(each) for each in (x, *weights, *biases)]
     return b.add("call multi_linear", inputs, [strided_route([value_of(each) for each in weights])])
 

@@ -10,17 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
+from epifuse._ops.autocast import cast_weight, cast_weights
 from epifuse._ops.chain import run_chain, run_chain_between
+from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding, depthwise
 from epifuse._ops.multi_linear import multi_linear
-from epifuse._patterns.runtime import CONVOLUTIONS, adds_bias_after_rounding
+from epifuse._ops.routing import HALVES
 from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, read, surely, surely_equal
 from epifuse._program.rules import FRESH, VIEWS, assigned, complex_product, restrided
 from epifuse._program.symbols import Symbols, value_of
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-# The operands that autocast casts and that are not weights, whose casts it keeps for itself.
+_WITH_WEIGHTS = ("linear", *_CONVOLUTIONS, run_chain, run_chain_between, multi_linear)
+# The operands that autocast casts, other than weights.
 _CAST: dict[Any, tuple[int, ...]] = {
-    **dict.fromkeys(("linear", *_CONVOLUTIONS, run_chain, multi_linear), (0,)),
+    **dict.fromkeys(("linear", *_CONVOLUTIONS, run_chain, multi_linear, depthwise), (0,)),
     **dict.fromkeys(("matmul", "bmm"), (0, 1)),
     "scaled_dot_product_attention": (0, 1, 2),
     run_chain_between: (2,),
@@ -114,16 +117,47 @@ def _copy_instead_of_editing(node: fx.Node) -> None:
         _replace(node, new)
 
 
-def _cast_operands(node: fx.Node, casts: dict[Any, fx.Node]) -> None:
+def _dtype_of(node: fx.Node) -> Any:
     result = value_of(node)
-    dtype = getattr(result[0] if isinstance(result, tuple) and result else result, "dtype", None)
+    return getattr(result[0] if isinstance(result, tuple) and result else result, "dtype", None)
+
+
+def _cast_operands(node: fx.Node, casts: dict[Any, fx.Node]) -> None:
+    dtype = _dtype_of(node)
     for place in _CAST.get(name_of(node) or node.target, ()):
         x: Any = node.args[place] if place < len(node.args) else None
         example = example_of(x)
-        if example is not None and example.is_floating_point() and example.dtype != dtype and not example.requires_grad:
+        is_weight = example is not None and example.requires_grad and example.is_leaf
+        if example is not None and example.is_floating_point() and example.dtype != dtype and not is_weight:
             if (x, dtype) not in casts:
                 casts[x, dtype] = _insert(node, "to", x, dtype)
             node.update_arg(place, casts[x, dtype])
+
+
+def _cast_all_weights(graph: fx.Graph) -> None:
+    """In one call after each barrier, where autocast would make a launch for each."""
+    readers: dict[tuple[fx.Node, Any], dict[fx.Node, list[fx.Node]]] = {}
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.nodes:
+        start = node.next if is_barrier(node) else start
+        if (name_of(node) or node.target) in _WITH_WEIGHTS and _dtype_of(node) in HALVES:
+            for each in node.all_input_nodes:
+                example = example_of(each)
+                if each.op == "placeholder" and example is not None and example.dtype == torch.float32:
+                    readers.setdefault((start, _dtype_of(node)), {}).setdefault(each, []).append(node)
+    for (start, dtype), users in readers.items():
+        examples = tuple(cast_weight(value_of(weight), dtype) for weight in users)
+        casts = _insert(start, cast_weights, dtype, list(users), example=examples)
+        for place, weight in enumerate(users):
+            cast = _insert(start, operator.getitem, casts, place)
+            for user in users[weight]:
+                user.replace_input_with(weight, cast)
+
+
+def _pack_sequence(node: fx.Node) -> None:
+    """Eager's own first step, which the kernel before can take."""
+    if name_of(node) == "conv1d" and node.args and value_of(node).dim() == 3:
+        node.update_arg(0, _insert(node, "contiguous", node.args[0], example=value_of(node.args[0])))
 
 
 def convolution_and_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -190,7 +224,12 @@ def _as_real_product(node: fx.Node) -> None:
             each.graph.erase_node(each)
 
 
-def prepare(graph: fx.Graph, symbols: Symbols) -> None:
+def _each_node(graph: fx.Graph, step: Callable[[fx.Node], None]) -> None:
+    for node in list(graph.nodes):
+        step(node)
+
+
+def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
     _remove_idle_autocast(graph)
     casts: dict[Any, fx.Node] = {}
 
@@ -199,13 +238,12 @@ def prepare(graph: fx.Graph, symbols: Symbols) -> None:
             casts.clear()
         _cast_operands(node, casts)
 
-    steps: tuple[Callable[[fx.Node], None], ...] = (
-        _copy_instead_of_editing,
-        cast_once,
-        _part_with_bias,
-        functools.partial(_as_batches, symbols),
-        _as_real_product,
-    )
-    for step in steps:
-        for node in list(graph.nodes):
-            step(node)
+    # An edit under no_grad leaves a tensor its history, and a copy would have none.
+    if not (trains and graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)):
+        _each_node(graph, _copy_instead_of_editing)
+    _each_node(graph, cast_once)
+    _each_node(graph, _as_real_product)
+    if not trains:
+        _cast_all_weights(graph)
+        for step in (_pack_sequence, _part_with_bias, functools.partial(_as_batches, symbols)):
+            _each_node(graph, step)

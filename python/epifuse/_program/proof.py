@@ -16,7 +16,7 @@ _ENOUGH_VALUES, _MOST_TRIALS = 2**19, 32
 
 def _hard(x: Tensor, generator: torch.Generator) -> Tensor:
     """Laid out like x. Sizes vary a hundredfold, so that each addition rounds, and in its own way."""
-    if not x.is_floating_point():
+    if not x.is_floating_point() or x.is_meta:
         return x
     copy = like_but_apart(x)
     memory = copy.as_strided((copy.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
@@ -38,20 +38,43 @@ def _difference(ours: Sequence[Tensor], eagers: Sequence[Tensor]) -> str | None:
     return None
 
 
-def prove(ours: Stage, eager: Stage, inputs: Sequence[Tensor], sums: bool) -> str:
-    """Nothing if they agree, and else how they differ."""
-    device = inputs[0].device
+def _verdict(compare: Callable[[torch.Generator], str], device: torch.device) -> str:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return LATER
-    generator = torch.Generator(device).manual_seed(0)
     try:
-        problem = _difference(ours(inputs), eager(inputs))
-        trials = math.ceil(_ENOUGH_VALUES / max(each.numel() for each in inputs)) if sums else 1
-        for _ in range(min(trials, _MOST_TRIALS) if device.type == "cuda" and not problem else 0):
-            hard = [_hard(each, generator) for each in inputs]
-            problem = problem or _difference(ours(hard), eager(hard))
+        return compare(torch.Generator(device).manual_seed(0))
     except torch.OutOfMemoryError:
         return "there was no memory to compare it with eager"
     except Exception as error:  # NVRTC's or the driver's, or else the model's own, which eager then raises too
         return str(error).removeprefix("epifuse: ")
-    return f"it does not have eager's bits: {problem}" if problem else ""
+
+
+def prove_exact(ours: Stage, eager: Stage, inputs: Sequence[Tensor], sums: bool) -> str:
+    """Nothing if they agree, and else how they differ."""
+
+    def compare(generator: torch.Generator) -> str:
+        problem = _difference(ours(inputs), eager(inputs))
+        trials = math.ceil(_ENOUGH_VALUES / max(each.numel() for each in inputs)) if sums else 1
+        for _ in range(min(trials, _MOST_TRIALS) if inputs[0].is_cuda and not problem else 0):
+            hard = [_hard(each, generator) for each in inputs]
+            problem = problem or _difference(ours(hard), eager(hard))
+        return f"it does not have eager's bits: {problem}" if problem else ""
+
+    return _verdict(compare, inputs[0].device)
+
+
+def prove_close(ours: Stage, eager: Stage, inputs: Sequence[Tensor], gradients: int) -> str:
+    """The first inputs are gradients, which may be zero or infinite, and so are replaced.
+
+    A result that cancels to nothing is mere rounding, in eager too. So a second try replaces every input.
+    """
+
+    def compare(generator: torch.Generator) -> str:
+        for count in gradients, len(inputs):
+            given = [*(_hard(each, generator) for each in inputs[:count]), *inputs[count:]]
+            problem = next(filter(None, map(distance, ours(given), eager(given))), None)
+            if problem is None:
+                return ""
+        return f"its gradients are not eager's: {problem}"
+
+    return _verdict(compare, inputs[0].device)

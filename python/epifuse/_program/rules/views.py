@@ -115,4 +115,4 @@ def _getitem(b: Builder, input: fx.Node, index: Any) -> int:
 
 @view_for("detach")
 def _detach(b: Builder, input: fx.Node) -> int:
-    return b.add("permute", [b.tensor(input)], range(rank_of(input)))
+    return b.add("detach", [b.tensor(input)])

@@ -1,0 +1,69 @@
+"""The model's own operators for a part of a program: what its kernels are proved against, and what stands in for them."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from epifuse._program.builder import Builder
+from epifuse._program.symbols import is_symbolic, value_of
+
+
+class _Kept(torch.autograd.Function):
+    """The value that a forward pass kept, in place of one that is worked out from stand-ins for its inputs.
+
+    The first gradient goes on to those inputs. Any later one is a second derivative's, and belongs to the kept value.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, kept: Tensor, worked_out: Tensor) -> Tensor:
+        ctx.is_first = True
+        return kept.view_as(kept)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        is_first, ctx.is_first = ctx.is_first, False
+        return (None, grad) if is_first else (grad, None)
+
+
+def _use_kept(kept: Tensor, worked_out: Tensor) -> Tensor:
+    return _Kept.apply(kept, worked_out)
+
+
+def eager_graph(
+    builder: Builder, nodes: Sequence[int], inputs: Sequence[int], outputs: Sequence[int], kept: Collection[int] = ()
+) -> fx.Graph:
+    """It takes the symbols and then `inputs`, which include `kept`."""
+    graph = fx.Graph()
+    symbols = [graph.placeholder(f"size_{place}") for place in range(len(builder.symbols.nodes))]
+    given = {each: graph.placeholder(f"input_{place}") for place, each in enumerate(inputs)}
+    made: dict[fx.Node, Any] = {}
+
+    def copy(node: fx.Node) -> Any:
+        example, id_ = value_of(node), builder.ids.get(node)
+        if node in made:
+            return made[node]
+        if id_ in given and id_ not in kept:
+            made[node] = given[id_]
+        elif is_symbolic(node):
+            made[node] = builder.symbols.call(graph, example, symbols)
+        elif isinstance(example, Tensor) and id_ not in nodes and id_ not in outputs:  # only its shape or dtype is read
+            shape = [builder.symbols.call(graph, size, symbols) for size in example.shape]
+            options = {"dtype": example.dtype, "device": example.device}
+            made[node] = graph.call_function(torch.empty_strided, (shape, [0] * len(shape)), options)
+        else:
+            made[node] = graph.node_copy(node, copy)
+            made[node].meta = {}
+            if id_ in kept and builder.origins[id_] is node:
+                made[node] = graph.call_function(_use_kept, (given[id_], made[node]))
+        return made[node]
+
+    call = builder.origins[nodes[0]] if builder.steps[nodes[0]].name.startswith("call") else None
+    if call is not None and not isinstance(value_of(call), Tensor):
+        graph.output(copy(call))
+    else:
+        graph.output(
+            [given[each] if each in given and each not in kept else copy(builder.origins[each]) for each in outputs]
+        )
+    return graph

@@ -1,0 +1,61 @@
+"""What inference and training share: which nodes a program can hold, and its call in their place."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from epifuse._ops.autocast import cast_weights
+from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier
+from epifuse._program.builder import Builder
+from epifuse._program.runner import Program
+from epifuse._program.symbols import is_symbolic, value_of
+
+
+def _gives_tensors(node: fx.Node) -> bool:
+    value = value_of(node)
+    if isinstance(value, Tensor):
+        source = node.args[0] if node.target is operator.getitem else None
+        return not isinstance(value_of(source), (tuple, list)) or fits(source)
+    is_unpacked = all(user.target is operator.getitem and isinstance(user.args[1], int) for user in node.users)
+    return (
+        isinstance(value, (tuple, list))
+        and bool(value)
+        and is_unpacked
+        and all(isinstance(each, Tensor) for each in value)
+    )
+
+
+def fits(node: Any) -> bool:
+    """Whether a program can hold it, if only as a call that goes back to Python."""
+    if node.op not in ("call_function", "call_method") or is_barrier(node) or has_inplace_flag(node):
+        return False
+    if node.target is cast_weights:  # it comes first, and so needs no call back
+        return False
+    takes_item = node.target is operator.getitem
+    return _gives_tensors(node) and all(
+        takes_item or example_of(each) is not None or is_symbolic(each) for each in node.all_input_nodes
+    )
+
+
+def put_call(
+    program: Program, builder: Builder, before: fx.Node, results: Sequence[fx.Node], inside: Collection[fx.Node]
+) -> list[fx.Node]:
+    """Returns a node for each of `results`. It has taken that one's place, if that is `inside`, which is erased."""
+
+    def run_program(*arguments: Any) -> Sequence[Tensor]:
+        return program.run(*arguments)
+
+    graph = before.graph
+    with graph.inserting_before(before):
+        call = graph.call_function(run_program, (*builder.symbols.nodes, *builder.inputs))
+        items = [graph.call_function(operator.getitem, (call, place)) for place in range(len(results))]
+    call.meta.update(epifuse_pure=True, program=program)
+    for item, node in zip(items, results, strict=True):
+        item.meta.update(node.meta)
+        if node in inside:
+            node.replace_all_uses_with(item, delete_user_cb=lambda user: user not in inside)
+    for node in sorted(inside, reverse=True):
+        graph.erase_node(node)
+    return items
