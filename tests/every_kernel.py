@@ -17,7 +17,7 @@ from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
 from epifuse._ops.routing import FLOATS, HALVES
 from epifuse.compat import k2
-from programs import Generated
+from programs import Generated, Trained
 from random_programs import RandomProgram
 from support import TILINGS, forced_tiling, layer, misaligned, randn
 
@@ -89,10 +89,11 @@ def others():
 def generated():
     for seed in range(24):
         program = RandomProgram(seed, "cuda")
-        Generated(program.function)(*program.inputs)
+        (Trained if seed % 2 else Generated)(program.function)(*program.inputs)
     for width in 132, 2240:  # a part of a warp for each row, and several warps
         x = randn(3, 8, width, device="cuda", dtype=torch.bfloat16)
         Generated(lambda x: F.group_norm(F.layer_norm(x, x.shape[-1:]).mT.contiguous(), 2) + x.mean(-1)[:, None])(x)
+        Trained(lambda x, w: F.layer_norm(x, w.shape, w) * x[:, :1])(x.repeat(1, 5, 1), x[0, 0])
 
 
 FAMILIES = {family.__name__: family for family in (linear, multi_linear, elementwise, convolution, others, generated)}

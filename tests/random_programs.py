@@ -108,7 +108,8 @@ class RandomProgram:
                 self.names[name] = result = eval(text, self.names)
             except (RuntimeError, IndexError, ValueError):
                 continue
-            if 0 < result.dim() < 6 and 0 < result.numel() < 200_000 * scale:
+            is_degenerate = "_norm" in text and result.shape[-1] < 3  # its gradient is all rounding
+            if not is_degenerate and 0 < result.dim() < 6 and 0 < result.numel() < 200_000 * scale:
                 lines.append(f"    {name} = {text}")
                 values.append(name)
         results = dict.fromkeys([self.chance.choice(values[1:]), *values[-2:]])

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import epifuse
 from epifuse._cli.bench.case import Checkouts, Thunk
-from epifuse._cli.bench.training import SIZES, lynxnet2_step
+from epifuse._cli.bench.training import TRAINING
 from epifuse._cli.bench.workloads import MODELS, MORE_MODELS
 
 STEPS = 3
@@ -29,25 +29,18 @@ def print_profile(step: Thunk, most: int = 40) -> None:
 
 
 def main() -> None:
-    models, sizes = MODELS | MORE_MODELS, {str(size[0]): size for size in SIZES}
+    models = MODELS | MORE_MODELS | TRAINING
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "model", nargs="?", default="1024", choices=[*sizes, *models], help="a number is LYNXNet2's width"
-    )
+    parser.add_argument("model", nargs="?", default=next(iter(TRAINING)), choices=models)
     parser.add_argument("--inexact", action="store_true", help="fuse with exact=False")
     parser.add_argument("--diffsinger", type=Path)
     parser.add_argument("--zipvoice", type=Path)
     options = parser.parse_args()
-    found = Checkouts(options.diffsinger, options.zipvoice)
-    if options.model in sizes:
-        model, step_of = lynxnet2_step(found, *sizes[options.model])
-        step = step_of(model)
-    elif workload := models[options.model](found):
-        model, step = workload.model, functools.partial(workload.call, workload.model)
-    else:
+    workload = models[options.model](Checkouts(options.diffsinger, options.zipvoice))
+    if workload is None:
         parser.error("that model needs its checkout")
-    report = epifuse.fuse(model, exact=not options.inexact)
-    print_profile(step)
+    report = epifuse.fuse(workload.model, exact=not options.inexact)
+    print_profile(functools.partial(workload.call, workload.model))
     print(report)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _POOL = 4096
+COARSE = 0.04
 
 
 def every_value(dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -57,7 +58,7 @@ def remoteness(actual: Tensor, eager: Tensor, truth: Tensor) -> str | None:
     return None
 
 
-def distance(actual: Tensor, expected: Tensor, share: float = 0.04) -> str | None:
+def distance(actual: Tensor, expected: Tensor, share: float = COARSE) -> str | None:
     """A coarse check for results that may round differently, where there is no float64 result to go by.
 
     The coarsest honest result is the gradient of k2's Swoosh, whose one-byte derivative is off by some 3%.

@@ -59,10 +59,10 @@ def test_every_block(device, kind, glu_type, training, exact):
     with torch.autocast(device, torch.bfloat16):
         report, ran = fuse_and_compare(block, randn(3, 77, 64, device=device).requires_grad_(), exact=exact)
     kinds = [each.partition("(")[0] for each in replacements(report)]
-    assert kinds == (["mlp"] if exact else ["norm_conv1d", "mlp"])
+    assert kinds == (["depthwise"] * (device == "cuda") if exact else ["norm_conv1d"]) + ["mlp"]
     assert "no norm" not in str(report.fused)
     assert_layers(ran, activated=2, plain=1)
-    assert ran["norm_conv1d"] == ran["norm_conv1d_backward"] == (device == "cuda" and not exact)
+    assert bool(ran["norm_conv1d"]) == ran["norm_conv1d_backward"] == (device == "cuda")
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import epifuse
+from epifuse._ops.convolution import depthwise
 from epifuse._ops.norm_conv1d import run_norm_conv1d
 from support import assert_close, check, eager, every_float, misaligned, poison, randn, runs
 
@@ -111,3 +112,19 @@ def test_a_large_mean_does_not_swamp_the_variance():
 @pytest.mark.gpu
 def test_longer_kernels_take_the_definition():
     check(with_norm("rms"), operands(2, 70, 16, 33, torch.float32), exact=False, never=KERNELS)
+
+
+@pytest.mark.gpu
+@every_float
+@pytest.mark.parametrize("shape", [(3, 64, 333, 31), (1, 1024, 2000, 31), (2, 40, 77, 7), (5, 200, 9, 15)], ids=str)
+@pytest.mark.parametrize("transposed", [True, False])
+def test_the_convolution_alone_has_eagers_bits_and_our_backward(dtype, shape, transposed):
+    batch, channels, length, taps = shape
+    x, weight, bias = (
+        randn(*each, device="cuda", dtype=dtype)
+        for each in ((batch, length, channels), (channels, 1, taps), (channels,))
+    )
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        for parameters in (weight, bias), (weight, None):
+            kernels = ["norm_conv1d_backward", *["norm_conv1d"] * (dtype != torch.float16)]
+            check(depthwise, [x.mT if transposed else x.mT.contiguous(), *parameters], *kernels)

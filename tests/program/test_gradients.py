@@ -15,7 +15,7 @@ BINARY = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "logaddexp", "maximum", "minimum")},
     "alpha": lambda x, y: torch.sub(x, y, alpha=0.3),
     "addcmul": lambda x, y: torch.addcmul(y, x, y),
-    "where": lambda x, y: torch.where(x > y, x, y),
+    "either": lambda x, y: torch.where(x > y, x, y),
     "detach": lambda x, y: x * y.detach() + y,
 }
 
@@ -85,7 +85,7 @@ def test_a_norm_and_every_rotary_embedding(device, rotary):
 
     trained = Trained(heads)
     trained.check(*(randn(*shape, device=device, dtype=torch.bfloat16) for shape in ((2, len(cos), 256), (64,))))
-    assert (trained.launches, trained.left) == (1, ())
+    assert (trained.launches, trained.left) == (1, ()), trained.plan()
     assert trained.backward_launches <= 3, trained.plan()
 
 
@@ -145,7 +145,7 @@ def test_other_uses_of_autograd(device, use):
         return h, block(h, weight, gain)
 
     def of_leaves(x, weight, gain):
-        return (x.view(16, 5) + weight[:, :5] + gain[:, None] + other.view(16, 5)).tanh()
+        return (x + other + weight[:5] + gain).tanh()
 
     def gradients(function):
         if use == "second derivative":
@@ -205,4 +205,4 @@ def test_a_new_length_needs_no_new_source(device):
         trained.check(randn(2, length, 64, device=device), randn(64, device=device))
         sources.add(trained.programs[0].describe(source=True).partition("backward")[2].partition("// stage")[2])
     assert len(sources) == 1
-    assert "team_sum<8" in sources.pop()
+    assert "team_sum<4" in sources.pop()

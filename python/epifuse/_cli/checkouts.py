@@ -1,8 +1,7 @@
-"""Models from other projects' checkouts, which are not packages. A stand-in takes the place of what they do not use."""
+"""Models from other projects' checkouts, which are not packages."""
 
 import importlib
 import sys
-import types
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,24 +12,34 @@ from torch import nn
 from epifuse._cli.lynxnet2 import CONDITION_CHANNELS, LYNXNet2
 
 
-def _import(checkout: Path, name: str, **stand_ins: Any) -> Any:
-    """The module alone: its packages' own `__init__` files import a whole training stack."""
+def _import(checkout: Path, name: str) -> Any:
     if not (checkout / f"{name.replace('.', '/')}.py").is_file():
         raise FileNotFoundError(f"{checkout} has no {name}")
-    parts = name.split(".")
-    for depth in range(1, len(parts)):
-        package = sys.modules.setdefault(".".join(parts[:depth]), types.ModuleType(".".join(parts[:depth])))
-        package.__path__ = [str(checkout.joinpath(*parts[:depth]))]
-    sys.modules.update(stand_ins)
-    return importlib.import_module(name)
+    with mock.patch.object(sys, "path", [str(checkout), *sys.path]):
+        return importlib.import_module(name)
+
+
+def _diffsinger(checkout: Path, name: str, **settings: Any) -> Any:
+    sys.modules.setdefault("utils.training_utils", mock.Mock())  # which imports a whole training stack
+    _import(checkout, "utils.hparams").hparams.update(settings)
+    return _import(checkout, name)
+
+
+def acoustic_model(checkout: Path, phonemes: int) -> nn.Module:
+    """DiffSinger's encoder, auxiliary decoder and backbone, as its shipped settings build them."""
+    import yaml
+
+    base, own = (yaml.safe_load((checkout / "configs" / name).read_bytes()) for name in ("base.yaml", "acoustic.yaml"))
+    return _diffsinger(checkout, "modules.toplevel", **base | own).DiffSingerAcoustic(
+        phonemes, own["audio_num_mel_bins"]
+    )
 
 
 def lynxnet2(checkout: Path | None, channels: int, bins: int, glu_type: str = "atanglu", layers: int = 6) -> nn.Module:
     """DiffSinger's own, as its shipped settings build it, or with no checkout our rewrite."""
     if checkout is None:
         return LYNXNet2(channels, bins, layers, glu_type)
-    settings = mock.Mock(hparams={"hidden_size": CONDITION_CHANNELS})
-    source = _import(checkout, "modules.backbones.lynxnet2", **{"utils": mock.Mock(), "utils.hparams": settings})
+    source = _diffsinger(checkout, "modules.backbones.lynxnet2", hidden_size=CONDITION_CHANNELS)
     model = source.LYNXNet2(
         bins, 1, num_layers=layers, num_channels=channels, use_conditioner_cache=True, glu_type=glu_type
     )

@@ -99,7 +99,7 @@ def cast_weights(dtype: torch.dtype, weights: Sequence[Any]) -> list[Any]:
 def operands_of(
     x: Tensor, dtype: torch.dtype, weights: Sequence[Any], is_native: bool
 ) -> tuple[Tensor, Sequence[Any], Sequence[Any]]:
-    """x, the weights that a gradient must reach, and the values to multiply by. A compiler gets casts that it can fuse."""
+    """x, the weights that gradients must reach, and the values to multiply by. A compiler gets casts it can fuse."""
     if is_native and not torch.compiler.is_dynamo_compiling() and type(x) in (Tensor, torch.nn.Parameter):
         return cast(x, dtype), weights, cast_weights(dtype, weights)
     weights = [cast_weight(weight, dtype) for weight in weights]

@@ -161,6 +161,16 @@ def example_of(node: object) -> Tensor | None:
     return example if isinstance(example, Tensor) else None
 
 
+def memory_of(node: object) -> int | None:
+    """Equal for a value and its views."""
+    example = example_of(node)
+    return None if example is None else example.untyped_storage()._cdata
+
+
+def shares_memory(node: object, other: object) -> bool:
+    return memory_of(other) is not None and memory_of(node) == memory_of(other)
+
+
 def surely_equal(a: Any, b: Any) -> bool:
     """For sizes or sequences of them. It adds no guard on a symbolic size."""
     if isinstance(a, (tuple, list)):

@@ -1,4 +1,4 @@
-"""The model's own operators for a part of a program: what its kernels are proved against, and what stands in for them."""
+"""The model's own operators for a part of a program: its kernels are proved against these, or give way to them."""
 
 from collections.abc import Collection, Sequence
 from typing import Any

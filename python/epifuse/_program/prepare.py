@@ -15,11 +15,21 @@ from epifuse._ops.chain import run_chain, run_chain_between
 from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding, depthwise
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.routing import HALVES
-from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, read, surely, surely_equal
+from epifuse._patterns.spelling import (
+    example_of,
+    has_inplace_flag,
+    is_barrier,
+    name_of,
+    read,
+    shares_memory,
+    surely,
+    surely_equal,
+)
 from epifuse._program.rules import FRESH, VIEWS, assigned, complex_product, restrided
 from epifuse._program.symbols import Symbols, value_of
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_CASTS = ("to", "float", "half", "bfloat16", "type_as")
 _WITH_WEIGHTS = ("linear", *_CONVOLUTIONS, run_chain, run_chain_between, multi_linear)
 # The operands that autocast casts, other than weights.
 _CAST: dict[Any, tuple[int, ...]] = {
@@ -63,12 +73,18 @@ def _remove_idle_autocast(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def _remove_idle_cast(node: fx.Node) -> None:
+    source: Any = node.args[0] if name_of(node) in _CASTS and "memory_format" not in node.kwargs else None
+    if shares_memory(node, source) and value_of(node).dtype == value_of(source).dtype:
+        _replace(node, source)
+
+
 def _is_fresh(node: Any) -> bool:
     """Whether its result surely shares no memory."""
     if not isinstance(node, fx.Node):
         return False
     name, result, source = name_of(node), example_of(node), example_of(node.args[0] if node.args else None)
-    if name in ("to", "float", "half", "bfloat16", "type_as"):
+    if name in _CASTS:
         return result is not None and source is not None and result.dtype != source.dtype
     is_known = (
         name in FRESH
@@ -231,6 +247,7 @@ def _each_node(graph: fx.Graph, step: Callable[[fx.Node], None]) -> None:
 
 def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
     _remove_idle_autocast(graph)
+    _each_node(graph, _remove_idle_cast)
     casts: dict[Any, fx.Node] = {}
 
     def cast_once(node: fx.Node) -> None:

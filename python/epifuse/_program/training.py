@@ -1,6 +1,6 @@
 """In a graph that trains, each chain between two of PyTorch's calls becomes a node of autograd.
 
-A chain runs as late as it can, beside its reader. Views that others see stay PyTorch's, since autograd must know of them.
+A chain runs as late as it can, beside its reader. Views that others see stay PyTorch's: autograd must know of them.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of
+from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, memory_of, name_of, shares_memory
 from epifuse._program.builder import FREE, Builder, Untranslatable
 from epifuse._program.gradients import READ, Chain, Derivative
 from epifuse._program.nodes import fits, put_call
@@ -22,11 +22,6 @@ from epifuse._program.symbols import Symbols, value_of
 _NO_DERIVATIVE = {"pad", "group_norm"}
 # A node of ours costs the host about what this many of PyTorch's do. Two pay on a tensor that keeps a GPU busy.
 _HOSTS_WORTH, _LARGE = 5, 2**18
-
-
-def _memory(node: Any) -> int | None:
-    example = example_of(node)
-    return None if example is None else example.untyped_storage()._cdata
 
 
 def _elements(node: fx.Node) -> int:
@@ -41,7 +36,7 @@ def _splits(node: fx.Node) -> bool:
 
 
 def _is_view(node: fx.Node) -> bool:
-    return _splits(node) or (name_of(node) in VIEWS and _memory(node) == _memory(node.args[0]))
+    return _splits(node) or (name_of(node) in VIEWS and shares_memory(node, node.args[0]))
 
 
 def _is_watched(node: fx.Node) -> bool:
@@ -49,7 +44,7 @@ def _is_watched(node: fx.Node) -> bool:
     return any(
         user.op == "output"
         or name_of(user) in ("register_hook", "retain_grad")
-        or (_is_view(user) and _is_watched(user))
+        or (_is_view(user) and user.args[0] is node and _is_watched(user))
         for user in node.users
     )
 
@@ -63,7 +58,7 @@ def _last_edits(graph: fx.Graph) -> dict[int | None, fx.Node]:
             and (is_barrier(node) or has_inplace_flag(node))
             and name_of(node) not in ("register_hook", "retain_grad")
         ):
-            edits[_memory(node.kwargs.get("out", node.args[0] if node.args else None))] = node
+            edits[memory_of(node.kwargs.get("out", node.args[0] if node.args else None))] = node
     return edits
 
 
@@ -150,7 +145,7 @@ class Chainer:
         wanted = {ids[node] for node in builder.inputs if value_of(node).requires_grad}
 
         def is_edited(node: fx.Node) -> bool:
-            return _memory(node) in self.edits and self.edits[_memory(node)] >= before
+            return memory_of(node) in self.edits and self.edits[memory_of(node)] >= before
 
         def reads(kept: list[fx.Node]) -> list[fx.Node]:
             roles = Derivative(chain, wanted, {ids[node] for node in outputs}, {ids[node] for node in kept}).roles
@@ -158,7 +153,7 @@ class Chainer:
 
         def cost(kept: list[fx.Node]) -> tuple[int, int]:
             """The bytes that would be held for it alone, and then all that backward would read."""
-            sizes = [(_elements(node) * value_of(node).element_size(), _memory(node)) for node in reads(kept)]
+            sizes = [(_elements(node) * value_of(node).element_size(), memory_of(node)) for node in reads(kept)]
             return sum(size for size, memory in sizes if memory not in self.saved), sum(size for size, _ in sizes)
 
         kept: list[fx.Node] = []
@@ -167,7 +162,7 @@ class Chainer:
         read = reads(kept)
         if any(map(is_edited, read)):
             return False
-        self.saved.update(map(_memory, read))
+        self.saved.update(map(memory_of, read))
         kept = [node for node in kept if node in read]
         outputs = sorted({*outputs, *kept}, key=ids.__getitem__)
         largest = max(map(_elements, outputs))

@@ -10,8 +10,9 @@ import torch
 
 from epifuse import _native
 from epifuse._cli.bench import models
-from epifuse._cli.bench.case import Case, Checkouts, peak_megabytes
+from epifuse._cli.bench.case import Case, Checkouts
 from epifuse._cli.bench.timing import capture_stream
+from epifuse._compare import COARSE
 
 # Each of these suites is the function of its name in one of the modules here.
 _CASES = {
@@ -21,7 +22,6 @@ _CASES = {
     "elementwise": "elementwise",
     "scaling": "elementwise",
     "cpu": "elementwise",
-    "training": "training",
     "modules": "modules",
     "backend": "modules",
 }
@@ -33,8 +33,6 @@ def measure(case: Case) -> dict[str, Any]:
         case.check()
     row: dict[str, Any] = {"name": case.name, "exact": case.exact, "kernels": sorted(ran)}
     row["microseconds"] = case.clock(case.candidates)
-    if case.measures_memory:
-        row["peak_megabytes"] = {name: peak_megabytes(function) for name, function in case.candidates.items()}
     return row
 
 
@@ -48,7 +46,13 @@ def describe(row: dict[str, Any]) -> str:
     parts += [f"{name} {size:.0f} MB" for name, size in row.get("peak_megabytes", {}).items()]
     parts += [f"{name} starts in {seconds:.1f} s" for name, seconds in row.get("start_seconds", {}).items()]
     parts += [f"{share:.1%} of {name}'s values differ" for name, share in row.get("differing", {}).items() if share]
+    parts += [f"{name} {time:.0f} us at a new length" for name, time in row.get("new_length_microseconds", {}).items()]
     return f"  {row['name']:<48}{ours:>10.1f} us   {', '.join(parts)}"
+
+
+def _has_failed(row: dict[str, Any]) -> bool:
+    errors = (row.get("gradient_error", {}).get(name, 0) for name in ("epifuse", "inexact"))
+    return "error" in row or row.get("differing", {}).get("epifuse") or not all(each <= COARSE for each in errors)
 
 
 def _rows(suite: str, match: str, found: Checkouts, with_compile: bool) -> Iterator[dict[str, Any]]:
@@ -56,7 +60,7 @@ def _rows(suite: str, match: str, found: Checkouts, with_compile: bool) -> Itera
         yield from models.rows(suite, match, found, with_compile)
         return
     cases = getattr(importlib.import_module(f"{__name__}.{_CASES[suite]}"), suite)
-    for case in cases(found) if suite in ("training", "backend") else cases():
+    for case in cases(found) if suite == "backend" else cases():
         if match in case.name:
             if not with_compile:
                 case.candidates.pop("compile", None)
@@ -86,4 +90,4 @@ def bench(suites: Sequence[str], match: str, with_compile: bool, output: Path | 
                 print(describe(row), flush=True)
                 if output:
                     output.write_text(json.dumps(report, indent=1) + "\n")
-    return int(any("error" in row or row.get("differing", {}).get("epifuse") for row in report["rows"]))
+    return int(any(map(_has_failed, report["rows"])))

@@ -32,7 +32,6 @@ class Case:
     candidates: dict[str, Thunk]
     exact: bool = True
     clock: Clock = graph_replay
-    measures_memory: bool = False
 
     def check(self) -> None:
         """Raises unless our result is eager's: bit for bit, or if not `exact` to within rounding."""

@@ -6,12 +6,13 @@ The processes start up side by side, and then wait for one another, so that each
 import functools
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +20,11 @@ from torch.profiler import ProfilerActivity, profile
 
 import epifuse
 from epifuse import _native
-from epifuse._cli.bench import workloads
-from epifuse._cli.bench.case import Checkouts, Thunk, peak_megabytes, twin
-from epifuse._cli.bench.timing import wall
+from epifuse._cli.bench import training, workloads
+from epifuse._cli.bench.case import Checkouts, Thunk, fused, peak_megabytes, twin
+from epifuse._cli.bench.timing import microseconds, wall
 
-SUITES = {"models": workloads.MODELS, "more_models": workloads.MORE_MODELS}
+SUITES = {"models": workloads.MODELS, "more_models": workloads.MORE_MODELS, "training": training.TRAINING}
 _HEAVY = ("mm", "conv", "attention")  # in the names of products, convolutions and attention
 _BYTES_EACH = 6e9
 
@@ -36,12 +37,26 @@ def _floor(step: Thunk) -> float:
     return sum(each.self_device_time_total for each in operators if any(part in each.key for part in _HEAVY))
 
 
-def _first_call(step: Thunk, expected: Tensor) -> tuple[float, float]:
-    """Its seconds, and the share of its values that differ."""
+class _Checked(NamedTuple):
+    seconds: float
+    differing: float  # the share of the output's values
+    gradient_error: float  # as a share of the gradient's norm
+
+
+def _checked(step: Thunk, expected: Sequence[Tensor]) -> _Checked:
     start = time.perf_counter()
     torch.manual_seed(1)
-    differing = (step() != expected).float().mean().item()
-    return time.perf_counter() - start, differing
+    output, *grads = step()
+    differing = (output != expected[0]).float().mean().item()
+    seconds = time.perf_counter() - start
+    error = ((grads[0] - expected[1]).float().norm() / expected[1].float().norm()).item() if grads else 0
+    torch.cuda.empty_cache()
+    return _Checked(seconds, differing, error)
+
+
+def _at_new_lengths(step: Thunk) -> float:
+    """The median, after the two steps that make lengths dynamic."""
+    return statistics.median([microseconds(step, 1) for _ in range(7)][2:])
 
 
 def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Callable[[], dict[str, Any]] | None:
@@ -53,29 +68,37 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
     if with_compile and workload.compiles:
         variants["compile"] = torch.compile(twin(workload.model))
     steps = {key: functools.partial(workload.call, variant) for key, variant in variants.items()}
+    steps |= {key: make() for key, make in workload.others.items()}
     torch.manual_seed(1)
     expected = steps["eager"]()
-    if not expected.isfinite().all():
+    if not all(each.isfinite().all() for each in expected):
         raise RuntimeError("eager's output is not finite, so no comparison would mean anything")
     start = time.perf_counter()
     report = epifuse.fuse(variants["epifuse"])
     patching = time.perf_counter() - start
-    firsts = {key: _first_call(step, expected) for key, step in steps.items() if key != "eager"}
+    firsts = {key: _checked(step, expected) for key, step in steps.items() if key != "eager"}
     with _native.launches() as ran:
-        later = _first_call(steps["epifuse"], expected)[1]
-    torch.cuda.empty_cache()
+        later = _checked(steps["epifuse"], expected)
+    first = firsts["epifuse"]
+    firsts["epifuse"] = _Checked(first.seconds + patching, *map(max, first[1:], later[1:]))
 
     def finish() -> dict[str, Any]:
         row = {
             "name": name,
-            "exact": not (later or firsts["epifuse"][1]),
+            "exact": not firsts["epifuse"].differing,
             "kernels": sorted(ran),
             "microseconds": {**wall(steps, rounds=7, span=60000), "floor": _floor(steps["eager"])},
             "peak_megabytes": {key: peak_megabytes(step) for key, step in steps.items()},
-            "start_seconds": {key: first[0] + patching * (key == "epifuse") for key, first in firsts.items()},
-            "differing": {key: max(first[1], later * (key == "epifuse")) for key, first in firsts.items()},
+            "start_seconds": {key: each.seconds for key, each in firsts.items()},
+            "differing": {key: each.differing for key, each in firsts.items()},
+            "gradient_error": {key: each.gradient_error for key, each in firsts.items() if len(expected) > 1},
             "left_alone": sorted({each.reason for each in report.skipped}),
         }
+        if workload.call_anew:
+            variants["inexact"] = fused(workload.model, exact=False)
+            row["new_length_microseconds"] = {
+                key: _at_new_lengths(functools.partial(workload.call_anew, each)) for key, each in variants.items()
+            }
         torch.cuda.empty_cache()
         return row
 

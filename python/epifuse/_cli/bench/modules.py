@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from epifuse._cli.bench.case import Case, Checkouts, fused, randn, twin
 from epifuse._cli.bench.timing import wall
-from epifuse._cli.bench.training import SIZES, lynxnet2_step
+from epifuse._cli.bench.training import SIZES, lynxnet2
 from epifuse.compiler import backend as epifuse_backend
 
 
@@ -71,6 +71,6 @@ def backend(found: Checkouts) -> Iterator[Case]:
     candidates = {name: functools.partial(variant, *inputs) for name, variant in variants.items()}
     yield Case("FLUX.1 single block, 4608 x 3072", dict(candidates), exact=False)
 
-    model, step_of = lynxnet2_step(found, *SIZES[0])
-    steps = {name: step_of(variant) for name, variant in _backends(model).items()}
-    yield Case("LYNXNet2 step, C = 1024", steps, exact=False, clock=lambda each: wall(each, rounds=5))
+    workload = lynxnet2(found, SIZES[0])
+    steps = {name: functools.partial(workload.call, variant) for name, variant in _backends(workload.model).items()}
+    yield Case("LYNXNet2 step, C = 1024", dict(steps), exact=False, clock=lambda each: wall(each, rounds=5))

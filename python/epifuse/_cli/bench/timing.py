@@ -61,16 +61,17 @@ def graph_replay(candidates: Candidates, rounds: int = 15, span: float = 2000, r
     return times
 
 
+def microseconds(function: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        function()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start) / repeats
+
+
 def wall(candidates: Candidates, rounds: int = 9, span: float = 30000) -> dict[str, float]:
     """Wall time, host included. A sample repeats the call for about `span` microseconds."""
-
-    def microseconds(function: Callable[[], object], repeats: int) -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            function()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return 1e6 * (time.perf_counter() - start) / repeats
 
     def sampler(function: Callable[[], object]) -> Callable[[], float]:
         microseconds(function, 2)

@@ -1,55 +1,93 @@
-"""LYNXNet2's training step, by wall time, with float32 weights under float16 autocast."""
+"""Training steps of singing and speech models, with float32 weights under autocast."""
 
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+import random
+import sys
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from epifuse._cli import checkouts
-from epifuse._cli.bench.case import Case, Checkouts, Thunk, fused, on_route
-from epifuse._cli.bench.timing import wall
+from epifuse._cli.bench.case import Checkouts, Thunk, fused, on_route
+from epifuse._cli.bench.workloads import Make, Workload, build, training_step, zipvoice_inputs
 from epifuse._cli.lynxnet2 import denoising_batch
+from epifuse.compat import k2
 
 # Channels, bins and frames of DiffSinger's acoustic, pitch and variance models.
 SIZES = [(1024, 128, 1041), (512, 64, 1666), (384, 72, 1666)]
-BATCH = 48
+_BATCH, _PHONEMES, _TOKENS = 48, 64, 100
 
 
-def step(model: Any, inputs: tuple[Tensor, ...], grad: Tensor) -> Thunk:
-    """Forward and backward. It returns the output and the first parameter's gradient, which has been through all."""
-    leaves = list(model.parameters())
-
-    def run() -> tuple[Tensor, Tensor]:
-        with torch.enable_grad(), torch.autocast("cuda", torch.float16):
-            output = model(*inputs)
-        return output.detach(), torch.autograd.grad(output, leaves, grad)[0]
-
-    return run
+def _inexact(workload: Workload) -> Thunk:
+    return functools.partial(workload.call, fused(workload.model, exact=False))
 
 
-def lynxnet2_step(found: Checkouts, channels: int, bins: int, frames: int) -> tuple[nn.Module, Callable[[Any], Thunk]]:
+def lynxnet2(found: Checkouts, size: tuple[int, int, int], dtype: torch.dtype = torch.float16) -> Workload:
+    channels, bins, frames = size
     with torch.device("cuda"):
         model = checkouts.lynxnet2(found.diffsinger, channels, bins)
-    inputs, noise = denoising_batch(bins, BATCH, frames, "cuda", seed=0)
-    grad = (noise / 64).half()
-    return model, lambda variant: step(variant, inputs, grad)
+    inputs, _ = denoising_batch(bins, _BATCH, frames, "cuda", seed=0)
+    workload = Workload(model, training_step(model, lambda variant: variant(*inputs), dtype))
+    workload.others["inexact"] = lambda: _inexact(workload)
+    workload.others["inexact, portable"] = lambda: on_route("portable", _inexact(workload))
+    return workload
 
 
-def _lynxnet2(found: Checkouts, channels: int, bins: int, frames: int) -> Case:
-    model, step_of = lynxnet2_step(found, channels, bins, frames)
-    ours = step_of(fused(model, exact=False))
-    candidates = {
-        "epifuse": ours,
-        "eager": step_of(model),
-        "compile": step_of(torch.compile(model, dynamic=False)),
-        "portable": on_route("portable", ours),
-        "exact": step_of(fused(model)),
-    }
-    name = f"LYNXNet2 step, C = {channels}{'' if found.diffsinger else ', our rewrite'}"
-    return Case(name, candidates, exact=False, clock=lambda each: wall(each, rounds=5), measures_memory=True)
+def _acoustic(found: Checkouts) -> Workload | None:
+    if found.diffsinger is None:
+        return None
+    model, (_, bins, frames) = (
+        build(checkouts.acoustic_model, found.diffsinger, _PHONEMES, dtype=torch.float32),
+        SIZES[0],
+    )
+    tokens = torch.randint(1, _PHONEMES, (_BATCH, _TOKENS), device="cuda")
+    pitch, mel = (
+        100 + 300 * torch.rand(_BATCH, frames, device="cuda"),
+        -12 * torch.rand(_BATCH, frames, bins, device="cuda"),
+    )
+
+    def forward(variant: Any, length: int = frames) -> Tensor:
+        alignment = (1 + torch.arange(length, device="cuda") * _TOKENS // length).repeat(_BATCH, 1)
+        output = variant(tokens, alignment, pitch[:, :length].clone(), gt_mel=mel[:, :length].clone(), infer=False)
+        return output.aux_out + output.diff_out[0][:, 0].mT
+
+    lengths = itertools.count(frames - 1, -1)
+    workload = Workload(model, training_step(model, forward, torch.float16), compiles=False)
+    workload.call_anew = training_step(model, lambda variant: forward(variant, next(lengths)), torch.float16)
+    workload.others["inexact"] = lambda: _inexact(workload)
+    return workload
 
 
-def training(found: Checkouts) -> Iterator[Case]:
-    for size in SIZES:
-        yield _lynxnet2(found, *size)
+def _zipvoice(found: Checkouts) -> Workload | None:
+    if found.zipvoice is None:
+        return None
+    sys.modules["k2"] = k2  # ZipVoice imports it once, and then looks for it there at every call
+    model, inputs = build(checkouts.zipvoice_decoder, found.zipvoice, dtype=torch.float32), zipvoice_inputs(8)
+    del sys.modules["k2"]
+
+    def forward(variant: Any) -> Tensor:
+        random.seed(0)  # so that every step has the same balancers at work
+        return variant(*inputs)
+
+    workload = Workload(model, training_step(model, forward, torch.float16), compiles=False)
+
+    def with_k2(variant: Any) -> tuple[Tensor, ...]:
+        sys.modules["k2"] = k2
+        try:
+            return workload.call(variant)
+        finally:
+            del sys.modules["k2"]
+
+    workload.others["k2"] = lambda: functools.partial(with_k2, model)
+    workload.others["k2, fused"] = lambda: functools.partial(with_k2, fused(model))
+    return workload
+
+
+TRAINING: dict[str, Make] = {
+    **{f"LYNXNet2, C = {size[0]}": functools.partial(lynxnet2, size=size) for size in SIZES},
+    "LYNXNet2, C = 1024, bfloat16": lambda found: lynxnet2(found, SIZES[0], torch.bfloat16),
+    "DiffSinger acoustic model": _acoustic,
+    "ZipVoice decoder step": _zipvoice,
+}

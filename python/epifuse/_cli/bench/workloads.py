@@ -10,20 +10,27 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from epifuse._cli import checkouts
-from epifuse._cli.bench.case import Checkouts, randn
+from epifuse._cli.bench.case import Checkouts, Thunk, randn
 from epifuse._cli.lynxnet2 import denoising_batch
+
+Step = Callable[[Any], tuple[Tensor, ...]]
 
 
 @dataclasses.dataclass
 class Workload:
-    """`call` runs a step of the model, or of a fused or compiled twin, and returns its output."""
+    """`call` runs a step of the model, or of a twin. It returns the output, and in training a gradient.
+
+    `others` make more candidates. `call_anew` is a step on a length that this process has not seen.
+    """
 
     model: nn.Module
-    call: Callable[[Any], Tensor]
+    call: Step
     compiles: bool = True
+    others: dict[str, Callable[[], Thunk]] = dataclasses.field(default_factory=dict)
+    call_anew: Step | None = None
 
 
-def _build(make: Callable[..., Any], *arguments: Any, dtype: torch.dtype = torch.bfloat16, **options: Any) -> nn.Module:
+def build(make: Callable[..., Any], *arguments: Any, dtype: torch.dtype = torch.bfloat16, **options: Any) -> nn.Module:
     with torch.device("cuda"):
         model = make(*arguments, **options)
     for parameter in model.parameters():
@@ -35,14 +42,14 @@ def _build(make: Callable[..., Any], *arguments: Any, dtype: torch.dtype = torch
 def _diffusers(name: str, **options: Any) -> nn.Module:
     import diffusers
 
-    return _build(getattr(diffusers, name), **options)
+    return build(getattr(diffusers, name), **options)
 
 
 def _transformers(name: str, **options: Any) -> nn.Module:
     import transformers
 
     kind = getattr(transformers, name)
-    return _build(kind, kind.config_class(**options))
+    return build(kind, kind.config_class(**options))
 
 
 def _first(output: Any) -> Tensor:
@@ -50,21 +57,29 @@ def _first(output: Any) -> Tensor:
 
 
 def _inference(model: nn.Module, *inputs: Any, **options: Any) -> Workload:
-    return Workload(model, torch.no_grad()(lambda variant: _first(variant(*inputs, **options))))
+    return Workload(model, torch.no_grad()(lambda variant: (_first(variant(*inputs, **options)),)))
 
 
-def _training(workload: Workload, autocast: bool = False) -> Workload:
-    forward = workload.call.__wrapped__  # type: ignore[attr-defined]
-    leaves = [each for each in workload.model.train().parameters() if each.requires_grad]
+def training_step(model: nn.Module, forward: Callable[[Any], Tensor], autocast: torch.dtype | None) -> Step:
+    """Forward and backward. Its gradient is the first parameter's, which has been through the most."""
+    leaves = [each for each in model.train().parameters() if each.requires_grad]
+    noise: dict[torch.Size, Tensor] = {}
 
     @torch.enable_grad()
-    def step(variant: Any) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+    def step(variant: Any) -> tuple[Tensor, ...]:
+        with torch.autocast("cuda", autocast, enabled=autocast is not None):
             output = forward(variant)
-        torch.autograd.grad(output, leaves, output.detach(), allow_unused=True)
-        return output.detach()
+        if output.shape not in noise:
+            noise[output.shape] = torch.randn_like(output) / 64
+        grads = torch.autograd.grad(output, leaves, noise[output.shape], allow_unused=True)
+        return output.detach(), next(each for each in grads if each is not None)
 
-    return Workload(workload.model, step)
+    return step
+
+
+def _training(workload: Workload, autocast: torch.dtype | None = None) -> Workload:
+    forward = workload.call.__wrapped__  # type: ignore[attr-defined]
+    return Workload(workload.model, training_step(workload.model, lambda variant: forward(variant)[0], autocast))
 
 
 def _times(batch: int) -> Tensor:
@@ -131,14 +146,14 @@ def _qwen3() -> Workload:
 def _generation() -> Workload:
     model, prompt = _transformers("Qwen3ForCausalLM", num_hidden_layers=28, **_QWEN3), _tokens(1, 64)
     options = {"min_new_tokens": 16, "max_new_tokens": 16, "output_logits": True, "return_dict_in_generate": True}
-    return Workload(model, lambda variant: torch.cat(variant.generate(prompt, **options).logits), compiles=False)
+    return Workload(model, lambda variant: (torch.cat(variant.generate(prompt, **options).logits),), compiles=False)
 
 
 def _whisper() -> Workload:
     from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
 
     sizes = {"d_model": 1280, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120, "num_mel_bins": 128}
-    return _inference(_build(WhisperEncoder, WhisperConfig(encoder_layers=4, **sizes)), randn(8, 128, 3000))
+    return _inference(build(WhisperEncoder, WhisperConfig(encoder_layers=4, **sizes)), randn(8, 128, 3000))
 
 
 def _dit() -> Workload:
@@ -146,27 +161,30 @@ def _dit() -> Workload:
     for block in model.transformer_blocks:  # type: ignore[union-attr]
         block.norm1.emb.class_embedder.dropout_prob = 0
     inputs = randn(64, 4, 32, 32, dtype=torch.float32), _times(64), torch.randint(1000, (64,), device="cuda")
-    return _training(_inference(model, *inputs), autocast=True)
+    return _training(_inference(model, *inputs), torch.bfloat16)
+
+
+def zipvoice_inputs(batch: int) -> tuple[Tensor, ...]:
+    padding = torch.arange(1000, device="cuda") >= 1000 - 10 * torch.arange(batch, device="cuda")[:, None]
+    return randn(batch, 1000, 300, dtype=torch.float32), _times(batch) / 1000, padding
 
 
 def _zipvoice(found: Checkouts) -> Workload | None:
     if found.zipvoice is None:
         return None
-    padding = torch.arange(1000, device="cuda") >= torch.arange(1000, 840, -10, device="cuda")[:, None]
-    model = _build(checkouts.zipvoice_decoder, found.zipvoice, dtype=torch.float32)
-    workload = _inference(model, randn(16, 1000, 300, dtype=torch.float32), _times(16) / 1000, padding)
-    return Workload(model, torch.autocast("cuda", torch.float16)(workload.call))
+    model = build(checkouts.zipvoice_decoder, found.zipvoice, dtype=torch.float32)
+    return Workload(model, torch.autocast("cuda", torch.float16)(_inference(model, *zipvoice_inputs(16)).call))
 
 
 def _sampling(found: Checkouts) -> Workload:
-    model = _build(checkouts.lynxnet2, found.diffsinger, 1024, 128, dtype=torch.float32)
+    model = build(checkouts.lynxnet2, found.diffsinger, 1024, 128, dtype=torch.float32)
     (noise, _, condition), _ = denoising_batch(128, 1, 1000, "cuda", seed=0)
     times = torch.linspace(0, 1000, 21, device="cuda")[:-1, None]
 
     @torch.no_grad()
     @torch.autocast("cuda", torch.float16)
-    def sample(variant: Any) -> Tensor:
-        return functools.reduce(lambda x, t: x + variant(x, t, condition) / 20, times, noise)
+    def sample(variant: Any) -> tuple[Tensor]:
+        return (functools.reduce(lambda x, t: x + variant(x, t, condition) / 20, times, noise),)
 
     return Workload(model, sample)
 
@@ -174,7 +192,7 @@ def _sampling(found: Checkouts) -> Workload:
 def _timm(name: str) -> Workload:
     import timm
 
-    return _inference(_build(timm.create_model, name), randn(64, 3, 224, 224))
+    return _inference(build(timm.create_model, name), randn(64, 3, 224, 224))
 
 
 def _text(name: str, *shape: int, **options: Any) -> Workload:
