@@ -174,7 +174,8 @@ def test_a_change_after_compiling_a_fused_model_is_obeyed():
     with epifuse.route("reference"), runs(never=["elementwise"]):
         compiled(x)
     model.act = nn.Tanh()
-    assert_exact(compiled(x), model.down(model.gate(x).tanh() * model.up(x)))
+    with runs("elementwise"):
+        assert_same([compiled(x)], [model.down(model.gate(x).tanh() * model.up(x))])
 
 
 @pytest.mark.slow

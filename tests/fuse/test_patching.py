@@ -155,7 +155,7 @@ def test_changed_attributes_and_containers_are_obeyed():
         lambda each: each.eval().append(nn.Tanh()),
     ):
         change(model), change(original)
-        assert_exact(results(model, X), results(original, X))
+        assert_same(results(model, X), results(original, X))
 
 
 def test_a_child_that_is_only_looked_at_may_be_replaced():

@@ -29,6 +29,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from epifuse._capture import draws
 from epifuse._capture.flag import capture, is_capturing
 from epifuse._ops.routing import PLAIN_TYPES
+from epifuse._patterns.functions import function_classes
 from epifuse._patterns.spelling import name_of
 from epifuse._patterns.swiglu import rescaled_swiglu
 from epifuse._pipeline import Optimised, optimise
@@ -70,14 +71,8 @@ def _enter(forward: Callable[..., Any], module: Any, args: tuple[Any, ...], kwar
     return forward(module, *args, **kwargs)
 
 
-def _function_classes(base: type = torch.autograd.Function) -> Iterator[type]:
-    for kind in base.__subclasses__():
-        yield kind
-        yield from _function_classes(kind)
-
-
 @contextlib.contextmanager
-def _as_single_nodes(callables: list[Any]) -> Iterator[None]:
+def as_single_nodes(callables: list[Any]) -> Iterator[None]:
     allowed = trace_rules._allowed_callable_ids
     added = {id(each) for each in callables if id(each) not in allowed}
     for each in added:
@@ -117,7 +112,7 @@ def _stays_whole(kind: Any) -> bool:
 @contextlib.contextmanager
 def _capturing() -> Iterator[None]:
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
-    opaque = [rescaled_swiglu, *filter(_stays_whole, _function_classes())]
+    opaque = [rescaled_swiglu, *filter(_stays_whole, function_classes())]
     with contextlib.ExitStack() as stack:
         for context in (
             _one_at_a_time,
@@ -125,7 +120,7 @@ def _capturing() -> Iterator[None]:
             mock.patch.object(torch_variables, "tracing_state_functions", _tracing_state),
             mock.patch.object(InstructionTranslatorBase, "call_function", _call),
             mock.patch.object(capture, "is_open", True, create=True),
-            _as_single_nodes(opaque),
+            as_single_nodes(opaque),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # and not a checkpoint's
             warnings.catch_warnings(),
         ):

@@ -1,10 +1,13 @@
 """Under the user's own `torch.compile`, a graph that holds a fused module goes through our pass first."""
 
+import contextlib
 from typing import Any
 
 from torch import fx
 from torch._dynamo.comptime import comptime
 
+from epifuse._capture.dynamo import as_single_nodes
+from epifuse._patterns.functions import function_classes, is_epilogue
 from epifuse.compiler import Pass
 
 
@@ -25,6 +28,9 @@ def _put_pass_first(context: Any) -> None:
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
     if not isinstance(output.compiler_fn, _WithPass):
         output.compiler_fn = _WithPass(output.compiler_fn)
+        whole = contextlib.ExitStack()  # the matcher cannot read a Function that Dynamo has traced
+        whole.enter_context(as_single_nodes([*filter(is_epilogue, function_classes())]))
+        output.add_cleanup_hook(whole.close)
     output.compiler_fn.exact |= context.get_local("exact").as_python_constant()
 
 

@@ -61,7 +61,8 @@ def _has_work_of_its_own(module: nn.Module, is_repeated: bool) -> bool:
 
 def _is_block(module: nn.Module, is_repeated: bool) -> bool:
     is_sequence = original_class(module).forward is nn.Sequential.forward
-    if (_is_pytorchs(module) and not is_sequence) or is_wrapped(module):
+    is_depthwise = isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1  # which gains even alone
+    if (_is_pytorchs(module) and not (is_sequence or is_depthwise)) or is_wrapped(module):
         return False
     if not inspect.isfunction(inspect.unwrap(original_class(module).forward)):
         return False

@@ -2,6 +2,7 @@
 
 import collections
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,8 +37,9 @@ def kind_of_call(module: nn.Module, exact: bool, args: tuple[Any, ...], kwargs: 
 
 
 class Graphs:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, kinds: Iterable[type[nn.Module]]) -> None:
+        self.name, self.kinds = name, tuple(dict.fromkeys(kinds))
+        self.forwards: list[Any] = []
         self.captures: dict[tuple[Any, ...], list[Capture]] = collections.defaultdict(list)
         self.refusals: dict[tuple[Any, ...], list[str]] = collections.defaultdict(list)
 
@@ -46,6 +48,10 @@ class Graphs:
         return self.refusals[call][-1] if len(self.refusals[call]) >= 2 and not self.captures[call] else None
 
     def find(self, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | None":
+        forwards = [kind.forward for kind in self.kinds]  # Dynamo takes PyTorch's own to be constant
+        if forwards != self.forwards:
+            self.forwards = forwards
+            self.captures.clear()
         for capture in self.captures[call]:
             if capture.holds(scope) and capture.is_alive():
                 return capture
@@ -73,7 +79,7 @@ _by_make: dict[tuple[Any, ...], Graphs] = {}
 def graphs_of(module: nn.Module) -> Graphs:
     kinds = tuple(map(original_class, module.modules()))
     make = (kinds, tuple((name, _shape(each)) for name, each in module.named_parameters()))
-    return _by_make.setdefault(make, Graphs(f"{kinds[0].__name__}_{len(_by_make)}"))
+    return _by_make.setdefault(make, Graphs(f"{kinds[0].__name__}_{len(_by_make)}", kinds))
 
 
 def _shape(parameter: Tensor) -> Any:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 NO_GAIN = "it has nothing that we run faster"
 _MOST_CAPTURES = 8  # by one module, for one kind of call
 _CALLS_BETWEEN_LOOKS = 64
+_PATIENCE, _REST = 4, 16  # after so many calls with no graph to run, only one in so many looks for one
 _WIDE, _FEW_ROWS = 1024, 8
 _top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
@@ -45,6 +46,7 @@ class Refusal(NamedTuple):
     tries_children: bool = True
     call: tuple[Any, ...] | None = None  # if it has just been noted for this kind of call
     capture: "Capture | None" = None
+    is_lasting: bool = False
 
 
 class Ran(NamedTuple):
@@ -99,6 +101,8 @@ class Site:
         self._captures: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self._refusals: dict[tuple[Any, ...], str] = {}
         self._refused_calls = 0
+        self._idle_calls = 0
+        self._idle_mode: tuple[bool, bool] | None = None
         self._meddler: str | None = None
         self._indexed_child: str | None = None
 
@@ -110,10 +114,14 @@ class Site:
         return Site, (self.exactness, self._open_children)
 
     def run(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hooks, mode = _top_saved_hooks(False), (module.training, torch.is_grad_enabled())
+        self._idle_calls = self._idle_calls + 1 if mode == self._idle_mode else 0
+        if hooks is None and self._idle_calls > _PATIENCE and self._idle_calls % _REST:
+            return forward(module, *args, **kwargs)
         scope = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
-        hooks = _top_saved_hooks(False)
         if hooks is None:
             choice = self.choose(scope)
+            self._idle_mode = mode if isinstance(choice, Refusal) and choice.is_lasting else None
         else:
             route, choice = chosen_once(
                 hooks[0],
@@ -166,14 +174,15 @@ class Site:
             return Refusal(problem, False)
         call = kind_of_call(module, self.exactness[module.training], args, kwargs)
         graphs = self._graphs or self._look_again(module)
-        problem = self._known_meddling(module) or self._refusal(graphs, call, module) or self._narrow_cache(scope)
-        if problem:
+        if problem := self._known_meddling(module) or self._narrow_cache(scope):
             return Refusal(problem)
+        if problem := self._refusal(graphs, call, module):
+            return Refusal(problem, is_lasting=True)
         capture = graphs.find(call, scope) or self._capture(call, scope)
         if isinstance(capture, str):
             return Refusal(capture, call=call)
         if not (capture.optimised.rewrites or capture.optimised.programs):
-            return Refusal(NO_GAIN, False, capture=capture)
+            return Refusal(NO_GAIN, False, capture=capture, is_lasting=True)
         if capture.limits and not draws_as_likely(capture.limits):
             return Refusal("it drew a rare branch", False)
         return capture

@@ -84,12 +84,13 @@ def cast_weights(dtype: torch.dtype, weights: Sequence[Any]) -> list[Any]:
             _, version, results[place] = known.get((id(weight), dtype), (None, -1, None))
             if version == weight._version:
                 continue
-        if weight.dtype == torch.float32:
-            missing.append((place, weight, keeps))
-        else:
-            results[place] = cast(weight.detach(), dtype).requires_grad_(_needs_gradient(weight))
-    made = operators.call(operators.cast, [weight for _, weight, _ in missing], dtype) if missing else ()
-    for (place, weight, keeps), result in zip(missing, made, strict=True):
+        missing.append((place, weight, keeps))
+    simple = {
+        place: each for place, each, _ in missing if each.dtype == torch.float32 and each.is_cuda and 0 < each.ndim <= 8
+    }
+    made = dict(zip(simple, operators.call(operators.cast, [*simple.values()], dtype), strict=True)) if simple else {}
+    for place, weight, keeps in missing:
+        result = made[place] if place in made else cast(weight.detach(), dtype)
         results[place] = result.requires_grad_(_needs_gradient(weight))
         if keeps and known is not None:
             known[id(weight), dtype] = weight, weight._version, result

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ def _is_derivative(kind: Any, constants: tuple[Any, ...], graph: fx.Graph) -> bo
     return all(torch.allclose(a / grad, b / grad, rtol=1e-6, atol=1e-9) for a, b in pairs)
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(1024)
 def _formula(kind: Any, constants: tuple[Any, ...]) -> fx.Graph | None:
     with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.enable_grad():
         try:
@@ -82,6 +82,17 @@ def _formula(kind: Any, constants: tuple[Any, ...]) -> fx.Graph | None:
             return graph if graph and found and _is_derivative(kind, constants, graph) else None
         except Exception:  # it does more than arithmetic
             return None
+
+
+def function_classes(base: type = torch.autograd.Function) -> Iterator[Any]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from function_classes(kind)
+
+
+def is_epilogue(kind: Any) -> bool:
+    """Whether it can be opened when it is given one tensor, or two."""
+    return any(_formula(kind, (...,) * count) is not None for count in (1, 2))
 
 
 def open_functions(editor: Editor) -> None:
