@@ -7,7 +7,7 @@ from torch import fx
 from torch._dynamo.comptime import comptime
 
 from epifuse._capture.dynamo import as_single_nodes
-from epifuse._patterns.functions import function_classes, is_epilogue
+from epifuse._patterns.functions import function_classes, may_open
 from epifuse.compiler import Pass
 
 
@@ -29,7 +29,7 @@ def _put_pass_first(context: Any) -> None:
     if not isinstance(output.compiler_fn, _WithPass):
         output.compiler_fn = _WithPass(output.compiler_fn)
         whole = contextlib.ExitStack()  # the matcher cannot read a Function that Dynamo has traced
-        whole.enter_context(as_single_nodes([*filter(is_epilogue, function_classes())]))
+        whole.enter_context(as_single_nodes([*filter(may_open, function_classes())]))
         output.add_cleanup_hook(whole.close)
     output.compiler_fn.exact |= context.get_local("exact").as_python_constant()
 

@@ -1,5 +1,6 @@
 """Opens a model's own `autograd.Function` where it is an activation or a gate whose backward is its derivative."""
 
+import dis
 import functools
 import inspect
 import math
@@ -72,7 +73,7 @@ def _is_derivative(kind: Any, constants: tuple[Any, ...], graph: fx.Graph) -> bo
     return all(torch.allclose(a / grad, b / grad, rtol=1e-6, atol=1e-9) for a, b in pairs)
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(256)
 def _formula(kind: Any, constants: tuple[Any, ...]) -> fx.Graph | None:
     with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.enable_grad():
         try:
@@ -90,9 +91,14 @@ def function_classes(base: type = torch.autograd.Function) -> Iterator[Any]:
         yield from function_classes(kind)
 
 
-def is_epilogue(kind: Any) -> bool:
-    """Whether it can be opened when it is given one tensor, or two."""
-    return any(_formula(kind, (...,) * count) is not None for count in (1, 2))
+def may_open(kind: Any) -> bool:
+    """From its code alone: whether it names nothing but arithmetic and its context."""
+    parts = [kind.forward, kind.backward]
+    if not all(inspect.isfunction(each) and _reads_no_state(each) for each in parts):
+        return False
+    stored = {step.argval for step in dis.get_instructions(kind.forward) if step.opname == "STORE_ATTR"}
+    known = {"torch", "F", "math", "save_for_backward", "saved_tensors", "needs_input_grad", *stored, *_SMOOTH}
+    return all(known.issuperset(set(each.__code__.co_names) - operators_of_patterns()) for each in parts)
 
 
 def open_functions(editor: Editor) -> None:
