@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "core/errors.hpp"
 #include "core/views.hpp"
@@ -62,7 +63,27 @@ Share flat_share(Kernel& kernel, const Layout& result) {
   return share;
 }
 
+namespace {
+
+// Such as a filter's taps. Each thread takes the whole of it.
+constexpr Int kShortAxis = 9;
+
+Share flat_share_with(Kernel& kernel, Layout result, int axis) {
+  const Int length = std::exchange(result.shape[axis], 1);
+  Share share;
+  for (Coordinates at : flat_share(kernel, result).elements) {
+    for (Int place = 0; place < length; ++place) {
+      at[axis] = place;
+      share.elements.push_back(at);
+    }
+  }
+  return share;
+}
+
+}  // namespace
+
 Share tiled_share(Kernel& kernel, const Layout& result, int across) {
+  if (result.shape[across] <= kShortAxis) return flat_share_with(kernel, result, across);
   constexpr Int kLanes = 8, kTeams = kThreads / kLanes;
   const Order order = memory_order(result);
   const int along = order.front();

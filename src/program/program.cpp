@@ -16,11 +16,11 @@ constexpr std::array kTypeNames = {"float32", "float16", "bfloat16", "float64", 
                                    "int64",   "uint8",   "bool",     "other"};
 
 // In the order of Op, as far as users of a program may name them.
-constexpr std::array kOpNames = {"input",    "constant",   "call",      "item",      "reshape",         "permute",
-                                 "slice",    "select",     "unsqueeze", "expand",    "contiguous",      "copy",
-                                 "cat",      "pad",        "scatter",   "pointwise", "complex_product", "layer_norm",
-                                 "rms_norm", "group_norm", "mean",      "sum",       "detach",          "row_total",
-                                 "spread",   "summed",     "unshaped",  "part",      "settled"};
+constexpr std::array kOpNames = {
+    "input",           "constant",   "call",       "item",       "reshape", "permute", "slice",   "select",
+    "unsqueeze",       "expand",     "contiguous", "copy",       "cat",     "pad",     "scatter", "pointwise",
+    "complex_product", "layer_norm", "rms_norm",   "group_norm", "mean",    "sum",     "detach",  "folded",
+    "row_total",       "spread",     "summed",     "unshaped",   "part",    "settled"};
 static_assert(kOpNames.size() == static_cast<std::size_t>(Op::view));
 
 class Stager {

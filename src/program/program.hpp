@@ -43,6 +43,7 @@ enum class Op : std::uint8_t {
   mean,             // x. Over the last axis, which stays
   sum,              //
   detach,           // x
+  folded,           // x: as it is if contiguous, and else reshaped to a matrix
   // Only derivatives have these. Of a `model` they read the layout alone.
   row_total,  // x; whether it is a mean. In float32, and in whatever order is quickest
   spread,     // one number for each row, and a model; whether it is divided by the width

@@ -118,6 +118,8 @@ int Region::place(Value value) {
       return reshape(first, sizes);
     case Op::detach:
       return view(first, x);
+    case Op::folded:
+      return is_dense(x, row_major(x.rank())) ? first : reshape(first, {x.count() / x.width(), x.width()});
     case Op::permute:
       return view(first, permuted(x, sizes));
     case Op::slice:

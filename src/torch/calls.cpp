@@ -21,7 +21,19 @@ Tensor chain(const std::vector<MaybeTensor>& given, const Ints& sizes, const std
   return eager::dispatch("epifuse::mlp_between", "", before, after, *given[0], parameters, forms, clamps, route);
 }
 
+// Its sizes are the groups, and then the stride, padding and dilation of each axis.
+Tensor convolution(const Tensor& x, const Tensor& weight, const Ints& sizes) {
+  const std::int64_t axes = std::ssize(sizes) / 3;
+  const auto option = [&](int which) {
+    return Ints(sizes.begin() + 1 + which * axes, sizes.begin() + 1 + (which + 1) * axes);
+  };
+  return eager::dispatch("aten::convolution", "", x, weight, MaybeTensor(), option(0), option(1), option(2), false,
+                         Ints(axes), sizes[0]);
+}
+
 }  // namespace
+
+bool needs_approval(const program::Node& node) { return node.name == "call convolution, bias apart"; }
 
 std::optional<Tensors> call_natively(const program::Node& node, const Tensors& inputs, std::int64_t route) {
   std::vector<MaybeTensor> given;
@@ -31,6 +43,10 @@ std::optional<Tensors> call_natively(const program::Node& node, const Tensors& i
   for (const program::Size& size : node.sizes) sizes.push_back(size.value);
 
   if (node.name == "call linear") return Tensors{eager::dispatch("aten::linear", "", *given[0], *given[1], given[2])};
+  if (node.name == "call linear, bias apart" && given[0]->dim() == 2) {
+    return Tensors{eager::dispatch("aten::linear", "", *given[0], *given[1], MaybeTensor()), *given[2]};
+  }
+  if (needs_approval(node)) return Tensors{convolution(*given[0], *given[1], sizes), *given[2]};
   if (node.name == "call matmul") return Tensors{eager::dispatch("aten::matmul", "", *given[0], *given[1])};
   if (node.name == "call bmm") return Tensors{eager::dispatch("aten::bmm", "", *given[0], *given[1])};
   if (node.name == "call attention") {

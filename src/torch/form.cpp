@@ -62,4 +62,14 @@ Tensors Operands::allocate_gradients(std::int64_t wanted, EpilogueGradients& gra
   return results;
 }
 
+Tensor column_sums(const Call& call, const Tensor& grad, bool wide) {
+  const Form identity(0, Epilogue{}.clamp);
+  const MaybeTensor no_gate;
+  Operands operands(call, identity, grad, no_gate, 1);
+  EpilogueGradients gradients;
+  const Tensors results = operands.allocate_gradients(kFirstBias | (wide ? kWideBiases : 0), gradients);
+  call.run_with_workspace(ElementwiseBackward{operands.forward, call.view("grad", grad), gradients});
+  return results.front();
+}
+
 }  // namespace epifuse::binding

@@ -68,4 +68,7 @@ class Operands {
   std::int64_t width_;
 };
 
+// A plain layer's bias gradient, from the matrix of its result's.
+Tensor column_sums(const Call& call, const Tensor& grad, bool wide);
+
 }  // namespace epifuse::binding

@@ -77,8 +77,7 @@ bool takes_hopper(const Call& call, const LinearBackward& product, std::int64_t 
 // the last layer `incoming` itself.
 Gradients through_epilogue(const Call& call, const Layer& layer, std::int64_t wanted, const Two& incoming,
                            const Layer* next, std::int64_t route) {
-  // A last layer with no epilogue saved nothing, and needs only the identity's bias gradient.
-  const Tensor sum = layer.sums[0] ? eager::rows(call, *layer.sums[0]) : *incoming[0];
+  const Tensor sum = eager::rows(call, *layer.sums[0]);
   const MaybeTensor gate_sum = layer.sums[1] ? MaybeTensor(eager::rows(call, *layer.sums[1])) : std::nullopt;
   Operands operands(call, layer.form, sum, gate_sum, 1);
   LinearBackward fused{.forward = operands.forward};
@@ -129,7 +128,7 @@ Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
   Gradients current;
   if (last.form.is_identity()) {
     const Two whole{eager::rows(call, call.contiguous(grad))};
-    if ((last.wanted & kFirstBias) != 0) current = through_epilogue(call, last, kFirstBias, whole, nullptr, route);
+    if ((last.wanted & kFirstBias) != 0) current.biases[0] = column_sums(call, *whole[0], wide);
     current.sums = whole;
   } else {
     current = through_epilogue(call, last, wanted_from(layers.size() - 1), {eager::rows(call, grad)}, nullptr, route);

@@ -1,4 +1,5 @@
 #include "torch/eager.hpp"
+#include "torch/form.hpp"
 #include "torch/product.hpp"
 
 namespace epifuse::binding {
@@ -34,9 +35,39 @@ Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<
   return results;
 }
 
+// `needed` has a flag for x, then for each weight and each bias, and the results are those gradients. With `wide`, the
+// parameters' are float32. If no weight's is needed, only the shape of x is read.
+Tensors multi_linear_backward(const Tensors& grads, const Tensor& x, const Tensors& weights,
+                              const std::vector<std::int64_t>& needed, bool wide) {
+  const Call call(x);
+  const std::size_t layers = weights.size();
+  require(layers > 0 && grads.size() == layers && needed.size() == 1 + 2 * layers,
+          "there must be a gradient and two flags for each weight");
+  View shape = call.view("x", x);
+  require_floats({"x", shape});
+  Tensors results, biases;
+  if (needed[0] != 0) results.push_back(call.empty(shape));
+  MaybeTensor rows;
+  for (std::size_t i = 0; i < layers; ++i) {
+    shape.shape[shape.rank - 1] = projection_of(call, shape.dtype, x.size(-1), weights[i], {}).weight.shape[0];
+    require_like({"grad", call.view("grad", grads[i])}, shape);
+    const Tensor grad = eager::rows(call, call.contiguous(grads[i]));
+    if (needed[0] != 0)
+      (i == 0 ? eager::multiply : eager::multiply_add)(eager::rows(call, results[0]), grad, weights[i]);
+    if (needed[1 + i] != 0) {
+      if (!rows) rows = eager::rows(call, x);
+      results.push_back(eager::product(call, eager::transposed(grad), *rows, wide));
+    }
+    if (needed[1 + layers + i] != 0) biases.push_back(column_sums(call, grad, wide));
+  }
+  results.insert(results.end(), biases.begin(), biases.end());
+  return results;
+}
+
 template <class Library>
 void implement(Library& library) {
   library.impl("multi_linear", TORCH_BOX(&multi_linear));
+  library.impl("multi_linear_backward", TORCH_BOX(&multi_linear_backward));
 }
 
 }  // namespace

@@ -49,13 +49,7 @@ Tensor allocate(const Layout& layout, int device) {
   return Tensor(handle);
 }
 
-std::string without_prefix(std::string_view text) {
-  return std::string(text.substr(text.starts_with(kRefused) ? kRefused.size() : 0));
-}
-
-}  // namespace
-
-std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors& inputs, const Ints& sizes) {
+Ints key_of(const Tensors& inputs) {
   Ints key;
   key.reserve(16 * inputs.size());
   for (const Tensor& tensor : inputs) {
@@ -64,6 +58,17 @@ std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors
     key.insert(key.end(), shape.begin(), shape.end());
     key.insert(key.end(), strides.begin(), strides.end());
   }
+  return key;
+}
+
+std::string without_prefix(std::string_view text) {
+  return std::string(text.substr(text.starts_with(kRefused) ? kRefused.size() : 0));
+}
+
+}  // namespace
+
+std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors& inputs, const Ints& sizes) {
+  Ints key = key_of(inputs);
   for (const int id : program.stages[stage].nodes) {
     for (const program::Size& size : program.nodes[id].sizes) {
       if (size.is_place) key.push_back(size.in(sizes));
@@ -146,13 +151,30 @@ Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Ints& sizes
   return launch(*prepared, inputs);
 }
 
+std::string Runner::prove(int stage, const Tensors& inputs, const Ints& sizes) {
+  return eager::dispatch<std::string>("epifuse_program::prove", "", reinterpret_cast<std::int64_t>(this),
+                                      std::int64_t{stage}, inputs, sizes);
+}
+
+bool Runner::is_approved(int stage, const Tensors& inputs, const Ints& sizes) {
+  Ints key = key_of(inputs);
+  key.push_back(sizes.back());  // Python's digest of cuDNN's settings
+  std::unique_lock lock(mutex_);
+  auto& approvals = memories_[stage].approvals;
+  if (const auto found = approvals.find(key); found != approvals.end()) return found->second;
+  lock.unlock();
+  const std::string failure = prove(stage, inputs, sizes);
+  lock.lock();
+  if (approvals.size() >= kMostPlans) approvals.clear();
+  return failure != kLater && (approvals[key] = failure.empty());
+}
+
 std::string Runner::obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Ints& sizes) {
   if (!prepared.refusal.empty()) return prepared.refusal;
   Verdict& verdict = *prepared.verdict;
   if (verdict.is_proved) return {};
   if (const std::scoped_lock lock(mutex_); !verdict.failure.empty()) return verdict.failure;
-  auto failure = eager::dispatch<std::string>("epifuse_program::prove", "", reinterpret_cast<std::int64_t>(this),
-                                              std::int64_t{stage}, inputs, sizes);
+  std::string failure = prove(stage, inputs, sizes);
   if (failure == kLater) return "its kernels could not be proved just then";
   const std::scoped_lock lock(mutex_);
   verdict.is_proved = failure.empty();
@@ -163,7 +185,9 @@ Tensors Runner::run_stage(int stage, const Tensors& inputs, const Ints& sizes, s
   std::string reason;
   try {
     if (const program::Stage& steps = program.stages[stage]; steps.is_call) {
-      if (auto results = call_natively(program.nodes[steps.nodes[0]], inputs, route)) return *std::move(results);
+      const program::Node& node = program.nodes[steps.nodes[0]];
+      const bool may_call = !needs_approval(node) || is_approved(stage, inputs, sizes);
+      if (auto results = may_call ? call_natively(node, inputs, route) : std::nullopt) return *std::move(results);
     } else {
       const auto prepared = prepare(stage, inputs, sizes);
       reason = obstacle(*prepared, stage, inputs, sizes);

@@ -15,6 +15,9 @@ using program::Ints;
 // One of PyTorch's or our operators that needs no Python. Nothing, if this call is not one.
 std::optional<Tensors> call_natively(const program::Node& node, const Tensors& inputs, std::int64_t route);
 
+// Whether Python must first say, for each layout of its inputs, that the native call has eager's bits.
+bool needs_approval(const program::Node& node);
+
 class Runner {
  public:
   // Python knows it by its address. Nothing comes back if a stage that Python ran has raised.
@@ -52,10 +55,13 @@ class Runner {
     std::map<Ints, std::shared_ptr<const Prepared>> plans;
     std::map<std::pair<int, std::vector<std::string>>, std::shared_ptr<Verdict>> verdicts;
     std::shared_ptr<const Prepared> latest;
+    std::map<Ints, bool> approvals;
   };
 
   std::shared_ptr<const Prepared> prepare(int stage, const Tensors& inputs, const Ints& sizes);
   std::string obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Ints& sizes);
+  std::string prove(int stage, const Tensors& inputs, const Ints& sizes);
+  bool is_approved(int stage, const Tensors& inputs, const Ints& sizes);
   Tensors launch(const Prepared& prepared, Tensors buffers) const;
   Tensors run_stage(int stage, const Tensors& inputs, const Ints& sizes, std::int64_t route);
 

@@ -54,6 +54,10 @@ def samples(t):
             for wide in (False, True)
         ],
         "multi_linear": [(t(2, 5, 8), [t(16, 8), t(8, 8)], [None, t(8)], 0)],
+        "multi_linear_backward": [
+            ([t(2, 5, 16), t(2, 4, 5).mT], t(2, 5, 8), [t(16, 8), t(4, 8)], [1, 0, 1, 1, 0], wide)
+            for wide in (False, True)
+        ],
         "cast": [([t(8, 4).float(), t(4, 6).float().t(), t(3).float()], torch.bfloat16)],
         "contiguous": [(t(2, 8, 5).mT,)],
         "norm_conv1d": [(t(2, 8, 9).mT, *parameters, 1, 1e-5, torch.bfloat16)],

@@ -92,7 +92,8 @@ def test_every_gradient_of_the_backbone_is_close_and_repeats(device, exact, glu_
             actual = results(model, *inputs)
         assert_exact(results(model, *inputs), actual)
         expected = results(original, *inputs)
-    assert_layers(ran, activated=5, plain=3 if exact else 4)
+    ran["elementwise"] -= 2 * (exact and device == "cuda")  # the biases of cuDNN's convolutions
+    assert_layers(ran, activated=5, plain=3)
     if exact and device == "cuda":
         assert_exact(actual[0], expected[0])
     assert_close(actual, expected, results(original.double(), *(each.double() for each in inputs)))

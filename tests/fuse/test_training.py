@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
@@ -29,7 +30,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def at_any_size():
-    with evaluating_on_the_cpu():
+    # cuDNN's attention gives these small FLUX models gradients of 1e36, in plain PyTorch 2.11.
+    with evaluating_on_the_cpu(), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         yield
 
 

@@ -1,13 +1,12 @@
 """The chains that models have between their products: each is the kernels that it should be, with eager's bits."""
 
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from chains import POINTWISE, ROTARY, ROWS, modulated
 from epifuse._compare import every_value
+from epifuse._program.prepare import products
 from programs import Generated
 from support import assert_exact, every_float, every_half, randn
 
@@ -80,14 +79,61 @@ def test_a_transposed_operand_is_read_in_tiles(device, shape):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_convolutions_bias_joins_the_residual(device, groups, autocast, monkeypatch):
     if device == "cpu":  # which has no cuDNN
-        monkeypatch.setattr(sys.modules["epifuse._program.prepare"], "adds_bias_after_rounding", lambda *_: True)
+        monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
     dtype = torch.float32 if autocast else torch.bfloat16
     inputs = [randn(*shape, device=device, dtype=dtype) for shape in ((2, 16, 9, 8), (16, 16 // groups, 3, 3), (16,))]
     generated = Generated(lambda x, w, b: (F.conv2d(x, w, b, padding=1, groups=groups) + x) / 2)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         generated.check(*inputs, coarsest=torch.bfloat16)
     assert generated.launches == 1 + autocast
-    assert groups > 1 or "convolution_and_bias" in generated.plan()
+    assert groups > 1 or "call convolution, bias apart" in generated.plan()
+
+
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_a_norm_writes_channels_last_for_the_convolution_after_it(device, is_alike, monkeypatch):
+    def block(x, weight, bias):
+        return F.conv2d(F.silu(F.group_norm(x, 4)), weight, bias, padding=1) + x
+
+    if device == "cpu":  # which has no cuDNN, and sums in another order for each layout
+        monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
+        monkeypatch.setattr(products, "_ENOUGH_TO_TELL", 0)
+    if device == "cpu" or not is_alike:
+        monkeypatch.setattr(products, "inexactness", lambda *_: None if is_alike else "they differ")
+    size, channels = (64, 128) if device == "cuda" else (5, 16)
+    shapes = (2, channels, size, size + 8), (channels, channels, 3, 3), (channels,)
+    generated, inputs = (
+        Generated(block),
+        [randn(*shape, device=device, dtype=torch.bfloat16, scale=0.1) for shape in shapes],
+    )
+    generated.check(*inputs, launches=4)
+    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recorded:
+        generated.compiled(*inputs)
+    assert any("in_python" in each.name for each in recorded.events()) != is_alike
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_strided_inputs_copy_and_bias_join_the_chains_round_its_layer(device, batch, autocast):
+    layer = torch.nn.Linear(64, 72, device=device, dtype=torch.float32 if autocast else torch.bfloat16)
+    generated = Generated(lambda x: layer((x * 2).mT).sin() * 2)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        generated.check(randn(batch, 64, 50, device=device, dtype=torch.bfloat16), launches=2)
+    assert "call linear, bias apart" in generated.plan() or (autocast and torch.__version__ < "2.11")
+
+
+def test_a_region_without_autocast_does_not_split_a_chain(device):
+    def function(x, weight):
+        y = x * 2
+        with torch.autocast(device, enabled=False):
+            y = y.exp().pow(1.5)
+        return F.linear(y + 1, weight), y
+
+    with torch.autocast(device, torch.bfloat16):
+        Generated(function).check(*randn(2, 32, 32, device=device, dtype=torch.bfloat16), launches=1)
+        with torch.no_grad():
+            lone = torch.autocast(device, enabled=False)(torch.exp)
+            x = randn(8, device=device, dtype=torch.bfloat16)
+            assert_exact(Generated(lambda x: lone(x))(x), lone(x))
 
 
 @pytest.mark.parametrize("pad", [(0, 3), (2, 0, 1, 4), (0, 0, 0, 0, 1, 1)], ids=str)

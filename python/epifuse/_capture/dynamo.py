@@ -177,8 +177,12 @@ class Capture:
     def __init__(self, name: str, exact: bool, scope: dict[str, Any]) -> None:
         """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward."""
         self._original = _enter.__code__.replace(co_name=name)
-        names = {"torch": torch, "Uncapturable": Uncapturable, "__name__": __name__, "__builtins__": __builtins__}
-        running: list[Callable[..., Any]] = []
+        names: dict[str, Any] = {
+            "torch": torch,
+            "Uncapturable": Uncapturable,
+            "__name__": __name__,
+            "__builtins__": __builtins__,
+        }
 
         def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
             _refuse_what_would_differ(module.graph, inputs)
@@ -192,15 +196,14 @@ class Capture:
             return run
 
         def run(*inputs: Any) -> Any:
-            if not running:
-                raise _Captured
-            return running[0](*inputs)
+            raise _Captured
 
         try:
             with _capturing():
                 torch.compile(types.FunctionType(self._original, names), backend=backend, fullgraph=True)(**scope)
         except _Captured:
-            running.append(self.optimised.function)
+            (compiled,) = (name for name in names if name.startswith("__compiled_fn"))
+            names[compiled] = self.optimised.function
         except Exception as error:
             logging.getLogger("epifuse").debug("%s was not captured", name, exc_info=True)
             raise Uncapturable(_reason(error)) from None
@@ -210,5 +213,4 @@ class Capture:
 
     def is_alive(self) -> bool:
         """Dynamo drops an entry at `torch.compiler.reset`, and when an object that its guards know by address dies."""
-        entries = _entries_of(self._original)
-        return bool(entries) and entries[0].guard_manager is self._guards
+        return self._guards.cache_entry is not None

@@ -33,15 +33,20 @@ def cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
     return tensor
 
 
+def _caches() -> bool:
+    return torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+
+
 def _is_cached(weight: Tensor) -> bool:
-    """Whether autocast keeps its cast until the region ends."""
-    is_trained = weight.requires_grad and weight.is_leaf and weight.dtype == torch.float32 and not weight._is_view()
-    return is_trained and torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+    """Whether autocast, if it `_caches`, keeps this one's cast until the region ends."""
+    return weight.requires_grad and weight.dtype == torch.float32 and weight.is_leaf and not weight._is_view()
 
 
 def _needs_gradient(weight: Tensor) -> bool:
     """A cast that autocast keeps needs a gradient even under no_grad, and that decides how eager multiplies."""
-    return weight.requires_grad and (torch.is_grad_enabled() or (_CACHES_WITH_GRADIENT and _is_cached(weight)))
+    return (
+        weight.requires_grad if torch.is_grad_enabled() else _CACHES_WITH_GRADIENT and _caches() and _is_cached(weight)
+    )
 
 
 def cast_weight(weight: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
@@ -51,8 +56,8 @@ def cast_weight(weight: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
         return cast(weight, dtype)
 
 
-class _Casts(dict[tuple[int, torch.dtype], tuple[Tensor, int, Tensor]]):
-    """By a weight's id and the dtype: the weight, its version and its cast."""
+class _Casts(dict[tuple[Any, ...], tuple[Sequence[Tensor], list[Any], list[Any]]]):
+    """By the dtype and a list's ids: the list, its state then, and the results."""
 
 
 _region = threading.local()
@@ -71,29 +76,31 @@ def _casts_of_region(device: torch.device) -> _Casts:
     return casts
 
 
+def _state_of(weights: Sequence[Tensor]) -> list[Any]:
+    return [each._version if each.requires_grad else None for each in weights]
+
+
 def cast_weights(dtype: torch.dtype, weights: Sequence[Any]) -> list[Any]:
     """Their values as autocast would give them, with no history: in one launch, and once in a region where it would."""
-    results, missing = list(weights), []
-    is_watched, known = torch._C._len_torch_dispatch_stack(), None  # a mode may count on the same operators each time
-    for place, weight in enumerate(weights):
-        if weight is None or weight.dtype == dtype:
-            continue
-        keeps = _is_cached(weight) and not is_watched and not weight.is_inference()
-        if keeps:
-            known = _casts_of_region(weight.device) if known is None else known
-            _, version, results[place] = known.get((id(weight), dtype), (None, -1, None))
-            if version == weight._version:
-                continue
-        missing.append((place, weight, keeps))
+    wide = {place: each for place, each in enumerate(weights) if each is not None and each.dtype != dtype}
+    originals, results, key = [*wide.values()], list(weights), (dtype, *map(id, weights))
+    # A dispatch mode may count on the same operators each time.
+    keeps = originals and _caches() and not torch._C._len_torch_dispatch_stack() and not originals[0].is_inference()
+    known = _casts_of_region(originals[0].device) if keeps and _is_cached(originals[0]) else None
+    if known is not None and key in known and known[key][1] == _state_of(originals):
+        return known[key][2]
     simple = {
-        place: each for place, each, _ in missing if each.dtype == torch.float32 and each.is_cuda and 0 < each.ndim <= 8
+        place: each
+        for place, each in wide.items()
+        if each.dtype == torch.float32 and each.is_cuda and 0 < each.ndim <= 8
     }
     made = dict(zip(simple, operators.call(operators.cast, [*simple.values()], dtype), strict=True)) if simple else {}
-    for place, weight, keeps in missing:
+    are_cached = known is not None and all(map(_is_cached, originals))
+    for place, weight in wide.items():
         result = made[place] if place in made else cast(weight.detach(), dtype)
-        results[place] = result.requires_grad_(_needs_gradient(weight))
-        if keeps and known is not None:
-            known[id(weight), dtype] = weight, weight._version, result
+        results[place] = result.requires_grad_((are_cached and _CACHES_WITH_GRADIENT) or _needs_gradient(weight))
+    if known is not None and are_cached:
+        known[key] = weights, _state_of(originals), results
     return results
 
 

@@ -16,11 +16,11 @@ from epifuse._ops.routing import (
     AUTO,
     as_eager_sees,
     forced,
+    gives_wide_products,
     is_native,
     needs_grad,
     product_route,
     refuse_forced_hopper,
-    sums_in_half,
 )
 
 
@@ -107,8 +107,7 @@ class _Chain(torch.autograd.Function):
             with autocast.disabled(grad):
                 grads = through_definition(functools.partial(_again, forms, first), (x, *parameters), needed, [grad])
         else:
-            # cuBLAS can give a float32 weight's gradient with no cast after it.
-            wide = grad.dtype == torch.float16 and parameters[0].dtype == torch.float32 and not sums_in_half()
+            wide = bool(casts) and parameters[0].dtype == torch.float32 and gives_wide_products(grad)
             options = (*_options(forms), max(forced.code, AUTO), [int(flag) for flag in needed], wide)
             grads = spread(call(operators.mlp_backward, grad, sums, x, casts or parameters, *options), needed)
         if grad_zeros is not None and needed[0]:

@@ -1,6 +1,6 @@
 """Several linear layers on one input."""
 
-import math
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from epifuse._ops import autocast, checks, definitions, operators
-from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply
-from epifuse._ops.form import FIRST_BIAS
-from epifuse._ops.layout import contiguous
+from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, spread
 from epifuse._ops.operators import call
-from epifuse._ops.routing import as_eager_sees, is_native, needs_grad, product_route, refuse_forced_hopper
+from epifuse._ops.routing import (
+    as_eager_sees,
+    gives_wide_products,
+    is_native,
+    needs_grad,
+    product_route,
+    refuse_forced_hopper,
+)
 
 
 def multi_linear(
@@ -51,9 +56,8 @@ class _MultiLinear(torch.autograd.Function):
         """`casts` are the parameters in x's dtype, if they need that."""
         weights, biases = _split(casts or parameters)
         wants_weight, wants_bias = _split(ctx.needs_input_grad[3:])
-        ctx.save_for_backward(
-            x if any(wants_weight) else None, *weights, *(parameters[: len(weights)] if casts else ())
-        )
+        ctx.shape = x.shape
+        ctx.save_for_backward(x if any(wants_weight) else None, *parameters[: len(weights)], *casts[: len(weights)])
         # Detached, since F.linear may give views, which could not be edited.
         results = [y.detach() for y in call(operators.multi_linear, x, as_eager_sees(x, weights), biases, route)]
         allow_missing_gradients(ctx)
@@ -64,44 +68,40 @@ class _MultiLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Gradients:
-        """In PyTorch's own operators where it must be differentiated again."""
-        (x, *weights), (wants_weight, wants_bias) = ctx.saved_tensors, _split(ctx.needs_input_grad[3:])
-        if len(weights) > len(grads):  # the casts, which have no history, and then the weights themselves
-            casts, own = _split(weights)
-            weights = [each.to(casts[0].dtype) for each in own] if torch.is_grad_enabled() else casts
+        (x, *saved), count, needs = ctx.saved_tensors, len(grads), ctx.needs_input_grad[2:]
         used = [index for index, grad in enumerate(grads) if grad is not None]
         if not used:
             return (None,) * len(ctx.needs_input_grad)
-        grad_x, grad_weights, grad_biases = None, {}, {}
-        with autocast.disabled(grads[used[0]]):
-            x = _rows(x) if any(wants_weight) else x
-            for index in used:
-                grad = _rows(grads[index])
-                if ctx.needs_input_grad[2]:
-                    grad_x = grad @ weights[index] if grad_x is None else grad_x.addmm_(grad, weights[index])
-                if wants_weight[index]:
-                    grad_weights[index] = grad.t() @ x
-                if wants_bias[index]:
-                    grad_biases[index] = _column_sums(grad)
-        if grad_x is not None:
-            grad_x = grad_x.view(*grads[used[0]].shape[:-1], grad_x.shape[1])
-        return (
-            None,
-            None,
-            grad_x,
-            *(each.get(index) for each in (grad_weights, grad_biases) for index in range(len(grads))),
+        given, places = (
+            [grads[index] for index in used],
+            [0, *(1 + half + index for half in (0, count) for index in used)],
         )
+        needed = [needs[place] for place in places]
+        x = given[0].new_empty(1).expand(ctx.shape) if x is None else x
+        if torch.is_grad_enabled():
+            with autocast.disabled(x):
+                found = _backward(given, x, [saved[index].to(x.dtype) for index in used], needed)
+        else:
+            wide = len(saved) > count and saved[0].dtype == torch.float32 and gives_wide_products(x)
+            weights = [saved[index - count] for index in used]  # the casts, if there are any
+            found = call(operators.multi_linear_backward, given, x, weights, [int(flag) for flag in needed], wide)
+        by_place = dict(zip(places, spread(found, needed), strict=True))
+        return None, None, *[by_place.get(place) for place in range(len(needs))]
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return contiguous(tensor).flatten(0, -2) if tensor.dim() > 2 else torch.atleast_2d(tensor)
-
-
-def _column_sums(grad: Tensor) -> Tensor:
-    """A bias's gradient, as the identity's backward gives it."""
-    if needs_grad(grad) or not (torch.compiler.is_dynamo_compiling() or is_native(grad)):
-        return grad.sum(0)
-    return call(operators.elementwise_backward, grad, grad, None, None, None, 1, 0, math.inf, FIRST_BIAS)[0]
+def _backward(grads: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
+    """The operator's results, in a form that can be differentiated again."""
+    rows, *matrices = (torch.atleast_2d(each).flatten(0, -2) for each in (x, *grads))
+    wants_weight, wants_bias = _split(needed[1:])
+    return [
+        *(
+            [torch.stack([grad @ weight for grad, weight in zip(grads, weights, strict=True)]).sum(0)]
+            if needed[0]
+            else []
+        ),
+        *(grad.t() @ rows for grad in itertools.compress(matrices, wants_weight)),
+        *(grad.sum(0) for grad in itertools.compress(matrices, wants_bias)),
+    ]
 
 
 def _split(both: Any) -> tuple[list[Any], list[Any]]:

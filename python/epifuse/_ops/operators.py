@@ -161,6 +161,18 @@ def multi_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor | None], 
     return [_layer_results(x, (weight, None, bias, None), 0)[0] for weight, bias in layers]
 
 
+@_define("(Tensor[] grads, Tensor x, Tensor[] weights, int[] needed, bool wide) -> Tensor[]")
+def multi_linear_backward(
+    grads: list[Tensor], x: Tensor, weights: list[Tensor], needed: list[int], wide: bool
+) -> list[Tensor]:
+    shapes = [x.shape, *(each.shape for each in weights), *(each.shape[:1] for each in weights)]
+    return [
+        x.new_empty(shape, dtype=torch.float32 if wide and at > 0 else None)
+        for at, shape in enumerate(shapes)
+        if needed[at]
+    ]
+
+
 @_define(f"({_CONV}, float eps, ScalarType dtype) -> (Tensor, Tensor)")
 def norm_conv1d(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     norm, _, dtype = arguments[-3:]

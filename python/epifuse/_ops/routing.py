@@ -1,6 +1,7 @@
 """Whether a call runs our kernels or its definition. The operators choose between hopper and portable."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -100,6 +101,16 @@ def is_exporting() -> bool:
 @constant_while_tracing
 def sums_in_half() -> bool:
     return torch._C._get_cublas_allow_fp16_accumulation()
+
+
+@functools.cache
+def _has_bfloat16(device: int) -> bool:
+    return device >= 0 and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def gives_wide_products(x: Tensor) -> bool:
+    """Whether cuBLAS can give a float32 weight's gradient with no cast after it."""
+    return not sums_in_half() if x.dtype == torch.float16 else _has_bfloat16(x.get_device())
 
 
 def wants_definitions() -> bool:

@@ -12,6 +12,7 @@ from epifuse._patterns.editor import Sequel
 from epifuse._patterns.spelling import changes_metadata
 from epifuse._program import inference, nvrtc
 from epifuse._program.prepare import prepare
+from epifuse._program.prepare.casts import restore_mode
 from epifuse._program.runner import Program
 from epifuse._program.symbols import Symbols, value_of
 from epifuse._program.training import Chainer
@@ -62,6 +63,8 @@ def make_programs(graph: fx.Graph, trains: bool) -> list[Program]:
     symbols, device = Symbols(graph), _device_of(graph)
     symbols.untie()
     prepare(graph, symbols, trains)
-    if trains:
-        return [*Chainer(graph, symbols, device, _Evaluator.is_on).run()]
-    return list(inference.make_programs(graph, symbols, device))
+    chains = Chainer(graph, symbols, device, _Evaluator.is_on).run() if trains else None
+    programs = list(inference.make_programs(graph, symbols, device) if chains is None else chains)
+    for node in graph.nodes:
+        restore_mode(node)
+    return programs

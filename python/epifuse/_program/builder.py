@@ -1,6 +1,6 @@
 """Collects a program's nodes, as src/program/program.hpp has them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ class Builder:
         self.steps: list[Step] = []
         self.ids: dict[fx.Node, int] = {}
         self.origins: dict[int, fx.Node] = {}  # for each value and call, the first node that it stands for
+        self.approvers: dict[int, Callable[..., bool]] = {}  # of calls that are native only on inputs that these pass
         self.inputs: list[fx.Node] = []
         self.sizes = list(symbols.symbols)  # that come with each run
         self.result: Any = None  # the example of the node in hand

@@ -10,11 +10,30 @@ from epifuse._ops.form import Form
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.routing import FLOATS, strided_route
 from epifuse._program.builder import Builder, need
+from epifuse._program.prepare import products
 from epifuse._program.symbols import value_of
 
 
 def _linear(b: Builder, input: fx.Node, weight: fx.Node, bias: Any = None) -> int:
     return b.add("call linear", [b.any_tensor(each) for each in (input, weight, bias)])
+
+
+def _linear_and_bias(b: Builder, *operands: fx.Node) -> int:
+    return b.add("call linear, bias apart", [b.any_tensor(each) for each in operands])
+
+
+def _convolution(approves: Callable[..., bool]) -> Callable[..., int]:
+    def rule(b: Builder, x: fx.Node, weight: fx.Node, bias: fx.Node, *options: Any) -> int:
+        *per_axis, groups = options
+        axes = value_of(weight).dim() - 2
+        lists = [list(each) if isinstance(each, (tuple, list)) else [each] for each in per_axis]
+        sizes = [groups, *(size for each in lists for size in each * (axes // len(each)))]
+        need(all(isinstance(each, int) for each in sizes) and len({x, weight, bias}) == 3)
+        call = b.add("call convolution, bias apart", [b.any_tensor(each) for each in (x, weight, bias)], sizes)
+        b.approvers[call] = lambda *tensors: approves(*tensors, *options)
+        return call
+
+    return rule
 
 
 def _matmul(b: Builder, input: fx.Node, other: fx.Node) -> int:
@@ -69,6 +88,9 @@ CALLS: dict[Any, Callable[..., int]] = {
     "matmul": _matmul,
     "bmm": _bmm,
     "scaled_dot_product_attention": _attention,
+    products.linear_and_bias: _linear_and_bias,
+    products.convolution_and_bias: _convolution(products.has_late_bias),
+    products.planar_convolution_and_bias: _convolution(products.is_alike_channels_last),
     run_chain: _chain,
     run_chain_between: _chain_between,
     multi_linear: _multi_linear,

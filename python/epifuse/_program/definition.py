@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._program.builder import Builder
+from epifuse._program.prepare.casts import restore_mode
 from epifuse._program.symbols import is_symbolic, value_of
 
 
@@ -54,6 +55,7 @@ def eager_graph(
             made[node] = graph.call_function(torch.empty_strided, (shape, [0] * len(shape)), options)
         else:
             made[node] = graph.node_copy(node, copy)
+            restore_mode(made[node])
             made[node].meta = {}
             if id_ in kept and builder.origins[id_] is node:
                 made[node] = graph.call_function(_use_kept, (given[id_], made[node]))

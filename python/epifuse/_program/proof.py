@@ -38,7 +38,7 @@ def _difference(ours: Sequence[Tensor], eagers: Sequence[Tensor]) -> str | None:
     return None
 
 
-def _verdict(compare: Callable[[torch.Generator], str], device: torch.device) -> str:
+def verdict(compare: Callable[[torch.Generator], str], device: torch.device) -> str:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return LATER
     try:
@@ -60,7 +60,7 @@ def prove_exact(ours: Stage, eager: Stage, inputs: Sequence[Tensor], sums: bool)
             problem = problem or _difference(ours(hard), eager(hard))
         return f"it does not have eager's bits: {problem}" if problem else ""
 
-    return _verdict(compare, inputs[0].device)
+    return verdict(compare, inputs[0].device)
 
 
 def prove_close(ours: Stage, eager: Stage, inputs: Sequence[Tensor], gradients: int) -> str:
@@ -77,4 +77,4 @@ def prove_close(ours: Stage, eager: Stage, inputs: Sequence[Tensor], gradients: 
                 return ""
         return f"its gradients are not eager's: {problem}"
 
-    return _verdict(compare, inputs[0].device)
+    return verdict(compare, inputs[0].device)

@@ -19,6 +19,10 @@ from epifuse._program.definition import eager_graph
 
 _STAGE = "int program, int stage, Tensor[] inputs, int[] sizes"
 SUMS = {"layer_norm", "rms_norm", "group_norm", "mean", "sum"}
+# By their names, since releases add to them.
+_SETTABLE = [name[4:] for name in dir(torch._C) if name.startswith("_set_cudnn_") and "tf32" not in name]
+_CUDNN_SETTINGS = [getattr(torch._C, f"_get{name}") for name in _SETTABLE if hasattr(torch._C, f"_get{name}")]
+_CUDNN_SETTINGS.append(torch.are_deterministic_algorithms_enabled)
 _library = torch.library.Library("epifuse_program", "DEF")
 _library.define("run(int program, Tensor[] inputs, int[] sizes, int route) -> Tensor[]")
 _library.define(f"run_unproved({_STAGE}) -> Tensor[]")
@@ -104,6 +108,9 @@ class Program(Native):
         stages = [[self._stage_list(stage, which, len(builder.steps)) for which in range(3)] for stage in range(count)]
         self._graphs = [eager_graph(builder, nodes, inputs, results) for nodes, inputs, results in stages]
         self._sums = [any(builder.steps[each].name in SUMS for each in stage[0]) for stage in stages]
+        self._approvers = {
+            at: builder.approvers[ids[0]] for at, (ids, *_) in enumerate(stages) if ids[0] in builder.approvers
+        }
 
     def _stage_list(self, stage: int, which: int, most: int) -> list[int]:
         ids = (ctypes.c_int * (4 * most))()
@@ -111,7 +118,10 @@ class Program(Native):
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         route = routing.forced.code or (routing.PORTABLE if self._has_half and routing.sums_in_half() else routing.AUTO)
-        return self.launch(arguments[self.symbols :], self.sizes_of(*arguments[: self.symbols]), route)
+        sizes = self.sizes_of(*arguments[: self.symbols])
+        if self._approvers:
+            sizes.append(hash(tuple([setting() for setting in _CUDNN_SETTINGS])))
+        return self.launch(arguments[self.symbols :], sizes, route)
 
     def eager(self, stage: int, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         if stage not in self._functions:
@@ -119,6 +129,8 @@ class Program(Native):
         return self._functions[stage](*sizes[: self.symbols], *inputs)
 
     def prove(self, ours: proof.Stage, eager: proof.Stage, stage: int, inputs: Sequence[Tensor]) -> str:
+        if stage in self._approvers:
+            return proof.verdict(lambda _: "" if self._approvers[stage](*inputs) else "no", inputs[0].device)
         return proof.prove_exact(ours, eager, inputs, self._sums[stage])
 
     def backward_reasons(self) -> list[str]:

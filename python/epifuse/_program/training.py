@@ -49,6 +49,15 @@ def _is_watched(node: fx.Node) -> bool:
     )
 
 
+def _goes_into_more(node: fx.Node, elements: int, among: Collection[fx.Node]) -> bool:
+    """Whether it leads, at its full size, to a part of a concatenation. Keeping it would take a kernel of its own."""
+    users = (user for user in node.users if user in among)
+    return elements >= _LARGE and any(
+        name_of(user) == "cat" if _elements(user) > elements else _goes_into_more(user, elements, among)
+        for user in users
+    )
+
+
 def _last_edits(graph: fx.Graph) -> dict[int | None, fx.Node]:
     edits = {}
     for node in graph.nodes:
@@ -107,6 +116,9 @@ class Chainer:
         nodes, seen = sorted(found), set()
         if not nodes:
             return
+        if sums := [node for node in nodes if name_of(node) == "add" and _goes_into_more(node, _elements(node), found)]:
+            self._provide(sums, before)  # which frees their terms before there is more to hold
+            return self._provide(nodes, before)
         for node in reversed(nodes):
             if _is_view(node) and any(user not in found or user in seen for user in node.users):
                 seen.add(node)

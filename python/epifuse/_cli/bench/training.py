@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from epifuse._cli import checkouts
-from epifuse._cli.bench.case import Checkouts, Thunk, fused, on_route
+from epifuse._cli.bench.case import Checkouts, Thunk, fused, on_route, twin
 from epifuse._cli.bench.workloads import Make, Workload, build, training_step, zipvoice_inputs
 from epifuse._cli.lynxnet2 import denoising_batch
 from epifuse.compat import k2
@@ -80,7 +80,7 @@ def _zipvoice(found: Checkouts) -> Workload | None:
         finally:
             del sys.modules["k2"]
 
-    workload.others["k2"] = lambda: functools.partial(with_k2, model)
+    workload.others["k2"] = lambda: functools.partial(with_k2, twin(model))  # balancers remember the memory in use
     workload.others["k2, fused"] = lambda: functools.partial(with_k2, fused(model))
     return workload
 

@@ -49,6 +49,16 @@ def _restrided(b: Builder, values: fx.Node, like: fx.Node) -> int:
     return b.add("copy", [b.tensor(values), b.tensor(like)])
 
 
+def folded(x: Tensor) -> Tensor:
+    """What `F.linear` multiplies, if its weight needs a gradient."""
+    return x if x.is_contiguous() else x.flatten(0, -2)
+
+
+@view_for(folded)
+def _folded(b: Builder, x: fx.Node) -> int:
+    return b.add("folded", [b.tensor(x)])
+
+
 def _filled(number: float) -> Rule:
     def rule(b: Builder, input: fx.Node, *, dtype: Any = None, device: Any = None) -> int:
         return b.add("copy", [b.constant(number), b.tensor(input)])

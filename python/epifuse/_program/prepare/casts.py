@@ -1,0 +1,115 @@
+"""Spells out autocast's casts, and takes away those, and the regions, that change nothing."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+
+from epifuse._ops.autocast import cast_weight, cast_weights
+from epifuse._ops.chain import run_chain, run_chain_between
+from epifuse._ops.convolution import depthwise
+from epifuse._ops.multi_linear import multi_linear
+from epifuse._ops.routing import HALVES
+from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, shares_memory
+from epifuse._program.prepare.editing import insert, replace
+from epifuse._program.rules import RULES
+from epifuse._program.symbols import value_of
+
+CASTS = ("to", "float", "half", "bfloat16", "type_as")
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_WITH_WEIGHTS = ("linear", *_CONVOLUTIONS, run_chain, run_chain_between, multi_linear)
+# The operands that autocast casts, other than weights.
+CAST_OPERANDS: dict[Any, tuple[int, ...]] = {
+    **dict.fromkeys(("linear", *_CONVOLUTIONS, run_chain, multi_linear, depthwise), (0,)),
+    **dict.fromkeys(("matmul", "bmm"), (0, 1)),
+    "scaled_dot_product_attention": (0, 1, 2),
+    run_chain_between: (2,),
+}
+_OFF_FOR = "epifuse_autocast_is_off_for"
+
+
+def remove_idle_autocast(graph: fx.Graph) -> None:
+    entries = graph.find_nodes(op="call_function", target=_enter_autocast)
+    if not torch._C._is_any_autocast_enabled() and all(node.args[2:3] == (False,) for node in entries):
+        for node in (*graph.find_nodes(op="call_function", target=_exit_autocast), *entries):
+            graph.erase_node(node)
+
+
+def remove_idle_cast(node: fx.Node) -> None:
+    source: Any = node.args[0] if name_of(node) in CASTS and "memory_format" not in node.kwargs else None
+    if shares_memory(node, source) and value_of(node).dtype == value_of(source).dtype:
+        replace(node, source)
+
+
+def dissolve_region(entry: fx.Node) -> None:
+    """One that turns autocast off for mere arithmetic would split a chain. Its nodes remember it for `restore_mode`."""
+    if entry.target is not _enter_autocast or entry.args[2:3] != (False,):
+        return
+    inside, node = [], entry.next
+    while (name_of(node) or node.target) in RULES and not (is_barrier(node) or has_inplace_flag(node)):
+        inside.append(node)
+        node = node.next
+    if list(entry.users) == [node]:
+        for each in inside:
+            each.meta[_OFF_FOR] = entry.args[0]
+        entry.graph.erase_node(node)
+        entry.graph.erase_node(entry)
+
+
+def restore_mode(node: fx.Node) -> None:
+    """For a node that PyTorch is to run after all."""
+    if _OFF_FOR not in node.meta:
+        return
+    device, function = (
+        node.meta.pop(_OFF_FOR),
+        getattr(Tensor, node.target) if isinstance(node.target, str) else node.target,
+    )
+
+    def without_autocast(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device, enabled=False):
+            return function(*args, **kwargs)
+
+    node.op, node.target, node.meta["epifuse_pure"] = "call_function", without_autocast, True
+
+
+def _dtype_of(node: fx.Node) -> Any:
+    result = value_of(node)
+    return getattr(result[0] if isinstance(result, tuple) and result else result, "dtype", None)
+
+
+def cast_operands(graph: fx.Graph) -> None:
+    casts: dict[tuple[fx.Node, Any], fx.Node] = {}
+    for node in list(graph.nodes):
+        if is_barrier(node):
+            casts.clear()
+        dtype = _dtype_of(node)
+        for place in CAST_OPERANDS.get(name_of(node) or node.target, ()):
+            x: Any = node.args[place] if place < len(node.args) else None
+            example = example_of(x)
+            is_weight = example is not None and example.requires_grad and example.is_leaf
+            if example is not None and example.is_floating_point() and example.dtype != dtype and not is_weight:
+                if (x, dtype) not in casts:
+                    casts[x, dtype] = insert(node, "to", x, dtype)
+                node.update_arg(place, casts[x, dtype])
+
+
+def cast_all_weights(graph: fx.Graph) -> None:
+    """In one call after each barrier, where autocast would make a launch for each."""
+    readers: dict[tuple[fx.Node, Any], dict[fx.Node, list[fx.Node]]] = {}
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.nodes:
+        start = node.next if is_barrier(node) else start
+        if (name_of(node) or node.target) in _WITH_WEIGHTS and _dtype_of(node) in HALVES:
+            for each in node.all_input_nodes:
+                example = example_of(each)
+                if each.op == "placeholder" and example is not None and example.dtype == torch.float32:
+                    readers.setdefault((start, _dtype_of(node)), {}).setdefault(each, []).append(node)
+    for (start, dtype), users in readers.items():
+        examples = tuple(cast_weight(value_of(weight), dtype) for weight in users)
+        casts = insert(start, cast_weights, dtype, list(users), example=examples)
+        for place, weight in enumerate(users):
+            cast = insert(start, operator.getitem, casts, place)
+            for user in users[weight]:
+                user.replace_input_with(weight, cast)

@@ -1,0 +1,186 @@
+"""Spells out the copies and biases round eager's products, so that the kernels beside them can take those."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from epifuse._compare import inexactness
+from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
+from epifuse._ops.layout import contiguous
+from epifuse._ops.routing import AUTO, HALVES, strided_route
+from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
+from epifuse._program.prepare.editing import insert, replace
+from epifuse._program.rules import FRESH, complex_product, folded, restrided
+from epifuse._program.symbols import Symbols, value_of
+
+_ENOUGH_TO_TELL = 2**16  # results, for another order of sums to show in some
+
+
+def pack_sequence(node: fx.Node) -> None:
+    """Eager's own first step, which the kernel before can take."""
+    if name_of(node) == "conv1d" and node.args and value_of(node).dim() == 3:
+        node.update_arg(0, insert(node, "contiguous", node.args[0], example=value_of(node.args[0])))
+
+
+def linear_and_bias(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Two tensors whose sum has the layer's bits, for x as `folded` gives it. Adding -0.0 changes nothing."""
+    return (F.linear(x, weight), bias) if x.dim() == 2 else (F.linear(x, weight, bias), torch.full_like(bias, -0.0))
+
+
+def part_linear(symbols: Symbols, node: fx.Node) -> None:
+    """Eager copies a strided input, and then adds the bias in a pass of its own."""
+    call = read(node, "linear")
+    x, weight, bias = map(example_of, call.values()) if call else (None, None, None)
+    if call is None or x is None or weight is None or bias is None or x.dim() < 3 or strided_route([weight]) != AUTO:
+        return
+    is_strided = not all(
+        surely(size == 1) or surely(stride == x.shape[axis + 1 :].numel())
+        for axis, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True))
+    )
+    y = value_of(node)
+    if is_strided and surely(y.numel() > 0) and x.dtype == weight.dtype == bias.dtype == y.dtype and bias.dim() == 1:
+        rows = insert(node, folded, call["input"], example=x)
+        both = insert(node, linear_and_bias, rows, call["weight"], call["bias"], example=(y, bias))
+        product, shift = (insert(node, operator.getitem, both, place) for place in range(2))
+        replace(
+            node,
+            insert(
+                node, "add", insert(node, "reshape", product, _sizes(symbols, y.shape), example=y), shift, example=y
+            ),
+        )
+
+
+def convolution_and_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """As `linear_and_bias`."""
+    convolve = CONVOLUTIONS[weight.dim()]
+    if has_late_bias(x, weight, bias, *options):
+        return convolve(x, weight, None, *options), bias
+    return convolve(x, weight, bias, *options), torch.full_like(bias, -0.0)
+
+
+def has_late_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> bool:
+    return adds_bias_after_rounding(
+        x, weight if weight.dtype == x.dtype else torch.empty_like(weight, dtype=x.dtype), *options
+    )
+
+
+def planar_convolution_and_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """For operands that we have made channels-last, and eager has not."""
+    planar = (contiguous(each.flatten(2)).view(each.shape) for each in (x, weight))
+    return convolution_and_bias(*planar, bias, *options)
+
+
+def is_alike_channels_last(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> bool:
+    """cuDNN mostly transposes planar operands for the very kernel that it runs on these. Only a trial can tell."""
+    generator = torch.Generator(x.device).manual_seed(0)
+    trial = [torch.empty_like(each).normal_(generator=generator) for each in (x, weight, bias)]
+    (expected, shift), actual = planar_convolution_and_bias(*trial, *options), F.conv2d(*trial[:2], None, *options)
+    return shift is trial[2] and actual.numel() >= _ENOUGH_TO_TELL and inexactness(actual, expected) is None
+
+
+def _follows_group_norm(node: Any) -> bool:
+    """Its layout is one that Dynamo's example is sure of."""
+    name = name_of(node)
+    return name == "group_norm" or (
+        name in (*FRESH, "to") and len(node.all_input_nodes) == 1 and _follows_group_norm(node.args[0])
+    )
+
+
+def _is_planar(x: Tensor) -> bool:
+    return (
+        x.dim() == 4
+        and x.dtype in HALVES
+        and surely(x.stride(3) == 1)
+        and surely(x.stride(1) > 1)
+        and surely(x.shape[1] % 8 == 0)
+    )
+
+
+def _as_channels_last(symbols: Symbols, before: fx.Node, x: fx.Node) -> fx.Node:
+    """By way of three axes, which makes for larger tiles."""
+    rows = insert(before, "contiguous", insert(before, "transpose", insert(before, "flatten", x, 2), 1, 2))
+    return insert(
+        before,
+        "permute",
+        insert(
+            before,
+            "unflatten",
+            rows,
+            1,
+            _sizes(symbols, value_of(x).shape[2:]),
+            example=value_of(x).permute(0, 2, 3, 1),
+        ),
+        0,
+        3,
+        1,
+        2,
+    )
+
+
+def part_convolution(symbols: Symbols, node: fx.Node) -> None:
+    """Eager adds cuDNN's bias in a pass of its own, and cuDNN transposes a planar image in two more."""
+    name, y = str(name_of(node)), example_of(node)
+    call = read(node, name) if name in ("conv1d", "conv2d", "conv3d") else None
+    if call is None or y is None or call["bias"] is None or y.dim() != value_of(call["weight"]).dim():
+        return
+    x, weight, bias, *options = fx.map_arg(tuple(call.values()), value_of)
+    if x.dtype != y.dtype or not has_late_bias(x, weight, bias, *options):
+        return
+    transposes = _follows_group_norm(call["input"]) and call["groups"] == 1 and _is_planar(x) and _is_planar(weight)
+    if transposes:
+        call |= {key: _as_channels_last(symbols, node, call[key]) for key in ("input", "weight")}
+    both = insert(
+        node, planar_convolution_and_bias if transposes else convolution_and_bias, *call.values(), example=(y, bias)
+    )
+    product, shift = (insert(node, operator.getitem, both, place) for place in range(2))
+    shift = insert(node, "reshape", insert(node, "to", shift, y.dtype), -1, *[1] * (y.dim() - 2))
+    total = insert(node, "add", product, shift, example=y)
+    replace(
+        node,
+        insert(node, "contiguous", total, example=y)
+        if transposes
+        else insert(node, restrided, total, product, example=y),
+    )
+
+
+def _sizes(symbols: Symbols, shape: Sequence[Any]) -> list[Any]:
+    with symbols.graph.inserting_before(next(each for each in symbols.graph.nodes if each.op != "placeholder")):
+        return [symbols.call(symbols.graph, size, symbols.nodes) for size in shape]
+
+
+def as_batches(symbols: Symbols, node: fx.Node) -> None:
+    """Eager's own steps, so that a copy that it would make is written by the kernel before."""
+    pair: Any = node.args if name_of(node) == "matmul" and not node.kwargs else ()
+    examples: Any = [example_of(each) for each in pair]
+    if len(pair) != 2 or examples[0].dim() < 4 or not surely_equal(*(each.shape[:-2] for each in examples)):
+        return
+    if all(surely(each.numel() > 0) and each.dtype == value_of(node).dtype for each in examples):
+        product = insert(node, "bmm", *(insert(node, "flatten", each, 0, -3) for each in pair))
+        batch = _sizes(symbols, examples[0].shape[:-2])
+        replace(node, insert(node, "unflatten", product, 0, batch, example=value_of(node)))
+
+
+def as_real_product(node: fx.Node) -> None:
+    """Complex numbers stay pairs of reals."""
+    source: Any = node.args[0] if name_of(node) == "view_as_real" else None
+    call = read(source, "mul")
+    if (
+        call is None
+        or len(source.users) > 1
+        or not all(getattr(example_of(each), "dtype", torch.bool).is_complex for each in call.values())
+    ):
+        return
+    if any(value_of(each).is_conj() for each in call.values()):
+        return
+    pairs = [
+        each.args[0] if name_of(each) == "view_as_complex" else insert(source, torch.view_as_real, each)
+        for each in call.values()
+    ]
+    replace(node, insert(source, complex_product, *pairs, example=value_of(node)))
+    for each in (source, *dict.fromkeys(call.values())):
+        if not each.users and each.op != "placeholder":
+            each.graph.erase_node(each)
