@@ -69,7 +69,7 @@ def main(rank, store):
         compare(nn.parallel.DistributedDataParallel, shared + rank, fuse_first, 2)
         compare(shard_blocks, shared + rank, fuse_first, 2)
         compare(shard_one_child, shared + rank, fuse_first, 1)  # a block with a hooked child runs its own forward
-        compare(split_weights, shared, fuse_first, 0 if fuse_first else 1)  # the second block gets a subclass
+        compare(split_weights, shared, fuse_first, 0)  # and the second block here gets a subclass
 
     # Each process holds one half of this packed weight, so a kernel on the local part would be wrong.
     weight = torch.randn(16, 32, generator=torch.manual_seed(6))
