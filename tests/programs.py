@@ -82,10 +82,12 @@ class Trained(Generated):
             assert (ours is None) == (theirs is None), f"input {place}"
             if ours is not None:
                 # The incoming gradient is of size 1, so that is what a sum that cancels is measured by.
-                error, size = (ours - theirs).double().norm(), theirs.double().norm()
-                assert error <= max(4 * rounding, 1e-5) * (size + max(y.numel() for y in results) ** 0.5), (
-                    f"input {place}"
-                )
+                size = theirs.double().norm() + max(y.numel() for y in results) ** 0.5
+                if (
+                    not (ours - theirs).double().norm() <= max(4 * rounding, 1e-5) * size
+                ):  # then eager must be the worse
+                    truth = differentiate(self.function, inputs, torch.float64)[1][place]
+                    assert (ours - truth).norm() <= (theirs - truth).norm(), f"input {place}"
         if launches is not None:
             assert ((self.launches, self.backward_launches), self.left) == (launches, ()), self.plan()
 

@@ -1,5 +1,6 @@
 // The calls of a program that need no Python. python/epifuse/_program/calls.py lays their arguments out.
 #include "torch/eager.hpp"
+#include "torch/linears.hpp"
 #include "torch/runner.hpp"
 
 namespace epifuse::binding {
@@ -12,13 +13,12 @@ Tensor chain(const std::vector<MaybeTensor>& given, const Ints& sizes, const std
   const auto neighbours = given.end() - sizes[1] - sizes[2];
   const std::vector<MaybeTensor> parameters(given.begin() + 1, neighbours);
   if (neighbours == given.end()) {
-    return eager::dispatch("epifuse::mlp", "", *given[0], parameters, forms, clamps, route,
-                           std::optional<ScalarType>());
+    return mlp(*given[0], parameters, forms, clamps, route, std::nullopt);
   }
   Tensors before, after;
   for (auto each = neighbours; each != given.end(); ++each)
     (each - neighbours < sizes[1] ? before : after).push_back(**each);
-  return eager::dispatch("epifuse::mlp_between", "", before, after, *given[0], parameters, forms, clamps, route);
+  return mlp_between(before, after, *given[0], parameters, forms, clamps, route);
 }
 
 // Its sizes are the groups, and then the stride, padding and dilation of each axis.
@@ -31,9 +31,19 @@ Tensor convolution(const Tensor& x, const Tensor& weight, const Ints& sizes) {
                          Ints(axes), sizes[0]);
 }
 
+// Of one tap, on a channels-last image.
+Tensor convolution_as_product(const Tensor& x, const Tensor& weight) {
+  const std::int64_t depth = x.size(1), width = weight.size(0), line = x.size(3), pixels = x.size(2) * line;
+  const auto matrix = [&](const Tensor& of) {
+    return eager::restrided(of, {of.numel() / depth, depth}, {depth, 1}, 0);
+  };
+  const Tensor rows = eager::dispatch("aten::linear", "", matrix(x), matrix(weight), MaybeTensor());
+  return eager::restrided(rows, {x.size(0), width, x.size(2), line}, {pixels * width, 1, line * width, width}, 0);
+}
+
 }  // namespace
 
-bool needs_approval(const program::Node& node) { return node.name == "call convolution, bias apart"; }
+bool needs_approval(const program::Node& node) { return node.name.starts_with("call convolution"); }
 
 std::optional<Tensors> call_natively(const program::Node& node, const Tensors& inputs, std::int64_t route) {
   std::vector<MaybeTensor> given;
@@ -46,7 +56,11 @@ std::optional<Tensors> call_natively(const program::Node& node, const Tensors& i
   if (node.name == "call linear, bias apart" && given[0]->dim() == 2) {
     return Tensors{eager::dispatch("aten::linear", "", *given[0], *given[1], MaybeTensor()), *given[2]};
   }
-  if (needs_approval(node)) return Tensors{convolution(*given[0], *given[1], sizes), *given[2]};
+  if (node.name == "call convolution, bias apart") return Tensors{convolution(*given[0], *given[1], sizes), *given[2]};
+  if (node.name == "call convolution, as a product") {
+    const Tensor product = convolution_as_product(*given[0], *given[1]);
+    return given[2] ? Tensors{product, *given[2]} : Tensors{product};
+  }
   if (node.name == "call matmul") return Tensors{eager::dispatch("aten::matmul", "", *given[0], *given[1])};
   if (node.name == "call bmm") return Tensors{eager::dispatch("aten::bmm", "", *given[0], *given[1])};
   if (node.name == "call attention") {
@@ -58,8 +72,7 @@ std::optional<Tensors> call_natively(const program::Node& node, const Tensors& i
   if (node.name == "call multi_linear") {
     const auto biases = given.begin() + 1 + std::ssize(given) / 2;
     const Tensors weights(inputs.begin() + 1, inputs.begin() + (biases - given.begin()));
-    return eager::dispatch<Tensors>("epifuse::multi_linear", "", *given[0], weights, std::vector(biases, given.end()),
-                                    route != 0 ? route : sizes[0]);
+    return multi_linear(*given[0], weights, std::vector(biases, given.end()), route != 0 ? route : sizes[0]);
   }
   return {};
 }

@@ -3,6 +3,7 @@
 #include "torch/concatenation.hpp"
 #include "torch/eager.hpp"
 #include "torch/layer.hpp"
+#include "torch/linears.hpp"
 
 namespace epifuse::binding {
 namespace {
@@ -51,10 +52,21 @@ Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const 
   return kept;
 }
 
+}  // namespace
+
 Tensor mlp(const Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
            const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
   return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, dtype, false).front();
 }
+
+Tensor mlp_between(const Tensors& before, const Tensors& after, const Tensor& x,
+                   const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+                   const std::vector<double>& clamps, std::int64_t route) {
+  const Neighbours neighbours{before, after};
+  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false, &neighbours).front();
+}
+
+namespace {
 
 Tensors mlp_saving(const Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                    const std::vector<double>& clamps, std::int64_t route) {
@@ -63,13 +75,6 @@ Tensors mlp_saving(const Tensor& x, const std::vector<MaybeTensor>& parameters, 
   // F.linear may give a view, and autograd would not let our caller edit that.
   if (forms.back().is_identity()) kept.front() = eager::alias(kept.front());
   return kept;
-}
-
-Tensor mlp_between(const Tensors& before, const Tensors& after, const Tensor& x,
-                   const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
-                   const std::vector<double>& clamps, std::int64_t route) {
-  const Neighbours neighbours{before, after};
-  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false, &neighbours).front();
 }
 
 template <class Library>

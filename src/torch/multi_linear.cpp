@@ -1,9 +1,9 @@
 #include "torch/eager.hpp"
 #include "torch/form.hpp"
+#include "torch/linears.hpp"
 #include "torch/product.hpp"
 
 namespace epifuse::binding {
-namespace {
 
 Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<MaybeTensor>& biases,
                      std::int64_t route_code) {
@@ -34,6 +34,8 @@ Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<
   }
   return results;
 }
+
+namespace {
 
 // `needed` has a flag for x, then for each weight and each bias, and the results are those gradients. With `wide`, the
 // parameters' are float32. If no weight's is needed, only the shape of x is read.

@@ -9,6 +9,8 @@ from torch import nn
 
 from epifuse._cli import lynxnet2
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, denoising_batch
+from epifuse._fuse import patch
+from epifuse._fuse.report import LiveReport
 from epifuse.compat import diffsinger
 from models import assert_same, results
 from support import assert_layers, layer, randn, runs
@@ -50,7 +52,9 @@ def test_inexact_in_training_and_exact_in_eval(device, glu_type):
                 not training,
             )
         assert_layers(ran, activated=4, plain=2)
-        assert ran["norm_conv1d"] == (2 if training and device == "cuda" else 0)
+        assert ran["norm_conv1d_backward"] == (2 if device == "cuda" else 0)
+        sites = {name: patch.site_of(block) for name, block in model.residual_layers.named_children()}
+        assert [site.exact for site in LiveReport(sites).fused] == [not training] * 2
 
 
 def test_counts_and_unexpected_layouts():

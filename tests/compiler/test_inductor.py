@@ -94,7 +94,8 @@ def test_every_operation_in_one_dynamic_graph(device, operation, grad):
         with torch.compiler.set_stance("default" if length == 400 else "fail_on_recompile"):
             (ran, actual), (expected_ran, expected) = run(compiled), run(operation)
         assert ran == expected_ran
-        assert_same(actual, expected)
+        with torch.autocast(device, torch.bfloat16):  # to which a traced backward rounds a float32 weight's gradient
+            assert_same(actual, expected)
 
 
 @every_operation

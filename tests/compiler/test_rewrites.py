@@ -169,7 +169,9 @@ GRAPHS = {
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_graphs(device, graph):
     forward, rewrites, miss = GRAPHS[graph]
-    log, ran = compile_and_compare(module_of(forward).to(device), randn(3, 9, 32, device=device))
+    # With no gradient, a GPU would run these in generated kernels.
+    x = randn(3, 9, 32, device=device).requires_grad_(graph in ("gate alone", "swoosh", "broadcast gate"))
+    log, ran = compile_and_compare(module_of(forward).to(device), x)
     assert log.rewrites == rewrites
     assert miss is None or miss in str(log)
     assert bool(ran["elementwise"]) == bool(set(rewrites) - {"multi_linear"})

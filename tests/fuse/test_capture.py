@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import epifuse
 from epifuse._fuse.graphs import Graphs
 from epifuse._program import evaluating_on_the_cpu
-from models import GatedMLP, assert_near, assert_same, module_of, reasons, results, sequential
+from models import GatedMLP, assert_near, assert_same, fuse_and_compare, module_of, reasons, results, sequential
 from support import assert_exact, randn, runs
 
 SEEN = []
@@ -330,3 +330,24 @@ def test_the_comparison_sees_three_per_cent():
         assert_same([y * 1.03], [y])
     with pytest.raises(AssertionError, match="the error has norm"):
         assert_same([y, y * 1.03], [y, y], exact=False)
+
+
+@pytest.mark.parametrize("question", ["is_compiling", "is_dynamo_compiling", "is_exporting"])
+def test_a_model_that_asks_how_it_is_run_takes_eagers_branch(question):
+    ask = getattr(torch.compiler, question)
+    _, ran = fuse_and_compare(module_of(lambda self, x: self.a(x).tanh() * (2 if ask() else 1)), torch.randn(5, 32))
+    assert ran["elementwise"] == 1
+
+
+def test_pytorchs_attention_keeps_its_fast_path(device):
+    def forward(self, x):
+        return self.mlp(self.attention(x, x, x, need_weights=False)[0])
+
+    model = module_of(forward, attention=nn.MultiheadAttention(32, 2, batch_first=True), mlp=sequential())
+    x = torch.randn(2, 5, 32, device=device)
+    with torch.no_grad():
+        _, ran = fuse_and_compare(model.to(device).eval(), x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recorded:
+            model(x)
+    assert ran["elementwise"] == 1
+    assert any(each.name == "aten::_native_multi_head_attention" for each in recorded.events())

@@ -60,7 +60,10 @@ def test_gelu_new_needs_exact_false():
 
 def test_flux2_swiglu_on_a_column_slice(device):
     x = randn(2, 19, 3 * 64, device=device, dtype=torch.bfloat16)[..., 64:]
-    assert replacements(fuse_and_compare(Flux2SwiGLU(), x)[0]) == ["glu(silu gate)"]
+    assert fuse_and_compare(Flux2SwiGLU(), x)[0].fused[0].replacement == (
+        "generated kernels" if x.is_cuda else "glu(silu gate)"
+    )
+    assert replacements(fuse_and_compare(Flux2SwiGLU(), x.requires_grad_())[0]) == ["glu(silu gate)"]
 
 
 @every_float

@@ -229,6 +229,20 @@ print(ran["elementwise"])
     assert run_python(program).stdout.strip() == "1"
 
 
+def test_public_names_pickled_by_the_first_release_open():
+    homes = {"elementwise": "activate glu", "embedding": "timestep_embedding", "linear": "Layer linear linear_glu mlp"}
+    homes |= {
+        "multi_linear": "multi_linear",
+        "norm_conv1d": "norm_conv1d",
+        "routing": "route",
+        "fuse": "fuse unfuse",
+        "fuse.report": "Report",
+    }
+    for home, names in homes.items():
+        for name in names.split():
+            assert pickle.loads(f"cepifuse._{home}\n{name}\n.".encode()) is getattr(epifuse, name)
+
+
 def test_the_patch_neither_leaks_nor_sticks():
     model, other = sequential(), sequential()
     expected, attributes = model(X), set(vars(model))

@@ -89,23 +89,35 @@ def test_a_convolutions_bias_joins_the_residual(device, groups, autocast, monkey
     assert groups > 1 or "call convolution, bias apart" in generated.plan()
 
 
-@pytest.mark.parametrize("is_alike", [True, False])
-def test_a_norm_writes_channels_last_for_the_convolution_after_it(device, is_alike, monkeypatch):
-    def block(x, weight, bias):
-        return F.conv2d(F.silu(F.group_norm(x, 4)), weight, bias, padding=1) + x
+CONVOLUTIONS = {  # the block, its taps, its input's layout and its launches
+    "channels-last": (
+        lambda x, w, b: F.conv2d(F.silu(F.group_norm(x, 4)), w, b, padding=1) + x,
+        3,
+        torch.contiguous_format,
+        4,
+    ),
+    "a product": (lambda x, w, b: F.conv2d(x * 2, w, b) + x, 1, torch.channels_last, 2),
+    "a product, no bias": (lambda x, w, b: F.conv2d(x * 2, w) + x, 1, torch.channels_last, 2),
+}
 
+
+@pytest.mark.parametrize("is_alike", [True, False])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_runs_in_another_form_if_a_trial_finds_the_same_bits(device, name, is_alike, monkeypatch):
+    block, taps, memory_format, launches = CONVOLUTIONS[name]
     if device == "cpu":  # which has no cuDNN, and sums in another order for each layout
         monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
         monkeypatch.setattr(products, "_ENOUGH_TO_TELL", 0)
     if device == "cpu" or not is_alike:
         monkeypatch.setattr(products, "inexactness", lambda *_: None if is_alike else "they differ")
     size, channels = (64, 128) if device == "cuda" else (5, 16)
-    shapes = (2, channels, size, size + 8), (channels, channels, 3, 3), (channels,)
+    shapes = (2, channels, size, size + 8), (channels, channels, taps, taps), (channels,)
     generated, inputs = (
         Generated(block),
         [randn(*shape, device=device, dtype=torch.bfloat16, scale=0.1) for shape in shapes],
     )
-    generated.check(*inputs, launches=4)
+    inputs[0] = inputs[0].contiguous(memory_format=memory_format)
+    generated.check(*inputs, launches=launches)
     with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recorded:
         generated.compiled(*inputs)
     assert any("in_python" in each.name for each in recorded.events()) != is_alike

@@ -87,13 +87,13 @@ def as_single_nodes(callables: list[Any]) -> Iterator[None]:
 def _tracing_state() -> dict[Any, Any]:
     """A model that asks whether it is being compiled must take eager's branch, since the other may round differently.
 
-    Only code that asks so as to get round a ContextVar, which Dynamo cannot trace, is told the truth.
+    Only our own code is told the truth, and code that asks so as to get round a ContextVar, which Dynamo cannot trace.
     """
     frame: Any = InstructionTranslator.current_tx().output.current_tx
     is_shim = any("context_var" in each.f_code.co_names for each in (frame, frame.parent) if each)
-    if is_shim or str(frame.f_globals.get("__name__")).startswith("kernels.") or not is_capturing():
+    if is_shim or str(frame.f_globals.get("__name__")).startswith(("epifuse.", "kernels.")) or not is_capturing():
         return _dynamos_tracing_state()
-    return {each: each.__name__ != "is_compiling" and answer for each, answer in _dynamos_tracing_state().items()}
+    return {each: answer and False for each, answer in _dynamos_tracing_state().items()}
 
 
 def _call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:

@@ -22,15 +22,15 @@ def _linear_and_bias(b: Builder, *operands: fx.Node) -> int:
     return b.add("call linear, bias apart", [b.any_tensor(each) for each in operands])
 
 
-def _convolution(approves: Callable[..., bool]) -> Callable[..., int]:
-    def rule(b: Builder, x: fx.Node, weight: fx.Node, bias: fx.Node, *options: Any) -> int:
+def _convolution(approves: Callable[..., bool], how: str = "bias apart") -> Callable[..., int]:
+    def rule(b: Builder, x: fx.Node, weight: fx.Node, bias: Any, *options: Any) -> int:
         *per_axis, groups = options
         axes = value_of(weight).dim() - 2
         lists = [list(each) if isinstance(each, (tuple, list)) else [each] for each in per_axis]
         sizes = [groups, *(size for each in lists for size in each * (axes // len(each)))]
         need(all(isinstance(each, int) for each in sizes) and len({x, weight, bias}) == 3)
-        call = b.add("call convolution, bias apart", [b.any_tensor(each) for each in (x, weight, bias)], sizes)
-        b.approvers[call] = lambda *tensors: approves(*tensors, *options)
+        call = b.add(f"call convolution, {how}", [b.any_tensor(each) for each in (x, weight, bias)], sizes)
+        b.approvers[call] = lambda x, weight, bias=None: approves(x, weight, bias, *options)
         return call
 
     return rule
@@ -91,6 +91,7 @@ CALLS: dict[Any, Callable[..., int]] = {
     products.linear_and_bias: _linear_and_bias,
     products.convolution_and_bias: _convolution(products.has_late_bias),
     products.planar_convolution_and_bias: _convolution(products.is_alike_channels_last),
+    products.pointwise_convolution: _convolution(products.is_a_product, "as a product"),
     run_chain: _chain,
     run_chain_between: _chain_between,
     multi_linear: _multi_linear,

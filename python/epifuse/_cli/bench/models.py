@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import epifuse
@@ -35,6 +36,18 @@ def _floor(step: Thunk) -> float:
         torch.cuda.synchronize()
     operators = (each for each in recorded.key_averages() if each.key.startswith("aten::"))
     return sum(each.self_device_time_total for each in operators if any(part in each.key for part in _HEAVY))
+
+
+def _busy(step: Thunk) -> float:
+    """The sum of its kernels' times. A step that takes much longer is waiting on the host."""
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        step()
+        torch.cuda.synchronize()
+    results: Any = recorded.profiler
+    return (
+        sum(each.duration_ns() for each in results.kineto_results.events() if each.device_type() == DeviceType.CUDA)
+        / 1e3
+    )
 
 
 class _Checked(NamedTuple):
@@ -87,7 +100,8 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
             "name": name,
             "exact": not firsts["epifuse"].differing,
             "kernels": sorted(ran),
-            "microseconds": {**wall(steps, rounds=7, span=60000), "floor": _floor(steps["eager"])},
+            "microseconds": {**wall(steps, rounds=5, span=150000), "floor": _floor(steps["eager"])},
+            "gpu_microseconds": {key: _busy(step) for key, step in steps.items()},
             "peak_megabytes": {key: peak_megabytes(step) for key, step in steps.items()},
             "start_seconds": {key: each.seconds for key, each in firsts.items()},
             "differing": {key: each.differing for key, each in firsts.items()},

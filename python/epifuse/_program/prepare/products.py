@@ -74,12 +74,45 @@ def planar_convolution_and_bias(x: Tensor, weight: Tensor, bias: Tensor, *option
     return convolution_and_bias(*planar, bias, *options)
 
 
+def pointwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    return F.conv2d(x, weight, None, *options) if bias is None else convolution_and_bias(x, weight, bias, *options)
+
+
+def _random_like(*tensors: Tensor) -> list[Tensor]:
+    generator = torch.Generator(tensors[0].device).manual_seed(0)
+    return [torch.empty_like(each).normal_(generator=generator) for each in tensors]
+
+
+def _are_surely_alike(actual: Tensor, expected: Tensor) -> bool:
+    return actual.numel() >= _ENOUGH_TO_TELL and inexactness(actual, expected) is None
+
+
 def is_alike_channels_last(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> bool:
     """cuDNN mostly transposes planar operands for the very kernel that it runs on these. Only a trial can tell."""
-    generator = torch.Generator(x.device).manual_seed(0)
-    trial = [torch.empty_like(each).normal_(generator=generator) for each in (x, weight, bias)]
-    (expected, shift), actual = planar_convolution_and_bias(*trial, *options), F.conv2d(*trial[:2], None, *options)
-    return shift is trial[2] and actual.numel() >= _ENOUGH_TO_TELL and inexactness(actual, expected) is None
+    x, weight = _random_like(x, weight)
+    expected, shift = planar_convolution_and_bias(x, weight, bias, *options)
+    return shift is bias and _are_surely_alike(F.conv2d(x, weight, None, *options), expected)
+
+
+def is_a_product(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> bool:
+    """cuDNN mostly hands one tap on to cuBLAS, and takes the host several times as long to get there."""
+    matrices = x.permute(0, 2, 3, 1), weight[:, :, 0, 0]
+    if not all(each.is_contiguous() and each.data_ptr() % 16 == 0 and each.dtype == x.dtype for each in matrices):
+        return False
+    x, weight = _random_like(x, weight)
+    actual, expected = F.linear(x.permute(0, 2, 3, 1), weight[:, :, 0, 0]).permute(0, 3, 1, 2), F.conv2d(x, weight)
+    return (
+        adds_bias_after_rounding(x, weight, *options)
+        and actual.stride() == expected.stride()
+        and _are_surely_alike(actual, expected)
+    )
+
+
+def _has_one_tap(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
+    is_plain = (
+        stride in (1, (1, 1)) and padding in (0, (0, 0)) and groups == 1 and surely_equal(weight.shape[2:], (1, 1))
+    )
+    return is_plain and x.dtype in HALVES and surely(x.stride(1) == 1)
 
 
 def _follows_group_norm(node: Any) -> bool:
@@ -125,17 +158,21 @@ def part_convolution(symbols: Symbols, node: fx.Node) -> None:
     """Eager adds cuDNN's bias in a pass of its own, and cuDNN transposes a planar image in two more."""
     name, y = str(name_of(node)), example_of(node)
     call = read(node, name) if name in ("conv1d", "conv2d", "conv3d") else None
-    if call is None or y is None or call["bias"] is None or y.dim() != value_of(call["weight"]).dim():
+    if call is None or y is None or y.dim() != value_of(call["weight"]).dim():
         return
     x, weight, bias, *options = fx.map_arg(tuple(call.values()), value_of)
     if x.dtype != y.dtype or not has_late_bias(x, weight, bias, *options):
         return
+    function = pointwise_convolution if _has_one_tap(x, weight, *options) else convolution_and_bias
+    if bias is None:
+        if function is pointwise_convolution:
+            replace(node, insert(node, function, *call.values(), example=y))
+        return
     transposes = _follows_group_norm(call["input"]) and call["groups"] == 1 and _is_planar(x) and _is_planar(weight)
     if transposes:
+        function = planar_convolution_and_bias
         call |= {key: _as_channels_last(symbols, node, call[key]) for key in ("input", "weight")}
-    both = insert(
-        node, planar_convolution_and_bias if transposes else convolution_and_bias, *call.values(), example=(y, bias)
-    )
+    both = insert(node, function, *call.values(), example=(y, bias))
     product, shift = (insert(node, operator.getitem, both, place) for place in range(2))
     shift = insert(node, "reshape", insert(node, "to", shift, y.dtype), -1, *[1] * (y.dim() - 2))
     total = insert(node, "add", product, shift, example=y)

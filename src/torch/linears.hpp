@@ -1,0 +1,18 @@
+// The operators that programs call. Through the dispatcher, each call would stop in Python to refuse a gradient.
+#pragma once
+
+#include "torch/call.hpp"
+
+namespace epifuse::binding {
+
+Tensor mlp(const Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+           const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype);
+
+Tensor mlp_between(const Tensors& before, const Tensors& after, const Tensor& x,
+                   const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+                   const std::vector<double>& clamps, std::int64_t route);
+
+Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<MaybeTensor>& biases,
+                     std::int64_t route_code);
+
+}  // namespace epifuse::binding
