@@ -13,6 +13,16 @@ def every_value(dtype: torch.dtype, device: torch.device | str) -> Tensor:
     return torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
 
 
+def hard_values(dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Every value of a 16-bit dtype. Of float32: those of bfloat16, any bits at all, and what models have."""
+    if dtype != torch.float32:
+        return every_value(dtype, device)
+    generator, count = torch.Generator(device).manual_seed(0), (2**20,)
+    any_bits = torch.randint(-(2**31), 2**31, count, generator=generator, device=device).int().view(dtype)
+    usual = 4 * torch.randn(count, generator=generator, dtype=dtype, device=device)
+    return torch.cat([every_value(torch.bfloat16, device).float(), any_bits, usual])
+
+
 def like_but_apart(x: Tensor) -> Tensor:
     """A copy with the same strides and alignment, which decide what kernels run."""
     lead = x.data_ptr() % 16 // x.element_size()

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from chains import POINTWISE, ROTARY, ROWS, modulated
-from epifuse._compare import every_value
+from epifuse._compare import hard_values
 from epifuse._program.prepare import products
 from programs import Generated
 from support import assert_exact, every_float, every_half, randn
@@ -14,13 +14,7 @@ from support import assert_exact, every_float, every_half, randn
 @every_float
 @pytest.mark.parametrize("name", POINTWISE)
 def test_every_pointwise_operator(device, dtype, name):
-    if device == "cpu":
-        x = randn(64, device=device, dtype=dtype).abs() + 0.1
-    elif dtype == torch.float32:
-        any_bits = torch.randint(-(2**31), 2**31, (2**20,), device=device).int().view(dtype)
-        x = torch.cat([any_bits, 4 * torch.randn_like(any_bits), every_value(torch.bfloat16, device).float()])
-    else:
-        x = every_value(dtype, device)
+    x = hard_values(dtype, device) if device == "cuda" else randn(64, device=device, dtype=dtype).abs() + 0.1
     Generated(lambda x: -POINTWISE[name](x).neg()).check(x, launches=1)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 import epifuse
 from epifuse import _native
 from epifuse._activations import ACTIVATIONS
-from epifuse._compare import every_value, inexactness
-from epifuse._ops.routing import HALVES
+from epifuse._compare import every_value, hard_values, inexactness
+from epifuse._ops.routing import FLOATS, HALVES
 
 SWEEP_ROWS = (1, 2, 8, 16, 33, 64, 128, 250, 512, 1000, 2048, 4096, 16384)
 SWEEP_DEPTHS = (16, 64, 256, 520, 1024, 1536, 2048, 2560, 3072, 4096, 8192, 14336)
@@ -31,9 +31,8 @@ def _against_eager(
 
 
 def _activations() -> Proof:
-    any_bits = torch.randint(-(2**31), 2**31, (4096, 256), device="cuda").int().view(torch.float32)
-    samples = [every_value(dtype, "cuda").view(-1, 256) for dtype in HALVES]
-    for x, name in itertools.product([*samples, any_bits, 4 * torch.randn_like(any_bits)], ACTIVATIONS):
+    for dtype, name in itertools.product(FLOATS, ACTIVATIONS):
+        x = hard_values(dtype, "cuda").view(-1, 256)
         other = torch.randn_like(x)
         yield f"{name}, {x.dtype}", _against_eager(epifuse.activate, x, name, shown=x)
         yield f"bias + {name}, {x.dtype}", _against_eager(epifuse.activate, x, name, bias=other[0], shown=x)

@@ -123,12 +123,11 @@ class Site:
             choice = self.choose(scope)
             self._idle_mode = mode if isinstance(choice, Refusal) and choice.is_lasting else None
         else:
-            route, choice = chosen_once(
-                hooks[0],
-                self,
-                lambda: (routing.forced.code, self.choose(scope)),
-                (routing.forced.code, Refusal("it was not fused in the forward pass")),
+            unfused: tuple[int, Capture | Refusal] = (
+                routing.forced.code,
+                Refusal("it was not fused in the forward pass"),
             )
+            route, choice = chosen_once(hooks[0], self, lambda: (routing.forced.code, self.choose(scope)), unfused)
             if not isinstance(choice, Refusal):
                 self._narrow_cache(scope)  # which a recompute has not done
                 with routing.force(route) if route != routing.forced.code else contextlib.nullcontext():

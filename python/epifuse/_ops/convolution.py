@@ -25,7 +25,8 @@ def _backend(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
     if x.dim() == 3 and not x.is_contiguous():  # which PyTorch would copy, even to answer this
         x = x.new_empty(x.shape)
     options = [(each,) if isinstance(each, int) else each for each in (stride, padding, dilation)]
-    return int(torch._C._select_conv_backend(x, weight, None, *options, False, (0,), groups))  # type: ignore[attr-defined]
+    backend: Any = torch._C._select_conv_backend(x, weight, None, *options, False, (0,), groups)  # type: ignore[attr-defined]
+    return int(backend)
 
 
 def adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
@@ -90,8 +91,8 @@ class _Depthwise(torch.autograd.Function):
             return (None,) * 4
         if torch.is_grad_enabled():
 
-            def definition(x: Tensor, *parameters: Any) -> list[Tensor]:
-                return [F.conv1d(x, *(autocast.cast(each, x.dtype) for each in parameters), *_options(weight))]
+            def definition(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+                return [F.conv1d(x, weight.to(x.dtype), autocast.cast(bias, x.dtype), *_options(weight))]
 
             with autocast.disabled(grad):
                 return None, *through_definition(definition, (x, weight, bias), needed, [grad])

@@ -109,7 +109,7 @@ def _layer_results(x: Tensor, layer: Any, form: int) -> list[Tensor]:
 def _chain_results(x: Tensor, parameters: list[Any], forms: list[int], dtype: torch.dtype | None) -> list[Tensor]:
     """The result, then what backward needs, as src/torch/mlp.cpp lists it."""
     if dtype is not None:
-        x, *parameters = (each if each is None else each.to(dtype) for each in (x, *parameters))
+        x, parameters = x.to(dtype), [each if each is None else each.to(dtype) for each in parameters]
     saved = []
     for index, layer in enumerate(layers_of(parameters)):
         x, *sums = _layer_results(x, layer, forms[index])

@@ -54,7 +54,7 @@ class _Walk:
 
 def _waves(walk: _Walk, node: fx.Node) -> tuple[Any, bool] | None:
     """The angles, and whether the cosines come first."""
-    parts, dim = walk.through(node, "cat") or ((), 0)
+    parts, dim = walk.through(node, "cat") or ([], 0)
     if len(parts) != 2 or dim not in (1, -1):
         return None
     for first, second in ("sin", "cos"), ("cos", "sin"):

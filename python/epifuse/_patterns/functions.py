@@ -85,7 +85,7 @@ def _formula(kind: Any, constants: tuple[Any, ...]) -> fx.Graph | None:
             return None
 
 
-def function_classes(base: type = torch.autograd.Function) -> Iterator[Any]:
+def function_classes(base: Any = torch.autograd.Function) -> Iterator[Any]:
     for kind in base.__subclasses__():
         yield kind
         yield from function_classes(kind)

@@ -12,6 +12,7 @@ from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Finding, Sequel
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
+from epifuse._patterns.proof import has_eagers_bits
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
 
 
@@ -111,9 +112,12 @@ def rewrite_epilogues(editor: Editor) -> None:
     for node in reversed(list(editor.graph.nodes)):
         found = None if node._erased else match_epilogue(node)
         example = example_of(node)
-        if not found or example is None or example.dtype not in FLOATS or _with_linear(editor, found):
+        if not found or example is None or example.dtype not in FLOATS:
             continue
-        if editor.sequel is Sequel.INFERENCE or _with_bias(editor, found):
+        activations = found.form.activation, found.form.value_activation
+        if not all(has_eagers_bits(each, example.dtype, example.device) for each in activations):
+            found = found._replace(exact=False)  # a generated kernel has PyTorch's own math library
+        if _with_linear(editor, found) or editor.sequel is Sequel.INFERENCE or _with_bias(editor, found):
             continue
         if not (editor.sequel is Sequel.TRAINING and _is_sum(found.first)):
             _alone(editor, found)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from epifuse._program.builder import Builder
+from epifuse._program.builder import ABSENT, Builder
 from epifuse._program.prepare.casts import restore_mode
 from epifuse._program.symbols import is_symbolic, value_of
 
@@ -42,7 +42,7 @@ def eager_graph(
     made: dict[fx.Node, Any] = {}
 
     def copy(node: fx.Node) -> Any:
-        example, id_ = value_of(node), builder.ids.get(node)
+        example, id_ = value_of(node), builder.ids.get(node, ABSENT)
         if node in made:
             return made[node]
         if id_ in given and id_ not in kept:
@@ -51,7 +51,7 @@ def eager_graph(
             made[node] = builder.symbols.call(graph, example, symbols)
         elif isinstance(example, Tensor) and id_ not in nodes and id_ not in outputs:  # only its shape or dtype is read
             shape = [builder.symbols.call(graph, size, symbols) for size in example.shape]
-            options = {"dtype": example.dtype, "device": example.device}
+            options: dict[str, Any] = {"dtype": example.dtype, "device": example.device}
             made[node] = graph.call_function(torch.empty_strided, (shape, [0] * len(shape)), options)
         else:
             made[node] = graph.node_copy(node, copy)

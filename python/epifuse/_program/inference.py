@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, fx
@@ -53,8 +54,8 @@ class _Translation:
         builder, name = self.builder, name_of(node) or node.target
         builder.result = value_of(node)
         if node.target is operator.getitem and node.args[0] in self._calls:
-            call, index = self._calls[node.args[0]], node.args[1]  # type: ignore[index]
-            return builder.name(node, call + 1 + index % len(value_of(node.args[0])))  # type: ignore[operator]
+            source, index = cast(tuple[fx.Node, int], node.args)
+            return builder.name(node, self._calls[source] + 1 + index % len(value_of(source)))
         with contextlib.suppress(Untranslatable, TypeError):
             if name in CALLS:
                 return self._add_results(node, CALLS[name](builder, *node.args, **node.kwargs))

@@ -19,7 +19,7 @@ def library() -> Path:
     """In PyTorch's own folder or NVIDIA's packages beside it; or else a bare name, for the system to look up."""
     major, home = str(torch.version.cuda).partition(".")[0], Path(torch.__file__).parent
     name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
-    packages = [Path(folder, "nvidia") for folder in (home.parent, *sys.path)]
+    packages = [Path(folder, "nvidia") for folder in [str(home.parent), *sys.path]]
     places = [home / "lib", *(each / part / "lib" for each in packages for part in (f"cu{major}", "cuda_nvrtc"))]
     return next((place / name for place in places if (place / name).is_file()), Path(name))
 

@@ -27,6 +27,11 @@ def expression_of(size: Any) -> Any:
     return expression if expression.free_symbols else size.node.pytype(expression)
 
 
+def _put_in(user: fx.Node, old: fx.Node, new: Any) -> None:
+    """`replace_input_with`, for what need not be a node."""
+    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda each: new if each is old else each)
+
+
 class Symbols:
     def __init__(self, graph: fx.Graph) -> None:
         given = [node for node in graph.find_nodes(op="placeholder") if isinstance(value_of(node), torch.SymInt)]
@@ -80,8 +85,6 @@ class Symbols:
                 )
             for user in list(node.users):
                 new = tuple(sizes) if isinstance(value, torch.Size) else sizes[0]
-                user.args, user.kwargs = fx.map_arg(
-                    (user.args, user.kwargs), lambda each, node=node, new=new: new if each is node else each
-                )  # type: ignore[misc]
+                _put_in(user, node, new)
             top = top.next if node is top else top
             self.graph.erase_node(node)

@@ -80,7 +80,7 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
     variants: dict[str, Any] = {"eager": workload.model, "epifuse": twin(workload.model)}
     if with_compile and workload.compiles:
         variants["compile"] = torch.compile(twin(workload.model))
-    steps = {key: functools.partial(workload.call, variant) for key, variant in variants.items()}
+    steps: dict[str, Thunk] = {key: functools.partial(workload.call, variant) for key, variant in variants.items()}
     steps |= {key: make() for key, make in workload.others.items()}
     torch.manual_seed(1)
     expected = steps["eager"]()

@@ -152,7 +152,7 @@ def _generation() -> Workload:
 def _whisper() -> Workload:
     from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
 
-    sizes = {"d_model": 1280, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120, "num_mel_bins": 128}
+    sizes: Any = {"d_model": 1280, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120, "num_mel_bins": 128}
     return _inference(build(WhisperEncoder, WhisperConfig(encoder_layers=4, **sizes)), randn(8, 128, 3000))
 
 
