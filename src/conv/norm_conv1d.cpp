@@ -93,6 +93,7 @@ struct BackwardPlan {
   Problem problem;
   ColumnSums sums;
   std::size_t grad_normed_at = 0, bytes = 0;
+  bool has_second_pass = false;  // else the gradient of the normalised input is x's own
 };
 
 BackwardPlan check(const NormConv1dBackward& call, const Context& context) {
@@ -118,7 +119,9 @@ BackwardPlan check(const NormConv1dBackward& call, const Context& context) {
   for (int tap = 0; tap <= 2 * plan.problem.reach; ++tap)
     plan.sums.add_job(grads.weight, tap * grads.weight.strides[1]);
   plan.grad_normed_at = ceil_div(plan.sums.partial_bytes(context), 256) * 256;
-  plan.bytes = plan.grad_normed_at + (call.grad_x ? count(x) * size_of(call.grad_out.dtype) : 0);
+  plan.has_second_pass =
+      call.grad_x && (call.forward.norm != Norm::none || call.grad_residual || x.dtype != call.grad_out.dtype);
+  plan.bytes = plan.grad_normed_at + (plan.has_second_pass ? count(x) * size_of(call.grad_out.dtype) : 0);
   return plan;
 }
 
@@ -158,12 +161,13 @@ Support query(const NormConv1dBackward& call, const Context& context) {
 
 Status run(const NormConv1dBackward& call, const Context& context) {
   return answer([&] {
-    auto [problem, sums, grad_normed_at, bytes] = conv::check(call, context);
+    auto [problem, sums, grad_normed_at, bytes, has_second_pass] = conv::check(call, context);
     require_workspace(context, bytes);
     const View& x = call.forward.x;
     sums.partial = problem.partial = static_cast<float*>(context.workspace);
     if (count(x) > 0) {
-      if (call.grad_x) {
+      problem.grad_normed = conv::Sequences(call.grad_x);
+      if (has_second_pass) {
         const char* grad_normed = static_cast<char*>(context.workspace) + grad_normed_at;
         problem.grad_normed =
             conv::Sequences(dense(grad_normed, call.grad_out.dtype, {x.shape[0], x.shape[1], x.shape[2]}));
@@ -172,7 +176,7 @@ Status run(const NormConv1dBackward& call, const Context& context) {
       }
       if constexpr (kHasCuda) {
         conv::launch_convolution_backward(problem, x.dtype, call.grad_out.dtype, context);
-        if (call.grad_x) conv::launch_norm_backward(problem, x.dtype, call.grad_out.dtype, context);
+        if (has_second_pass) conv::launch_norm_backward(problem, x.dtype, call.grad_out.dtype, context);
       }
       count_launch(Kernel::norm_conv1d_backward);
     }

@@ -120,9 +120,11 @@ class Planner {
     if (domain.shape[along] < 8) return kAbsent;
     Kernel probe;
     Coordinates at;
+    at.reserve(domain.shape.size());
     for (const Int size : domain.shape) at.push_back(probe.indices.given(size));
     Lowering lowering(region_, readable_, probe, nullptr);
     std::vector<Index> addresses;
+    addresses.reserve(paths.size());
     for (const Path& path : paths) addresses.push_back(stores_along(lowering, probe, path, {&at, 1})[0].address);
     for (const Instruction& each : probe.tape) {
       if (each.code == Instruction::Code::load) addresses.push_back(each.index);
@@ -206,7 +208,7 @@ class Planner {
       sources.merge(own);
       roots_.erase(root);
     }
-    std::ranges::stable_partition(members, [&](int id) { return !sums(id); });
+    std::ranges::sort(members, {}, [&](int id) { return std::pair(sums(id), -id); });
     return members;
   }
 

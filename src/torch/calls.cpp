@@ -47,6 +47,7 @@ bool needs_approval(const program::Node& node) { return node.name.starts_with("c
 
 std::optional<Tensors> call_natively(const program::Node& node, const Tensors& inputs, std::int64_t route) {
   std::vector<MaybeTensor> given;
+  given.reserve(node.inputs.size());
   auto next = inputs.begin();
   for (const int id : node.inputs) given.push_back(id == program::kAbsent ? std::nullopt : MaybeTensor(*next++));
   Ints sizes;

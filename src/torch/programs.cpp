@@ -19,9 +19,8 @@ const char* problem_of(Body body) {
   return status.ok() ? nullptr : status.message();
 }
 
-Runner& runner_at(std::int64_t address) {
-  return *reinterpret_cast<Runner*>(address);
-}  // NOLINT(performance-no-int-to-ptr)
+// NOLINTNEXTLINE(performance-no-int-to-ptr)
+Runner& runner_at(std::int64_t address) { return *reinterpret_cast<Runner*>(address); }
 
 Tensors run_program(std::int64_t runner, const Tensors& inputs, const Ints& sizes, std::int64_t route) {
   return runner_at(runner).run(inputs, sizes, route);

@@ -141,10 +141,11 @@ Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Ints& sizes
   Verdict& verdict = *prepared->verdict;
   if (const int device = device_of(inputs[0]); device != kCpu) {
     std::vector<std::future<void*>> loading;
+    loading.reserve(verdict.sources.size());
     for (const std::string& source : verdict.sources)
       loading.push_back(std::async(std::launch::async, nvrtc::function_of, source, device));
-    std::vector<void*> functions;
-    for (auto& each : loading) functions.push_back(each.get());
+    std::vector<void*> functions(loading.size());
+    std::ranges::transform(loading, functions.begin(), &std::future<void*>::get);
     const std::scoped_lock lock(mutex_);
     if (verdict.functions.empty()) verdict.functions = std::move(functions);
   }

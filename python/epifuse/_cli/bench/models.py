@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 import time
+import timeit
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -48,6 +49,13 @@ def _busy(step: Thunk) -> float:
         sum(each.duration_ns() for each in results.kineto_results.events() if each.device_type() == DeviceType.CUDA)
         / 1e3
     )
+
+
+def _queueing(step: Thunk) -> float:
+    """The least of three times that it takes to return, from an idle GPU."""
+    seconds = timeit.repeat(step, torch.cuda.synchronize, number=1, repeat=3)
+    torch.cuda.synchronize()
+    return 1e6 * min(seconds)
 
 
 class _Checked(NamedTuple):
@@ -102,6 +110,7 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
             "kernels": sorted(ran),
             "microseconds": {**wall(steps, rounds=5, span=150000), "floor": _floor(steps["eager"])},
             "gpu_microseconds": {key: _busy(step) for key, step in steps.items()},
+            "host_microseconds": {key: _queueing(step) for key, step in steps.items()},
             "peak_megabytes": {key: peak_megabytes(step) for key, step in steps.items()},
             "start_seconds": {key: each.seconds for key, each in firsts.items()},
             "differing": {key: each.differing for key, each in firsts.items()},
