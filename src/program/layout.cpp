@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "core/errors.hpp"
@@ -57,8 +58,8 @@ Order channels_last(int rank) {
 
 Order memory_order(const Layout& layout) {
   Order order = row_major(layout.rank());
-  std::ranges::stable_sort(order, {},
-                           [&](int axis) { return std::pair(layout.shape[axis] == 1, layout.strides[axis]); });
+  std::ranges::sort(order, {},
+                    [&](int axis) { return std::tuple(layout.shape[axis] == 1, layout.strides[axis], -axis); });
   return order;
 }
 
