@@ -1,4 +1,4 @@
-"""Draws the README's chart from the benchmark's JSON: python tools/draw_chart.py docs/bench.json docs/chart.svg"""
+"""Draws the README's chart: python tools/draw_chart.py docs/results/models.json docs/chart.svg"""
 
 import argparse
 import json
@@ -6,12 +6,7 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-BARS = {
-    "eager": ("eager", "#b0b0b0"),
-    "exact": ("fuse(model)", "#8fb8de"),
-    "compile": ("torch.compile", "#e0a458"),
-    "epifuse": ("fuse(model, exact=False)", "#1f5f99"),
-}
+BARS = {"compile": ("torch.compile", "#e0a458"), "epifuse": ("epifuse.fuse, with eager's bits", "#1f5f99")}
 
 
 def main() -> None:
@@ -20,18 +15,23 @@ def main() -> None:
     parser.add_argument("chart", type=Path)
     options = parser.parse_args()
     report = json.loads(options.results.read_text())
-    rows = [row for row in report["rows"] if row["suite"] == "training" and row["name"].endswith("atanglu")]
+    rows = {row["name"]: row["microseconds"] for row in report["rows"] if row["suite"] == "models"}
+    rows = {name: times for name, times in rows.items() if "compile" in times and not name.startswith("host")}
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(8, 4.6), layout="constrained")
     for place, (key, (label, colour)) in enumerate(BARS.items()):
-        positions = [index + 0.21 * (place - 1.5) for index in range(len(rows))]
-        bars = axes.bar(positions, [row["microseconds"][key] / 1e3 for row in rows], 0.2, label=label, color=colour)
-        axes.bar_label(bars, fmt="%.1f")
-    axes.set_xticks(range(len(rows)), [row["name"].split(", ")[1] for row in rows])
-    axes.set(ylabel="ms a step (lower is better)", title=f"LYNXNet2 training, {report['device']}")
+        positions = [index + 0.4 * (place - 0.5) for index in range(len(rows))]
+        bars = axes.barh(
+            positions, [times["eager"] / times[key] for times in rows.values()], 0.38, label=label, color=colour
+        )
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.invert_yaxis()
+    axes.axvline(1, color="#606060", linewidth=0.8)
+    axes.set(xlabel=f"Speed-up on eager, {report['device']}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=2)
+    figure.legend(frameon=False, ncols=2, loc="outside upper center")
     figure.savefig(options.chart, metadata={"Date": None})
 
 

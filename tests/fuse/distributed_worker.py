@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import epifuse
+from epifuse._program import evaluating_on_the_cpu
 from models import GatedMLP, sequential
 from support import eager, runs
 
@@ -45,6 +46,15 @@ def compare(distribute, x, fuse_first, launches):
         torch.testing.assert_close(step(model, x), expected, rtol=0, atol=0)
 
 
+def compare_generated(distribute, x):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)) for _ in range(2)))
+    expected = step(distribute(copy.deepcopy(model)), x)
+    epifuse.fuse(model)
+    with evaluating_on_the_cpu(), runs("generated", "generated_backward"):
+        torch.testing.assert_close(step(distribute(model), x), expected, rtol=1e-4, atol=1e-4)
+
+
 def main(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
@@ -70,6 +80,9 @@ def main(rank, store):
         compare(shard_blocks, shared + rank, fuse_first, 2)
         compare(shard_one_child, shared + rank, fuse_first, 1)  # a block with a hooked child runs its own forward
         compare(split_weights, shared, fuse_first, 0)  # and the second block here gets a subclass
+
+    for distribute in (nn.parallel.DistributedDataParallel, shard_blocks):
+        compare_generated(distribute, shared + rank)
 
     # Each process holds one half of this packed weight, so a kernel on the local part would be wrong.
     weight = torch.randn(16, 32, generator=torch.manual_seed(6))

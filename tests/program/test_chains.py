@@ -1,12 +1,14 @@
 """The chains that models have between their products: each is the kernels that it should be, with eager's bits."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from chains import POINTWISE, ROTARY, ROWS, modulated
 from epifuse._compare import hard_values
-from epifuse._program.prepare import products
+from epifuse._program.prepare import casts, products
 from programs import Generated
 from support import assert_exact, every_float, every_half, randn
 
@@ -125,6 +127,15 @@ def test_a_strided_inputs_copy_and_bias_join_the_chains_round_its_layer(device, 
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         generated.check(randn(batch, 64, 50, device=device, dtype=torch.bfloat16), launches=2)
     assert "call linear, bias apart" in generated.plan() or (autocast and torch.__version__ < "2.11")
+
+
+def test_weights_are_cast_a_few_at_a_time(device, monkeypatch):
+    monkeypatch.setattr(casts, "_MOST_HELD", 2 * 33 * 32)
+    layers = [torch.nn.Linear(32, 32, device=device) for _ in range(6)]
+    generated = Generated(lambda x: functools.reduce(lambda y, layer: layer(y * 2 + 1), layers, x))
+    with torch.autocast(device, torch.bfloat16):
+        generated.check(randn(9, 32, device=device), launches=6, coarsest=torch.bfloat16)
+    assert len(generated.programs) == 3
 
 
 def test_a_region_without_autocast_does_not_split_a_chain(device):

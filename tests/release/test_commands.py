@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/migrating.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/generated.md", "docs/migrating.md"])
 def test_the_code_samples_run(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert samples

@@ -15,6 +15,13 @@ def value_of(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
 
 
+def elements_of(node: fx.Node) -> int:
+    """In the call that was captured."""
+    example = value_of(node)
+    count: Any = example.numel() if isinstance(example, torch.Tensor) else 0
+    return count.node.hint if isinstance(count, torch.SymInt) else count
+
+
 def is_symbolic(node: fx.Node) -> bool:
     return isinstance(value_of(node), _SYMBOLIC)
 

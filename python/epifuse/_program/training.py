@@ -6,28 +6,21 @@ A chain runs as late as it can, beside its reader. Views that others see stay Py
 import itertools
 import operator
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import torch
 from torch import fx
 
-from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, memory_of, name_of, shares_memory
+from epifuse._patterns.spelling import has_inplace_flag, is_barrier, memory_of, name_of, shares_memory
 from epifuse._program.builder import FREE, Builder, Untranslatable
 from epifuse._program.gradients import READ, Chain, Derivative
 from epifuse._program.nodes import fits, put_call
 from epifuse._program.rules import SPLITS, VIEWS, assigned, restrided, translate
 from epifuse._program.runner import SUMS
-from epifuse._program.symbols import Symbols, value_of
+from epifuse._program.symbols import Symbols, elements_of, value_of
 
 _NO_DERIVATIVE = {"pad", "group_norm"}
 # A node of ours costs the host about what this many of PyTorch's do. Two pay on a tensor that keeps a GPU busy.
 _HOSTS_WORTH, _LARGE = 5, 2**18
-
-
-def _elements(node: fx.Node) -> int:
-    example = example_of(node)
-    count: Any = 0 if example is None else example.numel()
-    return count.node.hint if isinstance(count, torch.SymInt) else count
 
 
 def _splits(node: fx.Node) -> bool:
@@ -53,7 +46,7 @@ def _goes_into_more(node: fx.Node, elements: int, among: Collection[fx.Node]) ->
     """Whether it leads, at its full size, to a part of a concatenation. Keeping it would take a kernel of its own."""
     users = (user for user in node.users if user in among)
     return elements >= _LARGE and any(
-        name_of(user) == "cat" if _elements(user) > elements else _goes_into_more(user, elements, among)
+        name_of(user) == "cat" if elements_of(user) > elements else _goes_into_more(user, elements, among)
         for user in users
     )
 
@@ -116,7 +109,9 @@ class Chainer:
         nodes, seen = sorted(found), set()
         if not nodes:
             return
-        if sums := [node for node in nodes if name_of(node) == "add" and _goes_into_more(node, _elements(node), found)]:
+        if sums := [
+            node for node in nodes if name_of(node) == "add" and _goes_into_more(node, elements_of(node), found)
+        ]:
             self._provide(sums, before)  # which frees their terms before there is more to hold
             return self._provide(nodes, before)
         for node in reversed(nodes):
@@ -141,7 +136,7 @@ class Chainer:
 
     def _is_worth_it(self, nodes: Collection[fx.Node]) -> bool:
         launches = sum(2 if name_of(node) in SUMS else not _is_view(node) for node in nodes)
-        is_large = self.at_any_size or max(map(_elements, nodes), default=0) >= _LARGE
+        is_large = self.at_any_size or max(map(elements_of, nodes), default=0) >= _LARGE
         # These two stand for edits in place, and in PyTorch would be copies more.
         return launches >= (2 if is_large else _HOSTS_WORTH) or any(
             node.target in (assigned, restrided) for node in nodes
@@ -165,7 +160,7 @@ class Chainer:
 
         def cost(kept: list[fx.Node]) -> tuple[int, int]:
             """The bytes that would be held for it alone, and then all that backward would read."""
-            sizes = [(_elements(node) * value_of(node).element_size(), memory_of(node)) for node in reads(kept)]
+            sizes = [(elements_of(node) * value_of(node).element_size(), memory_of(node)) for node in reads(kept)]
             return sum(size for size, memory in sizes if memory not in self.saved), sum(size for size, _ in sizes)
 
         kept: list[fx.Node] = []
@@ -177,9 +172,9 @@ class Chainer:
         self.saved.update(map(memory_of, read))
         kept = [node for node in kept if node in read]
         outputs = sorted({*outputs, *kept}, key=ids.__getitem__)
-        largest = max(map(_elements, outputs))
+        largest = max(map(elements_of, outputs))
         readers = {
-            x: self._later_readers(x, era) for x in builder.inputs if ids[x] in wanted and _elements(x) >= largest
+            x: self._later_readers(x, era) for x in builder.inputs if ids[x] in wanted and elements_of(x) >= largest
         }
         passed = [x for x, users in readers.items() if users]
         chain.choose(builder, *([ids[node] for node in each] for each in (outputs, kept, passed)))

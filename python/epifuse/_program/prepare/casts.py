@@ -15,7 +15,7 @@ from epifuse._ops.routing import HALVES
 from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, shares_memory
 from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules import RULES
-from epifuse._program.symbols import value_of
+from epifuse._program.symbols import elements_of, value_of
 
 CASTS = ("to", "float", "half", "bfloat16", "type_as")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
@@ -27,6 +27,7 @@ CAST_OPERANDS: dict[Any, tuple[int, ...]] = {
     "scaled_dot_product_attention": (0, 1, 2),
     run_chain_between: (2,),
 }
+_MOST_HELD = 2**24  # elements of weights cast at once. Eager may hold only one layer's
 _OFF_FOR = "epifuse_autocast_is_off_for"
 
 
@@ -96,16 +97,19 @@ def cast_operands(graph: fx.Graph) -> None:
 
 
 def cast_all_weights(graph: fx.Graph) -> None:
-    """In one call after each barrier, where autocast would make a launch for each."""
+    """In a few calls, where autocast would make a launch for each. Each comes as early as it may."""
     readers: dict[tuple[fx.Node, Any], dict[fx.Node, list[fx.Node]]] = {}
-    start = next(node for node in graph.nodes if node.op != "placeholder")
+    start, held = next(node for node in graph.nodes if node.op != "placeholder"), 0
     for node in graph.nodes:
-        start = node.next if is_barrier(node) else start
+        if is_barrier(node):
+            start, held = node.next, 0
         if (name_of(node) or node.target) in _WITH_WEIGHTS and _dtype_of(node) in HALVES:
-            for each in node.all_input_nodes:
-                example = example_of(each)
-                if each.op == "placeholder" and example is not None and example.dtype == torch.float32:
-                    readers.setdefault((start, _dtype_of(node)), {}).setdefault(each, []).append(node)
+            given = [each for each in node.all_input_nodes if each.op == "placeholder"]
+            weights = [each for each in given if getattr(value_of(each), "dtype", None) == torch.float32]
+            elements = sum(map(elements_of, weights))
+            start, held = (node, elements) if held and held + elements > _MOST_HELD else (start, held + elements)
+            for each in weights:
+                readers.setdefault((start, _dtype_of(node)), {}).setdefault(each, []).append(node)
     for (start, dtype), users in readers.items():
         examples = tuple(cast_weight(value_of(weight), dtype) for weight in users)
         casts = insert(start, cast_weights, dtype, list(users), example=examples)
