@@ -16,6 +16,7 @@ POINTWISE = {
     **{f"x ** {power}": lambda x, power=power: x**power for power in (2, 3, 0.5, -0.5, -1, 1.7)},
     "scalars": lambda x: (0.3 - x) / 1.7 + 0.1 * x - 2.3 / x,
     "clamp": lambda x: x.clamp(-0.3, 0.7),
+    "bounds that are met": lambda x: x.clamp_min(-0.5).clamp_max(1),
     "where": lambda x: torch.where(x >= 0.3, x, 0.1),
     "gelu_new": lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0)))),
     "clamped gate": lambda x: (

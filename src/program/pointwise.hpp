@@ -61,6 +61,9 @@
       a == b ? g / 2 : a > b ? 0 : g, a == b ? g / 2 : a < b ? 0 : g)                                                  \
   ROW(clamp_min, 2, 1, a != a ? a : fmax(a, b), a >= b ? g : 0)                                                        \
   ROW(clamp_max, 2, 1, a != a ? a : fmin(a, b), a <= b ? g : 0)                                                        \
+  /* Later releases of PyTorch give a value on the bound no gradient. */                                               \
+  ROW(clamp_above, 2, 1, clamp_min_of(a, b), a > b ? g : 0)                                                            \
+  ROW(clamp_below, 2, 1, clamp_max_of(a, b), a < b ? g : 0)                                                            \
   ROW(lt, 2, 2, T(a < b))                                                                                              \
   ROW(le, 2, 2, T(a <= b))                                                                                             \
   ROW(gt, 2, 2, T(a > b))                                                                                              \

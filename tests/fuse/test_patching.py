@@ -15,7 +15,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import epifuse
 from epifuse import _pipeline
-from epifuse._fuse import patch
+from epifuse._fuse import graphs, patch
 from epifuse._ops.chain import run_chain
 from epifuse._patterns import linears
 from models import GatedMLP, assert_same, fuse_and_compare, module_of, reasons, replacements, results, sequential
@@ -266,8 +266,9 @@ def test_replicas_and_functional_calls_use_their_own_tensors():
     assert replica(X).shape == (7, 5)
 
 
-def test_a_failure_of_ours_is_only_reported(monkeypatch):
-    monkeypatch.setattr(_pipeline, "rewrite", lambda *_: 1 / 0)
+@pytest.mark.parametrize("failing", [(_pipeline, "rewrite"), (graphs.Graphs, "find")], ids=["planning", "choosing"])
+def test_a_failure_of_ours_is_only_reported(monkeypatch, failing):
+    monkeypatch.setattr(*failing, lambda *_: 1 / 0)
     report, ran = fuse_and_compare(module_of(lambda self, x: self.a(x).tanh()), X)
     assert not ran
     assert "ZeroDivisionError" in reasons(report)

@@ -213,4 +213,5 @@ class Capture:
 
     def is_alive(self) -> bool:
         """Dynamo drops an entry at `torch.compiler.reset`, and when an object that its guards know by address dies."""
-        return self._guards.cache_entry is not None
+        entries = _entries_of(self._original)
+        return bool(entries) and entries[0].guard_manager is self._guards

@@ -166,7 +166,13 @@ class Site:
             raise
 
     def choose(self, scope: dict[str, Any]) -> "Capture | Refusal":
-        """May narrow a cache in `scope`."""
+        """May narrow a cache in `scope`. It runs none of the model, so whatever it raises is ours."""
+        try:
+            return self._choose(scope)
+        except Exception as error:
+            return Refusal(f"epifuse failed on it: {error!r:.160}", False, is_lasting=True)
+
+    def _choose(self, scope: dict[str, Any]) -> "Capture | Refusal":
         module, args, kwargs = scope["module"], scope["args"], scope["kwargs"]
         problem = self.ban or _watcher() or _input_problem(args[0] if args else next(iter(kwargs.values()), None))
         if problem:

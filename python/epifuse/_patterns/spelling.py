@@ -53,6 +53,7 @@ _SYNONYMS = {
     "special_expit": "sigmoid",
     **{f"__{name}__": name for name in ("lt", "le", "gt", "ge", "eq", "ne", "add", "sub", "mul", "neg", "invert")},
 }
+_PROPERTIES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "t"}  # as later releases record them
 _MAKE_NEW_TENSORS = ("linear", "conv1d", "conv2d", "conv3d", "add")
 _LIBRARIES = (
     "torch",
@@ -91,7 +92,7 @@ def name_of(node: object) -> str | None:
     elif node.op == "call_function" and getattr(node.target, "__module__", None) in _LIBRARIES:
         name = getattr(node.target, "__name__", "")
     else:
-        return None
+        return _PROPERTIES.get(node.target) if isinstance(node.target, torch._ops.OpOverloadPacket) else None
     return _SYNONYMS.get(name, name)
 
 

@@ -1,5 +1,6 @@
 """Rules for arithmetic. Each name here is a row of src/program/pointwise.hpp, or is made of some."""
 
+import functools
 from typing import Any
 
 import torch
@@ -31,8 +32,6 @@ for _name in (*_UNARY.split(), "hardsigmoid", "hardswish"):
 rule_for("leaky_relu")(_row("leaky_relu", ("negative_slope", 0.01)))
 rule_for("elu")(_row("elu", ("alpha", 1.0)))
 rule_for("softplus")(_row("softplus", ("beta", 1.0), ("threshold", 20.0)))
-rule_for("clamp_min")(_row("clamp_min", ("min", None)))
-rule_for("clamp_max")(_row("clamp_max", ("max", None)))
 
 
 def _binary(name: str) -> Rule:
@@ -98,10 +97,25 @@ def _softsign(b: Builder, input: fx.Node) -> int:
     return b.add("div", [b.tensor(input), b.add("add", [b.add("abs", [b.tensor(input)]), b.constant(1)])])
 
 
-@rule_for("clamp")
+@functools.cache
+def _clamp_rows() -> tuple[str, str]:
+    """Those with this release's gradient on the bound."""
+    with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return (
+            ("clamp_min", "clamp_max") if torch.autograd.grad(x.clamp(min=0), x)[0] else ("clamp_above", "clamp_below")
+        )
+
+
+@rule_for("clamp_max")
+def _clamp_max(b: Builder, input: fx.Node, max: Any) -> int:
+    return _clamp(b, input, None, max)
+
+
+@rule_for("clamp", "clamp_min")
 def _clamp(b: Builder, input: fx.Node, min: Any = None, max: Any = None) -> int:
     value = b.tensor(input)
-    for name, bound in ("clamp_min", min), ("clamp_max", max):
+    for name, bound in zip(_clamp_rows(), (min, max), strict=True):
         need(bound == bound)
         value = value if bound is None else b.add(name, [value, b.constant(bound)])
     return value

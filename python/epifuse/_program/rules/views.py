@@ -46,6 +46,11 @@ def _transposed(b: Builder, input: fx.Node, name: str = "T") -> int:
     return _transpose(b, input, -1, -2)
 
 
+@view_for("mT")
+def _last_two_swapped(b: Builder, input: fx.Node) -> int:
+    return _transposed(b, input, "mT")
+
+
 @view_for("unsqueeze")
 def _unsqueeze(b: Builder, input: fx.Node, dim: Any) -> int:
     return b.add("unsqueeze", [b.tensor(input)], [axis_of(dim, b.result.dim())])
