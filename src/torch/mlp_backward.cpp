@@ -101,11 +101,11 @@ Gradients through_epilogue(const Call& call, const Layer& layer, std::int64_t wa
 }
 
 // `needed` has a flag for x, then one for each parameter, and the results are those gradients. With `wide`, the
-// parameters' are float32.
+// parameters' are float32. With `spends`, each of `saved` gives up its memory once it has been read.
 Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
                      const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                      const std::vector<double>& clamps, std::int64_t route, const std::vector<std::int64_t>& needed,
-                     bool wide) {
+                     bool wide, bool spends) {
   const Call call(x);
   const View input = call.view("x", x);
   require_floats({"x", input});
@@ -141,6 +141,9 @@ Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
     if (i > 0) {
       const std::int64_t wanted = wanted_from(i - 1) | (layer.trains() ? kResult : 0);
       before = through_epilogue(call, layers[i - 1], wanted, current.sums, &layer, route);
+      for (const MaybeTensor& sum : layers[i - 1].sums) {
+        if (spends && sum) eager::dispatch("aten::set_", "", *sum);
+      }
     } else {
       if (needs_x) input_gradient(eager::rows(call, gradients[0].emplace(call.empty(input))), current.sums, layer);
       if (layer.trains()) before.result = eager::rows(call, x);

@@ -11,7 +11,7 @@ import epifuse
 from epifuse._cli import checkouts, demo
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, SinusoidalPosEmb, denoising_batch
 from epifuse._patterns import embeddings
-from models import checkout, fuse_and_compare, replacements, results
+from models import assert_near, checkout, fuse_and_compare, replacements, results
 from support import assert_close, assert_exact, assert_layers, randn, runs
 
 
@@ -63,6 +63,35 @@ def test_every_block(device, kind, glu_type, training, exact):
     assert "no norm" not in str(report.fused)
     assert_layers(ran, activated=2, plain=1)
     assert bool(ran["norm_conv1d"]) == ran["norm_conv1d_backward"] == (device == "cuda")
+
+
+@pytest.mark.parametrize("use", ["once", "twice", "second derivative"])
+def test_a_convolutions_result_is_made_again_and_not_saved(device, use):
+    block, x = LYNXNet2Block(64, "atanglu").to(device).eval(), randn(2, 40, 64, device=device).requires_grad_()
+
+    def gradients():
+        y, leaves = block(x), [x, *block.parameters()]
+        if use == "second derivative":
+            return torch.autograd.grad(
+                sum(each.square().sum() for each in torch.autograd.grad(y.square().sum(), leaves, create_graph=True)),
+                leaves,
+            )
+        if use == "twice":
+            torch.autograd.grad(y, leaves, x.detach(), retain_graph=True)
+        return torch.autograd.grad(y, leaves, x.detach())
+
+    expected = gradients()
+    epifuse.fuse(block, exact=False)
+    for ours, theirs in zip(gradients(), expected, strict=True):
+        assert_near(ours, theirs)
+    y = block(x)
+    chain = y.grad_fn.next_functions[1][0]
+    kept = {
+        each.untyped_storage().data_ptr(): each.untyped_storage().nbytes()
+        for each in chain.saved_tensors
+        if each is not None and each.shape[:2] == (2, 40)
+    }
+    assert sum(kept.values()) == x.nbytes + 2 * 2 * x.nbytes + 4  # x, two gates' sums and a zero
 
 
 @pytest.mark.parametrize("autocast", [False, True])

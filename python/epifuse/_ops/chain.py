@@ -1,8 +1,8 @@
 """Runs a chain of linear layers. For backward it saves the input and the pre-activations, and no activation."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,9 +23,19 @@ from epifuse._ops.routing import (
     refuse_forced_hopper,
 )
 
+_top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_is_graph_kept = torch._C._autograd._get_current_graph_task_keep_graph
 
-def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) -> Tensor:
-    """`parameters` has four entries for each form, as `layers_of` reads them."""
+
+class Source(NamedTuple):
+    """How a chain's input can be made again, from tensors that are saved anyway."""
+
+    function: Callable[..., Tensor]
+    tensors: Sequence[Tensor | None]
+
+
+def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None, source: Source | None = None) -> Tensor:
+    """`parameters` has four entries for each form, as `layers_of` reads them. With a `source`, x is not saved."""
     dtype, native = autocast.dtype_for(x), is_native(x, *parameters)
     trains = native and needs_grad(x, *parameters)
     operands: Sequence[Any] = parameters
@@ -48,7 +58,7 @@ def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) ->
         _check(x, forms, operands)
         x = call(operators.mlp, x, operands[: 4 * frozen], *_options(forms[:frozen]), route, None)
     casts = () if operands is weights else operands[4 * frozen :]
-    return apply(_Chain, forms[frozen:], route, casts, x, *weights[4 * frozen :])[0]
+    return apply(_Chain, forms[frozen:], route, casts, None if frozen else source, x, *weights[4 * frozen :])[0]
 
 
 def run_chain_between(
@@ -78,41 +88,53 @@ def _check(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None]
 
 
 class _Chain(torch.autograd.Function):
-    """Like eager, it keeps x only for the first weight's gradient. Else it keeps zeros of x's shape, which take no
-    memory. They are a second result, so that second derivatives can flow back through them to x.
+    """Like eager, it needs x only for the first weight's gradient. Unless it keeps x, it keeps zeros of x's shape,
+    which take no memory. They are a second result, so that second derivatives can flow back through them to x.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, forms: tuple[Form, ...], route: int, casts: Sequence[Any], x: Tensor, *parameters: Any
+        ctx: Any,
+        forms: tuple[Form, ...],
+        route: int,
+        casts: Sequence[Any],
+        source: Source | None,
+        x: Tensor,
+        *parameters: Any,
     ) -> tuple[Tensor, ...]:
         """`casts` are the parameters in x's dtype, if they need that."""
         y, *sums = call(operators.mlp_saving, x, as_eager_sees(x, casts or parameters), *_options(forms), route)
-        ctx.forms, ctx.keeps_x = forms, any(ctx.needs_input_grad[4:6])
-        kept = x if ctx.keeps_x else x.new_zeros(1).expand(x.shape)
-        ctx.casts = len(casts)
-        ctx.save_for_backward(kept, *parameters, *casts, *sums)
+        ctx.forms, ctx.needs_x = forms, any(ctx.needs_input_grad[5:7])
+        ctx.remake, sources = source if source and ctx.needs_x else (None, ())
+        keeps_x = ctx.needs_x and ctx.remake is None
+        kept = x if keeps_x else x.new_zeros(1).expand(x.shape)
+        ctx.casts, ctx.sources = len(casts), len(sources)
+        ctx.owns_sums = not is_dynamo_compiling() and type(y) is Tensor and _top_saved_hooks(False) is None
+        ctx.save_for_backward(kept, *parameters, *casts, *sources, *sums)
         allow_missing_gradients(ctx)
-        return (y,) if ctx.keeps_x or is_dynamo_compiling() else (y, kept)
+        return (y,) if keeps_x or is_dynamo_compiling() else (y, kept)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_zeros: Tensor | None = None) -> Gradients:
-        forms, needed, tensors = ctx.forms, ctx.needs_input_grad[3:], ctx.saved_tensors
+        forms, needed, tensors = ctx.forms, ctx.needs_input_grad[4:], ctx.saved_tensors
         x, parameters, rest = tensors[0], tensors[1 : len(needed)], tensors[len(needed) :]
-        casts, sums = rest[: ctx.casts], rest[ctx.casts :]
+        casts, sources, sums = rest[: ctx.casts], rest[ctx.casts :][: ctx.sources], rest[ctx.casts + ctx.sources :]
         if grad is None:
             grads: Gradients = (None,) * len(needed)
         elif torch.is_grad_enabled():
-            first = () if ctx.keeps_x else sums[: 1 if parameters[1] is None else 2]
+            x = x if ctx.remake is None else x + ctx.remake(*sources)
+            first = () if ctx.needs_x else sums[: 1 if parameters[1] is None else 2]
             with autocast.disabled(grad):
                 grads = through_definition(functools.partial(_again, forms, first), (x, *parameters), needed, [grad])
         else:
+            x = x if ctx.remake is None else ctx.remake(*sources)
             wide = bool(casts) and parameters[0].dtype == torch.float32 and gives_wide_products(grad)
-            options = (*_options(forms), max(forced.code, AUTO), [int(flag) for flag in needed], wide)
+            spends = ctx.owns_sums and not is_dynamo_compiling() and not _is_graph_kept()
+            options = (*_options(forms), max(forced.code, AUTO), [int(flag) for flag in needed], wide, spends)
             grads = spread(call(operators.mlp_backward, grad, sums, x, casts or parameters, *options), needed)
         if grad_zeros is not None and needed[0]:
             grads = (grad_zeros if grads[0] is None else grads[0] + grad_zeros, *grads[1:])
-        return None, None, None, *grads
+        return None, None, None, None, *grads
 
 
 def _again(forms: Sequence[Form], sums: Sequence[Tensor], x: Tensor, *given: Tensor | None) -> list[Tensor]:

@@ -135,9 +135,9 @@ def mlp_saving(x: Tensor, parameters: list[Any], forms: list[int], *arguments: A
     return _chain_results(x, parameters, forms, None)
 
 
-@_define(f"(Tensor grad, Tensor[] saved, {_CHAIN}, int[] needed, bool wide) -> Tensor[]")
+@_define(f"(Tensor grad, Tensor[] saved, {_CHAIN}, int[] needed, bool wide, bool spends=False) -> Tensor[]")
 def mlp_backward(grad: Tensor, saved: list[Tensor], x: Tensor, parameters: list[Any], *arguments: Any) -> list[Tensor]:
-    needed, wide = arguments[-2:]
+    needed, wide = arguments[3:5]
     return [
         x.new_empty(of.shape, dtype=torch.float32 if wide and at > 0 else None)
         for at, of in enumerate((x, *parameters))

@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from epifuse._patterns.concatenations import write_into_concatenations
-from epifuse._patterns.convolutions import rewrite_convolutions
+from epifuse._patterns.convolutions import rewrite_convolutions, save_no_convolutions
 from epifuse._patterns.editor import Editor, Sequel
 from epifuse._patterns.embeddings import rewrite_embeddings
 from epifuse._patterns.functions import open_functions
@@ -48,4 +48,6 @@ def rewrite(graph: fx.Graph, exact: bool, sequel: Sequel) -> Editor:
     join_chains(editor)
     write_into_concatenations(editor)
     merge_linears(editor)
+    if sequel is not Sequel.INDUCTOR:
+        save_no_convolutions(editor)
     return editor

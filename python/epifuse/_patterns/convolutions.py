@@ -1,11 +1,13 @@
 """Rewrites of what sequence models do between their linear layers. Only that of a convolution alone is exact."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import fx
 from torch.amp.autocast_mode import _exit_autocast
 
+from epifuse._ops.chain import run_chain
 from epifuse._ops.convolution import depthwise
 from epifuse._ops.norm_conv1d import MAX_TAPS
 from epifuse._ops.routing import FLOATS
@@ -159,3 +161,17 @@ def _rewrite_depthwise(editor: Editor) -> None:
         if residual is not None:
             with editor.graph.inserting_after(new):
                 residual.replace_input_with(x, editor.item(new, 1, x))
+
+
+def save_no_convolutions(editor: Editor) -> None:
+    """A chain that trains on a normed convolution's result makes it again in backward."""
+    for node in editor.graph.find_nodes(op="call_function", target=run_chain):
+        y: Any = node.args[0]
+        source: Any = y.args[0] if y.target is operator.getitem and y.args[1] == 0 else None
+        is_convolved = getattr(source, "target", None) is runtime.normed_convolution and len(y.users) == 1
+        if is_convolved and getattr(example_of(y), "requires_grad", False) and not editor.barrier_between(source, node):
+            with editor.graph.inserting_before(node):
+                new = editor.call(runtime.chain_after_convolution, (source.args, *node.args), node)
+            editor.rewrites = {new if each is node else each: found for each, found in editor.rewrites.items()}
+            node.replace_all_uses_with(new)
+            editor.graph.erase_node(node)

@@ -1,6 +1,7 @@
 """What rewritten graphs call. Real strides can differ from those of Dynamo's examples, so these look again."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from epifuse._activations import ACTIVATIONS
 from epifuse._ops import autocast, definitions
-from epifuse._ops.chain import run_chain
+from epifuse._ops.chain import Source, run_chain
 from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.elementwise import run_elementwise
 from epifuse._ops.form import Form, form_of
@@ -87,6 +88,17 @@ def normed_convolution(
     if eps is None:  # F.rms_norm's default
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     return run_norm_conv1d(x, weight, bias, norm_weight, norm_bias, norm, eps, with_residual)
+
+
+def chain_after_convolution(convolution: Sequence[Any], y: Tensor, forms: tuple[Form, ...], *parameters: Any) -> Tensor:
+    """y is `normed_convolution(*convolution)`, which takes less time to run again than its memory is worth."""
+    device, dtype, options = y.device.type, autocast.dtype_for(y), convolution[5:7]
+
+    def again(*tensors: Any) -> Tensor:
+        with torch.no_grad(), torch.autocast(device, dtype, enabled=dtype is not None):
+            return normed_convolution(*tensors, *options, False)[0]  # type: ignore[call-arg]
+
+    return run_chain(y, forms, *parameters, source=Source(again, convolution[:5]))
 
 
 def normed_for_linear(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 import sys
 from typing import Any
@@ -66,6 +67,9 @@ def _zipvoice(found: Checkouts) -> Workload | None:
     sys.modules["k2"] = k2  # ZipVoice imports it once, and then looks for it there at every call
     model, inputs = build(checkouts.zipvoice_decoder, found.zipvoice, dtype=torch.float32), zipvoice_inputs(8)
     del sys.modules["k2"]
+    for module in model.modules():
+        if hasattr(module, "mem_cutoff"):  # a balancer rests when more memory than usual is in use
+            vars(module.mem_cutoff)["cutoff"] = math.inf
 
     def forward(variant: Any) -> Tensor:
         random.seed(0)  # so that every step has the same balancers at work
@@ -80,7 +84,7 @@ def _zipvoice(found: Checkouts) -> Workload | None:
         finally:
             del sys.modules["k2"]
 
-    workload.others["k2"] = lambda: functools.partial(with_k2, twin(model))  # balancers remember the memory in use
+    workload.others["k2"] = lambda: functools.partial(with_k2, twin(model))
     workload.others["k2, fused"] = lambda: functools.partial(with_k2, fused(model))
     return workload
 
