@@ -6,10 +6,12 @@ import diffusers
 import pytest
 import torch
 import transformers
+from torch import randn
 
 import epifuse
 from epifuse._fuse.graphs import Graphs
 from epifuse._program import evaluating_on_the_cpu, nvrtc
+from epifuse._program.prepare import products
 from models import assert_near
 from real_models import (
     assert_every_block_is_generated,
@@ -95,6 +97,22 @@ def test_generating_shares_graphs_between_layers_and_steps(device, monkeypatch):
         (assert_exact if device == "cuda" else assert_near)(logits(), expected)
     assert_every_block_is_generated(report, model, lists)
     assert sum("DecoderLayer" in name for name in made) <= 3
+
+
+@pytest.mark.parametrize("build", [sana, unet])
+def test_a_new_size_costs_one_more_capture_and_then_none(device, build, monkeypatch):
+    made, add = [], Graphs.add
+    monkeypatch.setattr(Graphs, "add", lambda self, *arguments: made.append(self.name) or add(self, *arguments))
+    if device == "cpu":  # which has no cuDNN
+        monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
+    model, (image, *others), lists = placed(build, device, torch.bfloat16)
+    report = epifuse.fuse(model.eval())
+    for turn, size in enumerate((4, 6, 8, 12)):
+        made.clear()
+        with torch.no_grad(), evaluating_on_the_cpu():
+            model(randn(*image.shape[:2], size, size + 4).to(image), *others)
+        assert turn < 2 or not made
+        assert_every_block_is_generated(report, model, lists)
 
 
 def test_a_switch_of_diffusers_attention_is_obeyed(monkeypatch):

@@ -51,6 +51,20 @@ def _goes_into_more(node: fx.Node, elements: int, among: Collection[fx.Node]) ->
     )
 
 
+def _body_and_views(nodes: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """What a chain of these works out, and the views among that which PyTorch must make too. The rest comes first."""
+    among, seen = set(nodes), set[fx.Node]()
+    for node in reversed(nodes):
+        if _is_view(node) and any(user not in among or user in seen for user in node.users):
+            seen.add(node)
+    seen |= {node for node in nodes if _splits(node) and node.args[0] in seen and name_of(node) not in SPLITS}
+    body: list[fx.Node] = []
+    for node in nodes:  # autograd joins the gradients of an input's parts, where we would pad each with zeros
+        if not (node in seen or _splits(node)) or node.args[0] in body:
+            body.append(node)
+    return body, [node for node in body if node in seen]
+
+
 def _last_edits(graph: fx.Graph) -> dict[int | None, fx.Node]:
     edits = {}
     for node in graph.nodes:
@@ -90,48 +104,38 @@ class Chainer:
             return False
 
     def run(self) -> list[Chain]:
-        passed: list[fx.Node] = []
+        earlier: list[fx.Node] = []
         for node in list(self.graph.nodes):
             if node in self.waiting:
-                passed.append(node)
+                earlier.append(node)
                 if not _is_view(node) and _is_watched(node):
                     self._provide([node], node.next)
             else:
-                self._provide(passed if node.op == "output" or is_barrier(node) else node.all_input_nodes, node)
+                self._provide(earlier if node.op == "output" or is_barrier(node) else node.all_input_nodes, node)
         return self.chains
 
     def _provide(self, wanted: Iterable[fx.Node], before: fx.Node) -> None:
+        """Moves these, and the waiting nodes that they need, to this place: as a chain if that pays."""
         found, stack = set(), list(wanted)
         while stack:
             if (node := stack.pop()) in self.waiting and node not in found:
                 found.add(node)
                 stack += node.all_input_nodes
-        nodes, seen = sorted(found), set()
+        nodes = sorted(found)
         if not nodes:
             return
-        if sums := [
-            node for node in nodes if name_of(node) == "add" and _goes_into_more(node, elements_of(node), found)
-        ]:
+        sums = [node for node in nodes if name_of(node) == "add" and _goes_into_more(node, elements_of(node), found)]
+        if sums:
             self._provide(sums, before)  # which frees their terms before there is more to hold
             return self._provide(nodes, before)
-        for node in reversed(nodes):
-            if _is_view(node) and any(user not in found or user in seen for user in node.users):
-                seen.add(node)
-        seen |= {node for node in nodes if _splits(node) and node.args[0] in seen and name_of(node) not in SPLITS}
-        # Autograd joins the gradients of an input's parts, where we would pad each with zeros.
-        inside: dict[fx.Node, None] = {}
-        for node in nodes:
-            if not (node in seen or _splits(node)) or node.args[0] in inside:
-                inside[node] = None
+        inside, after = _body_and_views(nodes)
         era = self.waiting[nodes[0]]
-        for node in (*(each for each in nodes if each not in inside), *(each for each in inside if each not in seen)):
+        for node in (*(each for each in nodes if each not in inside), *(each for each in inside if each not in after)):
             before.prepend(node)
-        after = [node for node in inside if node in seen]
         for node in nodes:
             del self.waiting[node]
-        if not (self._is_worth_it(inside) and self._replace(list(inside), after, before, era)):
-            after = list(inside)
-        for node in after:
+        is_chained = self._is_worth_it(inside) and self._replace(inside, after, before, era)
+        for node in after if is_chained else inside:
             before.prepend(node)
 
     def _is_worth_it(self, nodes: Collection[fx.Node]) -> bool:

@@ -1,5 +1,6 @@
 """Spells out the copies and biases round eager's products, so that the kernels beside them can take those."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -37,21 +38,22 @@ def part_linear(symbols: Symbols, node: fx.Node) -> None:
     x, weight, bias = map(example_of, call.values()) if call else (None, None, None)
     if call is None or x is None or weight is None or bias is None or x.dim() < 3 or strided_route([weight]) != AUTO:
         return
-    is_strided = not all(
-        surely(size == 1) or surely(stride == x.shape[axis + 1 :].numel())
-        for axis, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True))
-    )
     y = value_of(node)
-    if is_strided and surely(y.numel() > 0) and x.dtype == weight.dtype == bias.dtype == y.dtype and bias.dim() == 1:
+    is_alike = x.dtype == weight.dtype == bias.dtype == y.dtype and bias.dim() == 1
+    if is_alike and surely(y.numel() > 0) and _is_surely_strided(x):
         rows = insert(node, folded, call["input"], example=x)
         both = insert(node, linear_and_bias, rows, call["weight"], call["bias"], example=(y, bias))
         product, shift = (insert(node, operator.getitem, both, place) for place in range(2))
-        replace(
-            node,
-            insert(
-                node, "add", insert(node, "reshape", product, _sizes(symbols, y.shape), example=y), shift, example=y
-            ),
-        )
+        product = insert(node, "reshape", product, _sizes(symbols, y.shape), example=y)
+        replace(node, insert(node, "add", product, shift, example=y))
+
+
+def _is_surely_strided(x: Tensor) -> bool:
+    """Unlike `is_contiguous` and `Size.numel`, this ties the graph to no length."""
+    return any(
+        surely(x.shape[axis] > 1) and surely(x.stride(axis) != math.prod(x.shape[axis + 1 :]))
+        for axis in range(x.dim())
+    )
 
 
 def convolution_and_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -136,22 +138,8 @@ def _is_planar(x: Tensor) -> bool:
 def _as_channels_last(symbols: Symbols, before: fx.Node, x: fx.Node) -> fx.Node:
     """By way of three axes, which makes for larger tiles."""
     rows = insert(before, "contiguous", insert(before, "transpose", insert(before, "flatten", x, 2), 1, 2))
-    return insert(
-        before,
-        "permute",
-        insert(
-            before,
-            "unflatten",
-            rows,
-            1,
-            _sizes(symbols, value_of(x).shape[2:]),
-            example=value_of(x).permute(0, 2, 3, 1),
-        ),
-        0,
-        3,
-        1,
-        2,
-    )
+    shape, example = _sizes(symbols, value_of(x).shape[2:]), value_of(x).permute(0, 2, 3, 1)
+    return insert(before, "permute", insert(before, "unflatten", rows, 1, shape, example=example), 0, 3, 1, 2)
 
 
 def part_convolution(symbols: Symbols, node: fx.Node) -> None:
@@ -176,12 +164,8 @@ def part_convolution(symbols: Symbols, node: fx.Node) -> None:
     product, shift = (insert(node, operator.getitem, both, place) for place in range(2))
     shift = insert(node, "reshape", insert(node, "to", shift, y.dtype), -1, *[1] * (y.dim() - 2))
     total = insert(node, "add", product, shift, example=y)
-    replace(
-        node,
-        insert(node, "contiguous", total, example=y)
-        if transposes
-        else insert(node, restrided, total, product, example=y),
-    )
+    as_eagers = ("contiguous", total) if transposes else (restrided, total, product)
+    replace(node, insert(node, *as_eagers, example=y))
 
 
 def _sizes(symbols: Symbols, shape: Sequence[Any]) -> list[Any]:
