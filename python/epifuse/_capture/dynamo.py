@@ -21,6 +21,7 @@ import torch._dynamo
 from torch import Tensor, fx
 from torch._dynamo import trace_rules
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.utils import CleanupManager
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.misc import RandomVariable
@@ -208,6 +209,8 @@ class Capture:
             logging.getLogger("epifuse").debug("%s was not captured", name, exc_info=True)
             raise Uncapturable(_reason(error)) from None
         (entry,) = _entries_of(self._original)
+        # These only tidy `names`, which is ours, and would print errors if they ran as the interpreter exits.
+        CleanupManager.instance.get(entry.code, []).clear()
         self._guards, self.run = entry.guard_manager, types.FunctionType(entry.code, names)
         self.holds: Callable[[dict[str, Any]], bool] = self._guards.root.check
 
