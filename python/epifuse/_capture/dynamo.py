@@ -29,6 +29,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from epifuse._capture import draws
 from epifuse._capture.flag import capture, is_capturing
+from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._patterns.functions import function_classes
 from epifuse._patterns.spelling import name_of
@@ -122,7 +123,7 @@ def _capturing() -> Iterator[None]:
             mock.patch.object(InstructionTranslatorBase, "call_function", _call),
             mock.patch.object(capture, "is_open", True, create=True),
             as_single_nodes(opaque),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # and not a checkpoint's
+            saving_plainly(),
             warnings.catch_warnings(),
         ):
             stack.enter_context(context)

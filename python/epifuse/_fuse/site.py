@@ -19,6 +19,7 @@ from epifuse._fuse.blocks import interference
 from epifuse._fuse.checkpoint import chosen_once
 from epifuse._fuse.graphs import Graphs, graphs_of, kind_of_call
 from epifuse._ops import routing
+from epifuse._ops.autograd import top_saved_hooks
 from epifuse._program import generates_on
 from epifuse._program.runner import left_to_pytorch
 
@@ -30,7 +31,6 @@ _MOST_CAPTURES = 8  # by one module, for one kind of call
 _CALLS_BETWEEN_LOOKS = 64
 _PATIENCE, _REST = 4, 16  # after so many calls with no graph to run, only one in so many looks for one
 _WIDE, _FEW_ROWS = 1024, 8
-_top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 # While it is set, it runs each capture in place of `Site.run_capture`.
 auditor = contextvars.ContextVar[Callable[..., Any] | None]("auditor", default=None)
@@ -114,7 +114,7 @@ class Site:
         return Site, (self.exactness, self._open_children)
 
     def run(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        hooks, mode = _top_saved_hooks(False), (module.training, torch.is_grad_enabled())
+        hooks, mode = top_saved_hooks(False), (module.training, torch.is_grad_enabled())
         self._idle_calls = self._idle_calls + 1 if mode == self._idle_mode else 0
         if hooks is None and self._idle_calls > _PATIENCE and self._idle_calls % _REST:
             return forward(module, *args, **kwargs)

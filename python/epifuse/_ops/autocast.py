@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from epifuse._ops import operators
+from epifuse._ops.autograd import saving_plainly
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 _CACHES_WITH_GRADIENT = torch.__version__ >= "2.11"
@@ -69,7 +70,7 @@ def _casts_of_region(device: torch.device) -> _Casts:
     if casts is None:
         casts = _Casts()
         _region.casts = weakref.ref(casts)
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        with torch.enable_grad(), saving_plainly():
             leaf = torch.empty(0, 0, dtype=torch.float32, device=device, requires_grad=True)
             product: Any = torch.mm(leaf, leaf).grad_fn
         product.next_functions[0][0].metadata["epifuse"] = casts

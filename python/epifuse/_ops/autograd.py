@@ -1,5 +1,6 @@
 """What our autograd functions share."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 Gradients = tuple[Tensor | None, ...]
+top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def saving_plainly() -> contextlib.AbstractContextManager[None]:
+    """What is saved inside is hidden from a checkpoint's hooks, which count it."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def apply(function: Any, *arguments: Any) -> Any:

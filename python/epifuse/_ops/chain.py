@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from epifuse._ops import autocast, checks, definitions, operators
-from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, spread, through_definition
+from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, spread, through_definition, top_saved_hooks
 from epifuse._ops.form import Form, layers_of
 from epifuse._ops.operators import call
 from epifuse._ops.routing import (
@@ -23,7 +23,6 @@ from epifuse._ops.routing import (
     refuse_forced_hopper,
 )
 
-_top_saved_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _is_graph_kept = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -109,7 +108,7 @@ class _Chain(torch.autograd.Function):
         keeps_x = ctx.needs_x and ctx.remake is None
         kept = x if keeps_x else x.new_zeros(1).expand(x.shape)
         ctx.casts, ctx.sources = len(casts), len(sources)
-        ctx.owns_sums = not is_dynamo_compiling() and type(y) is Tensor and _top_saved_hooks(False) is None
+        ctx.owns_sums = not is_dynamo_compiling() and type(y) is Tensor and top_saved_hooks(False) is None
         ctx.save_for_backward(kept, *parameters, *casts, *sources, *sums)
         allow_missing_gradients(ctx)
         return (y,) if keeps_x or is_dynamo_compiling() else (y, kept)

@@ -110,7 +110,7 @@ def _has_bfloat16(device: int) -> bool:
 
 def gives_wide_products(x: Tensor) -> bool:
     """Whether cuBLAS can give a float32 weight's gradient with no cast after it."""
-    return not sums_in_half() if x.dtype == torch.float16 else _has_bfloat16(x.get_device())
+    return not sums_in_half() if x.dtype == torch.float16 else x.dtype in HALVES and _has_bfloat16(x.get_device())
 
 
 def wants_definitions() -> bool:
