@@ -1,84 +1,95 @@
+set(halves float16 bfloat16)
+if(EPIFUSE_ARCHITECTURES)
+  foreach(name conv/convolution conv/norm elementwise/flat elementwise/gpu swoosh/gpu)
+    epifuse_image(${name} ${name}.cu ELEMENTS float32 ${halves} FOR ${EPIFUSE_ARCHITECTURES})
+  endforeach()
+  epifuse_image(copy/copy copy/copy.cu ELEMENTS ${halves} FOR ${EPIFUSE_ARCHITECTURES})
+  foreach(name core/column_sums embedding/gpu)
+    epifuse_image(${name} ${name}.cu ELEMENTS float32 FOR ${EPIFUSE_ARCHITECTURES})
+  endforeach()
+endif()
+
+list(TRANSFORM EPIFUSE_AMPERE_CAPABILITIES PREPEND "sm_" OUTPUT_VARIABLE for_float16)
+set(for_bfloat16 ${for_float16})
+list(REMOVE_ITEM for_bfloat16 sm_75)
+foreach(job plain gated multi backward)
+  set(options -Xptxas=--warn-on-spills)
+  if(release VERSION_EQUAL 13.0) # with the compiler that the tilings were fitted to, a spill fails the build
+    list(APPEND options -Xptxas=--warning-as-error)
+  endif()
+  if(NOT job STREQUAL backward)
+    list(APPEND options -DEPIFUSE_MODE=${job})
+  endif()
+  if(EPIFUSE_HAS_HOPPER)
+    epifuse_image(gemm/hopper_${job} gemm/kernels.cu ELEMENTS ${halves} FOR sm_90a
+                  OPTIONS ${options} -DEPIFUSE_HOPPER -isystem "${EPIFUSE_CUTLASS_INCLUDE}")
+  endif()
+  foreach(dtype IN LISTS halves)
+    if(for_${dtype})
+      epifuse_image(gemm/ampere_${job} gemm/kernels.cu ELEMENTS ${dtype} FOR ${for_${dtype}}
+                    OPTIONS ${options} -DEPIFUSE_AMPERE)
+    endif()
+  endforeach()
+endforeach()
+
+get_property(image_files GLOBAL PROPERTY epifuse_image_files)
+get_property(includes GLOBAL PROPERTY epifuse_image_includes)
+get_property(rows GLOBAL PROPERTY epifuse_image_rows)
+configure_file(driver/images.cpp.in images.cpp @ONLY)
+set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/images.cpp" PROPERTIES OBJECT_DEPENDS "${image_files}")
+add_custom_target(kernels DEPENDS ${image_files})
+
 add_library(
   epifuse
   activations/names.cpp
   conv/norm_conv1d.cpp
+  copy/copy.cpp
   core/checks.cpp
   core/column_sums.cpp
-  core/device.cpp
   core/views.cpp
+  driver/driver.cpp
+  driver/gpu.cpp
+  driver/library.cpp
+  driver/prebuilt.cpp
   elementwise/cpu.cpp
   elementwise/elementwise.cpp
+  elementwise/launch.cpp
   elementwise/walk.cpp
   embedding/timestep_embedding.cpp
   gemm/gemm.cpp
+  gemm/launch.cpp
   gemm/plan.cpp
-  swoosh/swoosh.cpp)
+  swoosh/swoosh.cpp
+  "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
 add_library(epifuse::epifuse ALIAS epifuse)
 target_compile_features(epifuse PUBLIC cxx_std_20)
 target_include_directories(epifuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 if(BUILD_SHARED_LIBS)
   target_compile_definitions(epifuse PUBLIC EPIFUSE_SHARED)
 endif()
+set_source_files_properties(driver/gpu.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUSE_CUDA_MAJOR=${EPIFUSE_CUDA_MAJOR})
+list(TRANSFORM EPIFUSE_AMPERE_CAPABILITIES APPEND "," OUTPUT_VARIABLE built)
+list(JOIN built "" built)
+set_source_files_properties(
+  gemm/gemm.cpp PROPERTIES COMPILE_DEFINITIONS
+                           "EPIFUSE_HAS_HOPPER=$<BOOL:${EPIFUSE_HAS_HOPPER}>;EPIFUSE_AMPERE_CAPABILITIES=${built}")
 
 # The settings of all code that includes the headers in this folder.
 add_library(epifuse_internal INTERFACE)
 target_include_directories(epifuse_internal INTERFACE . ../include)
-target_compile_definitions(epifuse_internal INTERFACE EPIFUSE_BUILDING EPIFUSE_HAS_CUDA=$<BOOL:${EPIFUSE_HAS_CUDA}>
-                                                      EPIFUSE_HAS_HOPPER=$<BOOL:${EPIFUSE_HAS_HOPPER}>)
+target_compile_definitions(epifuse_internal INTERFACE EPIFUSE_BUILDING NOMINMAX)
 if(NOT MSVC)
-  # No fused multiply-adds, so that every instruction set gives the same bits. The other two let loops vectorise.
-  set(host_options -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra -Wno-missing-field-initializers)
-  target_compile_options(epifuse_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
+  # No fused multiply-adds, so that every instruction set gives the same bits. The next two let loops vectorise.
+  target_compile_options(epifuse_internal INTERFACE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra
+                                                    -Wno-missing-field-initializers)
 endif()
-target_link_libraries(epifuse PRIVATE $<BUILD_INTERFACE:epifuse_internal>)
+target_link_libraries(epifuse PRIVATE $<BUILD_INTERFACE:epifuse_internal> ${CMAKE_DL_LIBS})
 
-include(CheckCXXSourceCompiles)
-set(CMAKE_REQUIRED_LIBRARIES mvec)
-check_cxx_source_compiles("__attribute__((target_clones(\"arch=x86-64-v4\", \"default\"))) int f() { return 0; }
-                           int main() { return f(); }" EPIFUSE_HAS_LIBMVEC)
-unset(CMAKE_REQUIRED_LIBRARIES)
-if(EPIFUSE_HAS_LIBMVEC)
-  target_compile_definitions(epifuse_internal INTERFACE EPIFUSE_HAS_LIBMVEC)
-  target_link_libraries(epifuse PRIVATE mvec)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    # Else short vector loops become string instructions, which are slow to start.
-    set_source_files_properties(elementwise/cpu.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-loop-distribute-patterns)
-  endif()
-endif()
+# GCC would make short vector loops into string instructions, which are slow to start. Clang's `flatten` goes only one
+# call deep, and what it leaves would run on the oldest instruction set.
+set(vectorised $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>
+               "$<$<CXX_COMPILER_ID:Clang,AppleClang>:-mllvm;-inline-threshold=100000>")
+set_source_files_properties(elementwise/cpu.cpp embedding/timestep_embedding.cpp swoosh/swoosh.cpp
+                            PROPERTIES COMPILE_OPTIONS "${vectorised}")
 
 add_subdirectory(generate)
-
-if(NOT EPIFUSE_HAS_CUDA)
-  return()
-endif()
-
-# No fast-math and no flushing of subnormals: both change bits.
-set(device_options -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all)
-target_compile_options(epifuse_internal INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${device_options}>")
-target_link_libraries(epifuse PRIVATE CUDA::cudart_static)
-
-function(epifuse_kernels name)
-  add_library(${name} OBJECT ${ARGN})
-  target_link_libraries(${name} PRIVATE epifuse_internal)
-  target_sources(epifuse PRIVATE $<TARGET_OBJECTS:${name}>)
-endfunction()
-
-epifuse_kernels(epifuse_kernels conv/convolution.cu conv/norm.cu copy/copy.cu core/column_sums.cu core/launch.cu
-                embedding/gpu.cu swoosh/gpu.cu)
-foreach(element float Half BFloat)
-  epifuse_kernels(epifuse_elementwise_${element} elementwise/gpu.cu)
-  target_compile_definitions(epifuse_elementwise_${element} PRIVATE EPIFUSE_ELEMENT=${element})
-endforeach()
-
-if(EPIFUSE_HAS_HOPPER)
-  target_sources(epifuse PRIVATE gemm/tensor_map.cpp)
-  foreach(element Half BFloat)
-    set(target epifuse_gemm_${element})
-    epifuse_kernels(${target} gemm/linear.cu gemm/linear_backward.cu gemm/multi_linear.cu)
-    target_compile_definitions(${target} PRIVATE EPIFUSE_ELEMENT=${element})
-    target_include_directories(${target} SYSTEM PRIVATE "${EPIFUSE_CUTLASS_INCLUDE}")
-    # A spilled register fails the build.
-    target_compile_options(${target} PRIVATE -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills,--warning-as-error)
-    set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
-  endforeach()
-endif()

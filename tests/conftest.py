@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from epifuse._ops import blas, proofs
+from epifuse._ops.cache import open_cache
+
 pytest.register_assert_rewrite("models", "programs", "support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -21,3 +24,20 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+def _start_afresh():
+    open_cache()
+    blas.forget_conditions()
+    proofs._verdicts.clear()
+
+
+@pytest.fixture
+def cache(tmp_path):
+    """An empty folder as the cache, and a process that knows no verdict or timing."""
+    folder = tmp_path / "a cäche 缓存"
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setenv("EPIFUSE_CACHE", str(folder))
+        _start_afresh()
+        yield folder
+    _start_afresh()

@@ -5,6 +5,7 @@ With no argument it lists the families.
 
 import itertools
 import sys
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 import epifuse
 from epifuse import Layer, _native
 from epifuse._activations import ACTIVATIONS
+from epifuse._ops import proofs
 from epifuse._ops.chain import run_chain_between
 from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
@@ -19,7 +21,7 @@ from epifuse._ops.routing import FLOATS, HALVES
 from epifuse.compat import k2
 from programs import Generated, Trained
 from random_programs import RandomProgram
-from support import TILINGS, forced_tiling, layer, misaligned, randn
+from support import TILINGS, forced_tiling, layer, misaligned, pretending, randn
 
 
 def train(function, dtype, *shapes, offset=0, matrices=True):
@@ -34,26 +36,34 @@ def chain(x, *p):
     return epifuse.mlp(x.mT, [*layers, Layer(*p[2:4], activation="silu", gated=True, clamp=1.0), Layer(p[4])])
 
 
-def hopper_cases():
+def gemm_cases(loop):
     """A dtype and a length under each tiling. The last has more tiles than clusters, so that stages and turns wrap."""
-    if _native.hopper_obstacle(0) is None:
-        for dtype, tiling, length in [*itertools.product(HALVES, TILINGS, [167, 5]), (torch.bfloat16, 3, 9000)]:
+    longest = [(torch.float16, tiling, 9000) for tiling in TILINGS if tiling == ("hopper", 3)]
+    for dtype, tiling, length in [*itertools.product(HALVES, TILINGS, [167, 5]), *longest]:
+        if tiling[0] == loop and (dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)):
             with forced_tiling(tiling):
                 yield dtype, length
 
 
-def linear():
-    for dtype, length in hopper_cases():
+def linear(loop="hopper"):
+    for dtype, length in gemm_cases(loop):
         # cuBLAS splits a long weight gradient, in a kernel that racecheck finds fault with.
         train(chain, dtype, (2, 72, length), (288, 72), (288,), (144, 144), (144,), (72, 72), matrices=length < 1000)
 
 
-def multi_linear():
+def multi_linear(loop="hopper"):
     """And a layer inside a concatenation. Neither has a backward kernel of its own."""
-    for dtype, length in hopper_cases():
+    for dtype, length in gemm_cases(loop):
         x, (weight, bias) = randn(2, length, 72, device="cuda", dtype=dtype), layer(288, 72, "cuda", dtype)
         epifuse.multi_linear(x, [weight, weight[:40]], [bias, None])
         run_chain_between([x], [x[..., :8]], x, (form_of("gelu"),), weight, None, bias, None)
+
+
+def ampere():
+    linear("ampere"), multi_linear("ampere")
+    with pretending(86), mock.patch.object(proofs, "_pattern", mock.Mock(side_effect=torch.OutOfMemoryError)):
+        # With no trial, cuBLAS's products go through our backward epilogue.
+        train(chain, torch.float16, (2, 72, 167), (288, 72), (288,), (144, 144), (144,), (72, 72))
 
 
 def elementwise():
@@ -96,7 +106,7 @@ def generated():
         Trained(lambda x, w: F.layer_norm(x, w.shape, w) * x[:, :1])(x.repeat(1, 5, 1), x[0, 0])
 
 
-FAMILIES = {family.__name__: family for family in (linear, multi_linear, elementwise, convolution, others, generated)}
+FAMILIES = {family.__name__: family for family in (linear, multi_linear, ampere, elementwise, convolution, others, generated)}
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import epifuse
+from epifuse import Layer
 from epifuse._compare import distance
 from epifuse._ops.routing import HALVES
 from support import assert_exact, runs
@@ -24,6 +25,15 @@ class GatedMLP(nn.Module):
 
     def forward(self, x):
         return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+class Quantised(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is torch.nn.functional.linear:
+                return function(args[0], args[1].mul(8).round().div(8), *args[2:])
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 def sequential():
@@ -46,6 +56,26 @@ def swoosh(x):
 def swiglu(z):
     value, gate = z.chunk(2, -1)
     return value * F.silu(gate)
+
+
+class ByFunctions(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        first, _, last = self.model
+        return epifuse.mlp(x, [Layer(first.weight, first.bias, activation="gelu"), Layer(last.weight, last.bias)])
+
+
+def by_fuse(model):
+    epifuse.fuse(model)
+    return model
+
+
+def by_backend(model):
+    torch.compiler.reset()
+    return torch.compile(model, backend="epifuse", options={"inductor": False})
 
 
 def results(model, *inputs, **options):

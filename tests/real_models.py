@@ -104,3 +104,13 @@ def assert_every_block_is_generated(report, model, lists):
     blocks = {f"{name}.{place}" for name in lists.split() for place in range(len(model.get_submodule(name)))}
     assert blocks <= {site.name for site in report.fused if "generated kernels" in site.replacement}, report
     assert not [site for site in report.skipped if "stays with PyTorch" in site.reason]
+
+
+ACTIVATIONS = ("aten::gelu", "aten::silu", "aten::relu", "aten::tanh", "aten::clamp_min")
+
+
+def activations_in(step):
+    """How many values go through PyTorch's own activations."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as recorded:
+        step()
+    return sum(torch.Size(each.input_shapes[0]).numel() for each in recorded.events() if each.name in ACTIVATIONS)

@@ -16,16 +16,29 @@ from epifuse._compare import inexactness, remoteness
 from epifuse._ops import routing
 from epifuse._ops.routing import FLOATS, HALVES
 
-TILINGS = range(_native.tiling_count())
+_CAPABILITY = _native.capability_of(0) if torch.cuda.is_available() else 90
+LOOPS = _native.loops_on(0) if torch.cuda.is_available() else ["hopper", "ampere"]
+TILINGS = [(loop, index) for loop in LOOPS for index in _native.tilings(loop, _CAPABILITY)]
 
 every_activation = pytest.mark.parametrize("activation", list(ACTIVATIONS))
 every_half = pytest.mark.parametrize("dtype", HALVES, ids=str)
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
-every_tiling = pytest.mark.parametrize("tiling", TILINGS)
+every_tiling = pytest.mark.parametrize("tiling", TILINGS, ids="{0[0]}-{0[1]}".format)
+every_loop = pytest.mark.parametrize("loop", LOOPS)
 
 
 def forced_tiling(tiling):
-    return routing.force(routing.FIRST_TILING + tiling)
+    return routing.force(routing.tiling_code(*tiling))
+
+
+@contextlib.contextmanager
+def pretending(capability):
+    """Routes are chosen as on a GPU of this capability, for which there is no model and no verdict."""
+    _native.library.epifuse_pretend_capability(capability)
+    try:
+        yield
+    finally:
+        _native.library.epifuse_pretend_capability(0)
 
 
 @contextlib.contextmanager

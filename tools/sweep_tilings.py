@@ -19,8 +19,9 @@ import epifuse
 from epifuse import _native
 from epifuse._cli.bench.case import layer, randn
 from epifuse._cli.bench.timing import graph_replay
-from epifuse._cli.verify import HALVES, cancelling_operands
 from epifuse._ops import routing
+from epifuse._ops.proofs import cancelling_operands
+from epifuse._ops.routing import HALVES
 
 Row = dict[str, object]
 MOST_ROWS, MOST_COLUMNS = 65536, 32768
@@ -66,7 +67,7 @@ def _forcing(code: int, function: Callable[[], object]) -> object:
 
 def speed(count: int) -> Iterator[Row]:
     routes = {"auto": routing.AUTO, "portable": routing.PORTABLE}
-    routes |= {f"tiling{index}": routing.FIRST_TILING + index for index in range(_native.tiling_count())}
+    routes |= {f"tiling{index}": routing.tiling_code("hopper", index) for index in _native.tilings("hopper")}
     while count > 0:
         m, k, n = 4 * _sample(MOST_ROWS // 4), _sample(8192, 128), _sample(16384, 128)
         if m * n * k > 1.5e11:

@@ -15,7 +15,8 @@ PATH = Path(__file__).with_name("libepifuse_torch.dll" if sys.platform == "win32
 
 
 _TEXTS = (
-    *("architectures", "device_problem", "hopper_obstacle", "kernel_name", "last_obstacle", "use_nvrtc"),
+    *("architectures", "device_problem", "gemm_obstacle", "kernel_name", "last_obstacle", "read_cached"),
+    *("take_failure", "use_nvrtc"),
     *("program_add", "program_compile", "program_derive", "program_describe"),
 )
 
@@ -28,7 +29,8 @@ def _load() -> tuple[Any, str | None]:
     for name in _TEXTS:
         getattr(loaded, f"epifuse_{name}").restype = ctypes.c_char_p
     loaded.epifuse_launches.restype = loaded.epifuse_compilations.restype = ctypes.c_int64
-    loaded.epifuse_program_new.restype = ctypes.c_void_p
+    loaded.epifuse_program_new.restype = loaded.epifuse_failures_left.restype = ctypes.c_void_p
+    loaded.epifuse_is_known_exact.restype = ctypes.c_bool
     return loaded, None
 
 
@@ -45,8 +47,10 @@ def activation_number(name: str) -> int:
     return library.epifuse_activation(name.encode()) if library else 0
 
 
-def tiling_count() -> int:
-    return library.epifuse_tilings() if library else 0
+def tilings(loop: str, capability: int = 90) -> list[int]:
+    """Those of the "hopper" or "ampere" loop that such a GPU can run."""
+    mask = library.epifuse_tilings(loop == "ampere", capability) if library else 0
+    return [index for index in range(mask.bit_length()) if mask >> index & 1]
 
 
 def device_problem(index: int) -> str | None:
@@ -57,10 +61,19 @@ def device_problem(index: int) -> str | None:
         return ask("device_problem", index)
 
 
-def hopper_obstacle(index: int) -> str | None:
-    """Why no call on this GPU can take the hopper route."""
+def capability_of(index: int) -> int:
     major, minor = torch.cuda.get_device_capability(index)
-    return load_problem or ask("hopper_obstacle", 10 * major + minor)
+    return 10 * major + minor
+
+
+def gemm_obstacle(loop: str, index: int) -> str | None:
+    """Why no call on this GPU can take the route of that name."""
+    return load_problem or ask("gemm_obstacle", loop == "ampere", capability_of(index))
+
+
+def loops_on(index: int) -> list[str]:
+    """The routes of our GEMM that this GPU can take, the better first."""
+    return [loop for loop in ("hopper", "ampere") if gemm_obstacle(loop, index) is None]
 
 
 KERNELS = [str(name) for name in itertools.takewhile(bool, (ask("kernel_name", each) for each in itertools.count()))]

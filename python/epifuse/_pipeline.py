@@ -10,7 +10,7 @@ from torch import fx
 
 from epifuse._patterns import rewrite
 from epifuse._patterns.editor import Finding, Sequel
-from epifuse._patterns.spelling import function_of, is_barrier
+from epifuse._patterns.spelling import draws_at_random, function_of, is_barrier
 from epifuse._program import make_programs, sequel_of
 from epifuse._program.runner import Program
 
@@ -23,6 +23,7 @@ class Optimised:
     misses: list[Finding]
     programs: list[Program]
     is_pure: bool  # so that the forward may start again if this fails halfway
+    draws: bool  # random numbers
 
     def describe(self, source: bool) -> str:
         """The calls that Python makes, in order, with each program's stages under its own."""
@@ -40,8 +41,9 @@ def optimise(module: fx.GraphModule, exact: bool) -> Optimised:
     graph = module.graph
     sequel = sequel_of(graph)
     editor = rewrite(graph, exact, sequel)
+    draws = any(map(draws_at_random, graph.nodes))
     programs = [] if sequel is Sequel.NONE else make_programs(graph, sequel is Sequel.TRAINING)
     is_pure = not any(map(is_barrier, graph.nodes))
     return Optimised(
-        function_of(graph, module), graph, list(editor.rewrites.values()), editor.misses, programs, is_pure
+        function_of(graph, module), graph, list(editor.rewrites.values()), editor.misses, programs, is_pure, draws
     )

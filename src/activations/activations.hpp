@@ -62,7 +62,7 @@ struct Tanh {
   static constexpr const char* kName = "tanh";
   template <class V>
   static EPIFUSE_INLINE V forward(V z) {
-    return each([](float x) { return tanhf(x); }, z);
+    return each([](float x) { return EPIFUSE_PRECISE(tanh)(x); }, z);
   }
   template <class M>
   static EPIFUSE_INLINE float backward(float z, float grad) {
@@ -75,11 +75,11 @@ struct Gelu {
   static constexpr float kSqrtHalf = 0.70710678118654752F, kNormalPeak = 0.3989422804014327F;
   template <class V>
   static EPIFUSE_INLINE V forward(V z) {
-    return each([](float x) { return product(x * 0.5F, 1.F + erff(x * kSqrtHalf)); }, z);
+    return each([](float x) { return product(x * 0.5F, 1.F + EPIFUSE_PRECISE(erf)(x * kSqrtHalf)); }, z);
   }
   template <class M>
   static EPIFUSE_INLINE float backward(float z, float grad) {
-    return grad * (0.5F * (1.F + erff(z * kSqrtHalf)) + z * kNormalPeak * M::exp(-0.5F * z * z));
+    return grad * (0.5F * (1.F + EPIFUSE_PRECISE(erf)(z * kSqrtHalf)) + z * kNormalPeak * M::exp(-0.5F * z * z));
   }
 };
 
@@ -166,12 +166,16 @@ struct Mish {
   static constexpr const char* kName = "mish";
   template <class V>
   static EPIFUSE_INLINE V forward(V z) {
+#if defined(__CUDA_ARCH__)
     return each([](float x) { return product(x, tanhf(log1pf(expf(x)))); }, z);
+#else
+    return each([](float x) { return x * host::tanh(softplus<typename V::Math>(x)); }, z);
+#endif
   }
   template <class M>
   static EPIFUSE_INLINE float backward(float z, float grad) {
     const float soft = softplus<M>(z);
-    return grad * (tanhf(soft) + Tanh::backward<M>(soft, z * logistic<M>(z)));
+    return grad * (EPIFUSE_PRECISE(tanh)(soft) + Tanh::backward<M>(soft, z * logistic<M>(z)));
   }
 };
 

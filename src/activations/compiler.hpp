@@ -16,29 +16,6 @@
 #define EPIFUSE_UNROLL
 #endif
 
-// EPIFUSE_VECTORISED builds a function once per instruction set, and the loader picks. The declarations let its loops
-// call glibc's vector maths, which <math.h> offers only under -ffast-math.
-#if defined(EPIFUSE_HAS_LIBMVEC) && !defined(__CUDACC__) && !defined(__clang__)
-#include <cmath>
-#define EPIFUSE_VECTORISED __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#define EPIFUSE_VECTOR_MATH(name) extern "C" __attribute__((simd("notinbranch"), const)) float name(float) noexcept
-EPIFUSE_VECTOR_MATH(expf);
-EPIFUSE_VECTOR_MATH(sinf);
-EPIFUSE_VECTOR_MATH(cosf);
-#if __GLIBC_PREREQ(2, 35)
-EPIFUSE_VECTOR_MATH(erff);
-EPIFUSE_VECTOR_MATH(tanhf);
-EPIFUSE_VECTOR_MATH(atanf);
-EPIFUSE_VECTOR_MATH(log1pf);
-#endif
-#else
-#define EPIFUSE_VECTORISED
-#endif
-
-#if defined(__GNUC__) && defined(__x86_64__)
-#define EPIFUSE_HAS_F16C  // as intrinsics, for processors that turn out to have it
-#endif
-
 namespace epifuse {
 
 // A hint, which may point past the end of an operand.

@@ -6,7 +6,14 @@
 
 #include <cmath>
 
+#include "activations/host_math.hpp"
 #include "activations/number.hpp"
+
+#if defined(__CUDA_ARCH__)
+#define EPIFUSE_PRECISE(name) ::name##f
+#else
+#define EPIFUSE_PRECISE(name) host::name
+#endif
 
 namespace epifuse {
 
@@ -35,13 +42,13 @@ EPIFUSE_INLINE float log1p_polynomial(float x) {
 
 template <class T>
 struct Math {
-  static EPIFUSE_INLINE float exp(float x) { return expf(x); }
+  static EPIFUSE_INLINE float exp(float x) { return EPIFUSE_PRECISE(exp)(x); }
   // Both for b >= 1. `ratio` may count on a and b being values of T.
   static EPIFUSE_INLINE float divide(float a, float b) { return a / b; }
   static EPIFUSE_INLINE float ratio(float a, float b) { return a / b; }
   // For a caller that adds 1 to it.
-  static EPIFUSE_INLINE float tanh_near_one(float x) { return tanhf(x); }
-  static EPIFUSE_INLINE float atan(float x) { return atanf(x); }
+  static EPIFUSE_INLINE float tanh_near_one(float x) { return EPIFUSE_PRECISE(tanh)(x); }
+  static EPIFUSE_INLINE float atan(float x) { return EPIFUSE_PRECISE(atan)(x); }
   // For x in [0, 1].
   static EPIFUSE_INLINE float log1p(float x) {
 #if defined(__CUDA_ARCH__)

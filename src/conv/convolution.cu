@@ -1,12 +1,10 @@
 // The depthwise convolution, forward and backward. A thread owns one channel and slides a window of registers along
 // time, so each value is loaded and normalised once. The next chunk is fetched while this one is worked on.
 #include "conv/plan.hpp"
-#include "core/launch.cuh"
+#include "core/kernel.cuh"
 
 namespace epifuse::conv {
 namespace {
-
-using cuda::kAllLanes;
 
 // kSteps values of one channel from `first` on. Outside the sequence they are zero.
 template <class T, int kSteps>
@@ -34,7 +32,7 @@ struct Input {
 
   __device__ __forceinline__ void fetch(const Problem& p, std::int64_t batch, int channel, int first) {
     x.fetch(p.x.at<X>(batch, 0) + channel, p.x.time_stride, first, p.length);
-    const int time = first + threadIdx.x % kSteps;
+    const int time = first + threadIdx.x % 32 % kSteps;
     statistics = {0.F, 1.F};
     if (p.statistics != nullptr && static_cast<unsigned>(time) < p.length) {
       statistics = reinterpret_cast<const float2*>(p.statistics)[batch * p.length + time];
@@ -135,7 +133,7 @@ struct Window {
 };
 
 template <class X, class T>
-__global__ __launch_bounds__(kBlock, kForwardPace.blocks) void convolution(const __grid_constant__ Problem p) {
+__device__ __forceinline__ void convolve(const Problem& p) {
   constexpr int kSteps = kForwardPace.steps;
   const Channel<T> channel(p);
   const float bias = round_to<T>(p.bias.get(channel.index));
@@ -171,8 +169,7 @@ __global__ __launch_bounds__(kBlock, kForwardPace.blocks) void convolution(const
 
 // One window of the result's gradient serves both the input's gradient and the taps'.
 template <class X, class T>
-__global__ __launch_bounds__(kBlock,
-                             kBackwardPace.blocks) void convolution_backward(const __grid_constant__ Problem p) {
+__device__ __forceinline__ void convolve_backward(const Problem& p) {
   constexpr int kSteps = kBackwardPace.steps;
   const Channel<T> channel(p);
   float totals[kFirstTapSum] = {}, tap_totals[kMaxTaps] = {};
@@ -226,19 +223,20 @@ __global__ __launch_bounds__(kBlock,
   for_each_tap(p.reach, [&](int d) { leave(kFirstTapSum + p.reach + d, tap_totals[kReach + d]); });
 }
 
-dim3 grid_of(const Problem& p) { return dim3(ceil_div(p.channels, kBlock), p.slicing.slices); }
-
 }  // namespace
 
-void launch_convolution(const Problem& p, DType x, DType convolved, const Context& context) {
-  with_elements(x, convolved,
-                [&]<class X, class T>(X, T) { cuda::launch(convolution<X, T>, context, grid_of(p), kBlock, p); });
-}
+// Variant 1 takes a float32 x.
+#define EPIFUSE_CONVOLUTIONS(variant, X) \
+  EPIFUSE_KERNEL(convolution, variant, Problem, __launch_bounds__(kBlock, kForwardPace.blocks)) { \
+    convolve<X, Element>(p); \
+  } \
+  EPIFUSE_KERNEL(convolution_backward, variant, Problem, __launch_bounds__(kBlock, kBackwardPace.blocks)) { \
+    convolve_backward<X, Element>(p); \
+  }
 
-void launch_convolution_backward(const Problem& p, DType x, DType convolved, const Context& context) {
-  with_elements(x, convolved, [&]<class X, class T>(X, T) {
-    cuda::launch(convolution_backward<X, T>, context, grid_of(p), kBlock, p);
-  });
-}
+EPIFUSE_CONVOLUTIONS(0, Element)
+#if EPIFUSE_ELEMENT_BITS == 16
+EPIFUSE_CONVOLUTIONS(1, float)
+#endif
 
 }  // namespace epifuse::conv

@@ -1,12 +1,10 @@
 // The parts of the norm that span a row: its statistics, and its backward. A warp takes a row in two passes, and the
 // second finds it in cache.
 #include "conv/plan.hpp"
-#include "core/launch.cuh"
+#include "core/kernel.cuh"
 
 namespace epifuse::conv {
 namespace {
-
-constexpr int kRowsPerBlock = 4, kWide = 8;
 
 template <class T, int kWidth>
 struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Run {
@@ -18,7 +16,7 @@ struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Run {
 
 __device__ float warp_sum(float x) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(cuda::kAllLanes, x, distance);
+  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
   return x;
 }
 
@@ -38,7 +36,7 @@ __device__ __forceinline__ void for_each_run(int channels, Body body) {
 }
 
 template <class X, int kWidth>
-__global__ __launch_bounds__(32 * kRowsPerBlock) void norm_statistics(const __grid_constant__ Problem p) {
+__device__ __forceinline__ void statistics(const Problem& p) {
   const Row row(p);
   if (row.batch >= p.batches) return;
   const X* x = p.x.at<X>(row.batch, row.time);
@@ -58,7 +56,7 @@ __global__ __launch_bounds__(32 * kRowsPerBlock) void norm_statistics(const __gr
 
 // grad_normed already holds the norm's gain.
 template <class X, class T, int kWidth>
-__global__ __launch_bounds__(32 * kRowsPerBlock) void norm_backward(const __grid_constant__ Problem p) {
+__device__ __forceinline__ void backward(const Problem& p) {
   const Row row(p);
   if (row.batch >= p.batches) return;
   const X* x = p.x.at<X>(row.batch, row.time);
@@ -93,25 +91,18 @@ __global__ __launch_bounds__(32 * kRowsPerBlock) void norm_backward(const __grid
   });
 }
 
-void launch_by_rows(void (*wide)(Problem), void (*narrow)(Problem), const Problem& p, const Context& context) {
-  bool whole = p.channels % kWide == 0;
-  for (const Sequences& operand : {p.x, p.grad_normed, p.grad_residual, p.grad_x}) {
-    whole = whole && aligned(operand.data, 16) && operand.batch_stride % kWide == 0 && operand.time_stride % kWide == 0;
-  }
-  cuda::launch(whole ? wide : narrow, context, cuda::blocks_for(p.batches * p.length, kRowsPerBlock),
-               32 * kRowsPerBlock, p);
-}
-
 }  // namespace
 
-void launch_statistics(const Problem& p, DType x, const Context& context) {
-  with_element(x, [&]<class X>(X) { launch_by_rows(norm_statistics<X, kWide>, norm_statistics<X, 1>, p, context); });
-}
+#define EPIFUSE_BY_ROWS(name, variant) EPIFUSE_KERNEL(name, variant, Problem, __launch_bounds__(32 * kRowsPerBlock))
 
-void launch_norm_backward(const Problem& p, DType x, DType convolved, const Context& context) {
-  with_elements(x, convolved, [&]<class X, class T>(X, T) {
-    launch_by_rows(norm_backward<X, T, kWide>, norm_backward<X, T, 1>, p, context);
-  });
-}
+// Odd variants move whole vectors, and those from 2 on take a float32 x.
+EPIFUSE_BY_ROWS(norm_statistics, 0) { statistics<Element, 1>(p); }
+EPIFUSE_BY_ROWS(norm_statistics, 1) { statistics<Element, kWide>(p); }
+EPIFUSE_BY_ROWS(norm_backward, 0) { backward<Element, Element, 1>(p); }
+EPIFUSE_BY_ROWS(norm_backward, 1) { backward<Element, Element, kWide>(p); }
+#if EPIFUSE_ELEMENT_BITS == 16
+EPIFUSE_BY_ROWS(norm_backward, 2) { backward<float, Element, 1>(p); }
+EPIFUSE_BY_ROWS(norm_backward, 3) { backward<float, Element, kWide>(p); }
+#endif
 
 }  // namespace epifuse::conv

@@ -5,6 +5,7 @@
 #include "core/checks.hpp"
 #include "core/column_sums.hpp"
 #include "core/launches.hpp"
+#include "driver/prebuilt.hpp"
 
 namespace epifuse {
 namespace conv {
@@ -125,6 +126,20 @@ BackwardPlan check(const NormConv1dBackward& call, const Context& context) {
   return plan;
 }
 
+void launch_by_rows(cuda::Prebuilt& kernel, const Problem& p, DType x, DType convolved, const Context& context) {
+  bool whole = p.channels % kWide == 0;
+  for (const Sequences& operand : {p.x, p.grad_normed, p.grad_residual, p.grad_x}) {
+    whole = whole && aligned(operand.data, 16) && operand.batch_stride % kWide == 0 && operand.time_stride % kWide == 0;
+  }
+  kernel.launch(convolved, (whole ? 1 : 0) + (x == convolved ? 0 : 2),
+                {{cuda::blocks_for(p.batches * p.length, kRowsPerBlock)}, {32 * kRowsPerBlock}}, p, context);
+}
+
+void launch_by_channels(cuda::Prebuilt& kernel, const Problem& p, DType x, DType convolved, const Context& context) {
+  const cuda::Extent blocks{cuda::blocks_for(p.channels, kBlock), static_cast<unsigned>(p.slicing.slices)};
+  kernel.launch(convolved, x == convolved ? 0 : 1, {blocks, {kBlock}}, p, context);
+}
+
 }  // namespace
 
 Slicing plan_slices(const View& x, Pace pace, const Gpu& gpu) {
@@ -145,12 +160,11 @@ Support query(const NormConv1d& call, const Context& context) {
 
 Status run(const NormConv1d& call, const Context& context) {
   return answer([&] {
-    [[maybe_unused]] const conv::Problem problem = conv::check(call, context);
+    const conv::Problem problem = conv::check(call, context);
     if (count(call.x) == 0) return;
-    if constexpr (kHasCuda) {
-      if (call.norm != Norm::none) conv::launch_statistics(problem, call.x.dtype, context);
-      conv::launch_convolution(problem, call.x.dtype, call.out.dtype, context);
-    }
+    static cuda::Prebuilt statistics("conv/norm", "norm_statistics"), convolution("conv/convolution", "convolution");
+    if (call.norm != Norm::none) conv::launch_by_rows(statistics, problem, call.x.dtype, call.x.dtype, context);
+    conv::launch_by_channels(convolution, problem, call.x.dtype, call.out.dtype, context);
     count_launch(Kernel::norm_conv1d);
   });
 }
@@ -174,10 +188,9 @@ Status run(const NormConv1dBackward& call, const Context& context) {
         problem.grad_residual = conv::Sequences(call.grad_residual);
         problem.grad_x = conv::Sequences(call.grad_x);
       }
-      if constexpr (kHasCuda) {
-        conv::launch_convolution_backward(problem, x.dtype, call.grad_out.dtype, context);
-        if (has_second_pass) conv::launch_norm_backward(problem, x.dtype, call.grad_out.dtype, context);
-      }
+      static cuda::Prebuilt convolution("conv/convolution", "convolution_backward"), norm("conv/norm", "norm_backward");
+      conv::launch_by_channels(convolution, problem, x.dtype, call.grad_out.dtype, context);
+      if (has_second_pass) conv::launch_by_rows(norm, problem, x.dtype, call.grad_out.dtype, context);
       count_launch(Kernel::norm_conv1d_backward);
     }
     add_up(sums, context);

@@ -9,6 +9,7 @@ namespace epifuse::conv {
 
 inline constexpr int kMaxTaps = 31, kReach = kMaxTaps / 2;
 inline constexpr int kBlock = 128;  // channels, one to a thread
+inline constexpr int kRowsPerBlock = 4, kWide = 8;  // of the norm's kernels: a warp to a row, and a thread's channels
 
 // A thread takes `steps` time steps at once. `blocks` fit on a processor, given the registers that this needs.
 struct Pace {
@@ -57,16 +58,5 @@ struct Problem {
   float eps;
   Slicing slicing;
 };
-
-// X is the dtype of x, and T the convolution's.
-template <class Body>
-void with_elements(DType x, DType convolved, Body body) {
-  with_element(convolved, [&]<class T>(T) { x == DType::float32 ? body(float{}, T{}) : body(T{}, T{}); });
-}
-
-void launch_statistics(const Problem& problem, DType x, const Context& context);
-void launch_convolution(const Problem& problem, DType x, DType convolved, const Context& context);
-void launch_convolution_backward(const Problem& problem, DType x, DType convolved, const Context& context);
-void launch_norm_backward(const Problem& problem, DType x, DType convolved, const Context& context);
 
 }  // namespace epifuse::conv

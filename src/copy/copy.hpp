@@ -6,6 +6,8 @@
 
 namespace epifuse::cuda {
 
+inline constexpr int kCopyBlock = 256;
+
 // Autocast's casts of several contiguous float32 tensors to a 16-bit dtype, in one launch. Pointers are aligned to 16
 // bytes, and each count is a multiple of 4.
 struct Casts {
@@ -21,6 +23,15 @@ struct Casts {
 };
 
 void cast(const Casts& casts, DType dtype, const Context& context);
+
+struct Transposition {
+  static constexpr int kTile = 64;
+
+  const std::uint16_t* from;
+  std::uint16_t* to;
+  std::int64_t rows, columns, batch_stride, column_stride;
+  unsigned down, across;
+};
 
 // Copies a 16-bit [B, R, C], whose axis R has stride 1, to a dense one.
 void untranspose(const View& from, void* to, const Context& context);

@@ -2,16 +2,25 @@
 
 #include <algorithm>
 
-#include "core/device.hpp"
+#include "driver/prebuilt.hpp"
 
 namespace epifuse {
+namespace {
+
+void add_up_on_gpu(const ColumnSums& sums, const Context& context) {
+  constexpr int kColumns = ColumnSums::kColumnsPerBlock;
+  static cuda::Prebuilt kernel("core/column_sums", "column_sums");
+  unsigned threads = 32;
+  while (threads < ColumnSums::kMaxThreads && std::int64_t{threads} / kColumns * ColumnSums::kBatch < sums.outer * sums.inner) threads *= 2;
+  kernel.launch(DType::float32, 0, {{cuda::blocks_for(sums.columns, kColumns), static_cast<unsigned>(sums.jobs)}, {threads}}, sums, context);
+}
+
+}  // namespace
 
 void add_up(const ColumnSums& sums, const Context& context) {
   const auto wanted = [](const ColumnSums::Destination& to) { return to.sums.data != nullptr; };
   if (sums.columns == 0 || std::none_of(sums.destinations, sums.destinations + sums.jobs, wanted)) return;
-  if constexpr (kHasCuda) {
-    if (context.device != kCpu) return cuda::add_up(sums, context);
-  }
+  if (context.device != kCpu) return add_up_on_gpu(sums, context);
   const auto* partial = static_cast<const double*>(sums.partial);
   for (int job = 0; job < sums.jobs; ++job) {
     const ColumnSums::Destination& to = sums.destinations[job];

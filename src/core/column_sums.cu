@@ -1,13 +1,11 @@
 #include "core/column_sums.hpp"
-#include "core/launch.cuh"
+#include "core/kernel.cuh"
 
-namespace epifuse::cuda {
-namespace {
+namespace epifuse {
 
-constexpr int kColumns = 8;  // one 32-byte sector
-constexpr int kMaxThreads = 512, kBatch = 16;
-
-__global__ __launch_bounds__(kMaxThreads) void column_sums(const __grid_constant__ ColumnSums p) {
+EPIFUSE_KERNEL(column_sums, 0, ColumnSums, __launch_bounds__(ColumnSums::kMaxThreads)) {
+  constexpr int kColumns = ColumnSums::kColumnsPerBlock, kMaxThreads = ColumnSums::kMaxThreads;
+  constexpr int kBatch = ColumnSums::kBatch;
   const ColumnSums::Destination& to = p.destinations[blockIdx.y];
   if (to.sums.data == nullptr) return;
   const std::int64_t column = std::int64_t{blockIdx.x} * kColumns + threadIdx.x % kColumns;
@@ -42,12 +40,4 @@ __global__ __launch_bounds__(kMaxThreads) void column_sums(const __grid_constant
   }
 }
 
-}  // namespace
-
-void add_up(const ColumnSums& sums, const Context& context) {
-  int threads = 32;
-  while (threads < kMaxThreads && threads / kColumns * kBatch < sums.outer * sums.inner) threads *= 2;
-  launch(column_sums, context, dim3(blocks_for(sums.columns, kColumns).x, sums.jobs), threads, sums);
-}
-
-}  // namespace epifuse::cuda
+}  // namespace epifuse

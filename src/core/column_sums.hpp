@@ -10,6 +10,8 @@ namespace epifuse {
 // where each has many more terms.
 struct ColumnSums {
   static constexpr int kMaxJobs = 34;
+  static constexpr int kColumnsPerBlock = 8;  // on a GPU: one 32-byte sector
+  static constexpr int kMaxThreads = 512, kBatch = 16;
   struct Destination {
     Scalars sums;  // a job with none is skipped
     std::int64_t offset = 0;
@@ -28,9 +30,5 @@ struct ColumnSums {
 
 // With `outer` of 0 it writes zeros.
 void add_up(const ColumnSums& sums, const Context& context);
-
-namespace cuda {
-void add_up(const ColumnSums& sums, const Context& context);
-}
 
 }  // namespace epifuse

@@ -1,12 +1,9 @@
-// What the planners need to know of the build and of a GPU, and the CPU's thread pool.
+// What the planners need to know of a GPU, and the CPU's thread pool.
 #pragma once
 
 #include "epifuse/context.hpp"
 
 namespace epifuse {
-
-inline constexpr bool kHasCuda = EPIFUSE_HAS_CUDA;
-inline constexpr bool kHasHopper = EPIFUSE_HAS_HOPPER;
 
 struct Gpu {
   int capability = 0;  // 90 for 9.0, and 0 for the CPU
@@ -15,10 +12,6 @@ struct Gpu {
 
 // Refuses a GPU that this build or the driver cannot serve.
 Gpu gpu_of(const Context& context);
-
-namespace cuda {
-Gpu describe(int device);
-}
 
 template <class Body>
 void parallel_for(const Context& context, std::int64_t count, const Body& body) {

@@ -9,7 +9,7 @@
 
 namespace epifuse {
 
-// Python knows bad input by these first words, since later PyTorch releases pass on only an exception's text.
+// Python knows bad input by these first words.
 inline constexpr std::string_view kRefused = "epifuse: ";
 
 struct Unsupported : std::invalid_argument {

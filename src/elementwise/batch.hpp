@@ -4,8 +4,9 @@
 #include <cstring>
 
 #include "activations/number.hpp"
+#include "activations/vectorised.hpp"
 
-#if defined(EPIFUSE_HAS_F16C)
+#if defined(EPIFUSE_X86)
 #include <immintrin.h>
 #endif
 
@@ -21,7 +22,7 @@ bool is_at_most_zero(T x) {
   return (bits == 0) | (static_cast<std::uint16_t>(bits ^ 0x8000U) <= kInfinity);
 }
 
-#if defined(EPIFUSE_HAS_F16C)
+#if defined(EPIFUSE_X86)
 __attribute__((target("f16c"))) inline void widen_with_f16c(const Half* from, float* to) {
   for (int i = 0; i < kBatch; i += 8) {
     _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
@@ -39,9 +40,9 @@ __attribute__((target("f16c"))) inline void narrow_with_f16c(const float* from, 
 // to[i] = function(a[i], b[i]), rounded to T.
 template <class T, class Function>
 void combine(const T* __restrict a, const T* __restrict b, T* __restrict to, Function function) {
-#if defined(EPIFUSE_HAS_F16C)
+#if defined(EPIFUSE_X86)
   if constexpr (std::is_same_v<T, Half>) {
-    if (__builtin_cpu_supports("avx2")) {  // which implies F16C, a name that older Clang does not know
+    if (best_instructions != Instructions::oldest) {
       float left[kBatch];
       float right[kBatch];
       widen_with_f16c(a, left);

@@ -130,7 +130,7 @@ void apply(Activation id, const float* /*no table*/, const float* __restrict fro
 }
 
 template <class T>
-EPIFUSE_VECTORISED void forward(const Walk& walk, const Run& run, Tables<T> tables) {
+void forward(const Walk& walk, const Run& run, Tables<T> tables) {
   const Batches<T> batches(walk, run);
   const Epilogue& epilogue = walk.epilogue;
   T spare[kBatch];
@@ -153,7 +153,7 @@ EPIFUSE_VECTORISED void forward(const Walk& walk, const Run& run, Tables<T> tabl
 }
 
 template <class T>
-EPIFUSE_VECTORISED void backward(const Walk& walk, const Run& run, double* sums, double* value_sums) {
+void backward(const Walk& walk, const Run& run, double* sums, double* value_sums) {
   const Batches<T> batches(walk, run);
   One<T> x[kBatch];
   One<T> value[kBatch];
@@ -219,7 +219,8 @@ void run_task(const Walk& walk, const TaskPlan& plan, std::int64_t task, double*
   const std::int64_t share = ceil_div(plan.blocks, plan.tasks);
   for (std::int64_t block = task * share; block < std::min(plan.blocks, (task + 1) * share); ++block) {
     for_each_run(walk, plan, block, [&](const Run& run) {
-      walk.data[kGradOut] == nullptr ? forward(walk, run, tables) : backward<T>(walk, run, sums, value_sums);
+      if (walk.data[kGradOut] == nullptr) return vectorised([&] { forward(walk, run, tables); });
+      vectorised([&] { backward<T>(walk, run, sums, value_sums); });
     });
   }
 }

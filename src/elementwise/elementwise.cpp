@@ -36,8 +36,8 @@ class Job {
     if (!empty_) {
       if (context.device == kCpu) {
         cpu::elementwise(walk_, tasks_, context);
-      } else if constexpr (kHasCuda) {
-        with_element(walk_.dtype, [&]<class T>(T) { cuda::elementwise<T>(walk_, threads_, context); });
+      } else {
+        cuda::elementwise(walk_, threads_, context);
       }
       count_launch(kernel);
     }

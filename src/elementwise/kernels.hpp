@@ -10,7 +10,6 @@ void elementwise(const Walk& walk, const TaskPlan& plan, const Context& context)
 }
 
 namespace cuda {
-template <class T>
 void elementwise(const Walk& walk, const ThreadPlan& plan, const Context& context);
 }
 

@@ -44,7 +44,7 @@ struct ThreadPlan {
   std::int64_t threads = 1;
   int step_axis = 0;
   int width = 1;      // elements per access; the innermost axis is counted in these
-  bool flat = false;  // whether flat.cuh takes it, and needs none of the rest
+  bool flat = false;  // whether flat.cu takes it, and needs none of the rest
 
   // Each thread leaves its bias sums in a float [outer, channels, inner].
   std::int64_t outer = 1, inner = 1;

@@ -1,14 +1,11 @@
-#include "core/launch.cuh"
+#include "core/kernel.cuh"
 #include "embedding/sinusoid.hpp"
 
-namespace epifuse::cuda {
-namespace {
-
-constexpr int kBlock = 128;
+namespace epifuse {
 
 // A thread for each frequency of each row, and one more for the zero that ends an odd row.
-__global__ __launch_bounds__(kBlock) void timestep_embedding(const Sinusoid p) {
-  const std::int64_t thread = std::int64_t{blockIdx.x} * kBlock + threadIdx.x;
+EPIFUSE_KERNEL(timestep_embedding, 0, Sinusoid, __launch_bounds__(Sinusoid::kBlock)) {
+  const std::int64_t thread = std::int64_t{blockIdx.x} * Sinusoid::kBlock + threadIdx.x;
   const std::int64_t row = thread / (p.half + p.odd), index = thread - row * (p.half + p.odd);
   if (row >= p.rows) return;
   if (index == p.half) return p.write(row, 2 * p.half, 0.F);
@@ -17,11 +14,4 @@ __global__ __launch_bounds__(kBlock) void timestep_embedding(const Sinusoid p) {
   p.write(row, p.cos_start + index, cosf(angle));
 }
 
-}  // namespace
-
-void embed(const Sinusoid& sinusoid, const Context& context) {
-  launch(timestep_embedding, context, blocks_for(sinusoid.rows * (sinusoid.half + sinusoid.odd), kBlock), kBlock,
-         sinusoid);
-}
-
-}  // namespace epifuse::cuda
+}  // namespace epifuse

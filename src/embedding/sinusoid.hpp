@@ -3,11 +3,12 @@
 
 #include "activations/math.hpp"
 #include "core/views.hpp"
-#include "epifuse/context.hpp"
 
 namespace epifuse {
 
 struct Sinusoid {
+  static constexpr int kBlock = 128;  // on a GPU
+
   Scalars t, out;
   std::int64_t rows, half, column_stride;
   std::int64_t sin_start, cos_start;
@@ -31,9 +32,5 @@ struct Sinusoid {
     out.set(row, column * column_stride, x);
   }
 };
-
-namespace cuda {
-void embed(const Sinusoid& sinusoid, const Context& context);
-}
 
 }  // namespace epifuse

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 
+#include "activations/vectorised.hpp"
 #include "core/checks.hpp"
 #include "core/device.hpp"
 #include "core/launches.hpp"
+#include "driver/prebuilt.hpp"
 #include "embedding/sinusoid.hpp"
 
 namespace epifuse {
@@ -14,7 +16,7 @@ namespace {
 constexpr int kBatch = 64;
 
 template <class T>
-EPIFUSE_VECTORISED void embed_rows(const Sinusoid& p, std::int64_t begin, std::int64_t end) {
+void embed_rows(const Sinusoid& p, std::int64_t begin, std::int64_t end) {
   const auto store = [&](std::int64_t row, std::int64_t column, int length, const float* from) {
     T* to = static_cast<T*>(p.out.data) + row * p.out.stride + column * p.column_stride;
     for (int i = 0; i < length; ++i) to[i * p.column_stride] = narrow<T>(from[i]);
@@ -26,9 +28,15 @@ EPIFUSE_VECTORISED void embed_rows(const Sinusoid& p, std::int64_t begin, std::i
     for (int i = 0; i < length; ++i) frequencies[i] = p.frequency(first + i);
     for (std::int64_t row = begin; row < end; ++row) {
       const float time = p.t.get(row);
-      for (int i = 0; i < kBatch; ++i) wave[i] = sinf(p.angle(time, frequencies[i]));
+      float angles[kBatch];
+      int beyond = 0;
+      for (int i = 0; i < kBatch; ++i) angles[i] = p.angle(time, frequencies[i]);
+      for (const float angle : angles) beyond += std::fabs(angle) <= host::kLargestAngle ? 0 : 1;
+      for (int i = 0; i < kBatch; ++i) wave[i] = host::sine(angles[i], 0);
+      for (int i = 0; beyond > 0 && i < length; ++i) wave[i] = std::sin(angles[i]);
       store(row, p.sin_start + first, length, wave);
-      for (int i = 0; i < kBatch; ++i) wave[i] = cosf(p.angle(time, frequencies[i]));
+      for (int i = 0; i < kBatch; ++i) wave[i] = host::sine(angles[i], 0.5);
+      for (int i = 0; beyond > 0 && i < length; ++i) wave[i] = std::cos(angles[i]);
       store(row, p.cos_start + first, length, wave);
     }
   }
@@ -40,7 +48,7 @@ void embed_on_cpu(const Sinusoid& sinusoid, const Context& context) {
   parallel_for(context, ceil_div(sinusoid.rows, kRowsPerTask), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin * kRowsPerTask; row < end * kRowsPerTask; row += kRowsPerTask) {
       with_element(sinusoid.out.dtype,
-                   [&]<class T>(T) { embed_rows<T>(sinusoid, row, std::min(row + kRowsPerTask, sinusoid.rows)); });
+                   [&]<class T>(T) { vectorised([&] { embed_rows<T>(sinusoid, row, std::min(row + kRowsPerTask, sinusoid.rows)); }); });
     }
   });
 }
@@ -84,8 +92,10 @@ Status run(const TimestepEmbedding& call, const Context& context) {
     if (count(call.out) == 0) return;
     if (context.device == kCpu) {
       embed_on_cpu(sinusoid, context);
-    } else if constexpr (kHasCuda) {
-      cuda::embed(sinusoid, context);
+    } else {
+      static cuda::Prebuilt kernel("embedding/gpu", "timestep_embedding");
+      const std::int64_t threads = sinusoid.rows * ceil_div(call.out.shape[1], 2);
+      kernel.launch(DType::float32, 0, {{cuda::blocks_for(threads, Sinusoid::kBlock)}, {Sinusoid::kBlock}}, sinusoid, context);
     }
     count_launch(Kernel::timestep_embedding);
   });

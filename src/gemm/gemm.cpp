@@ -8,13 +8,15 @@
 #include "core/column_sums.hpp"
 #include "core/launches.hpp"
 #include "elementwise/kernels.hpp"
+#include "gemm/jobs.hpp"
+#include "gemm/launch.hpp"
 
 namespace epifuse {
 namespace gemm {
 namespace {
 
 void require_no_obstacle(const char* name, const char* reason) {
-  if (reason != nullptr) refuse(Code::unsupported, "the hopper route cannot take %s: %s", name, reason);
+  if (reason != nullptr) refuse(Code::unsupported, "our GEMM cannot take %s: %s", name, reason);
 }
 
 void require_matrices(std::initializer_list<Operand> operands) {
@@ -23,10 +25,8 @@ void require_matrices(std::initializer_list<Operand> operands) {
   }
 }
 
-Gpu require_hopper(const Context& context) {
-  const Gpu gpu = gpu_of(context);
-  require_no_obstacle("this device", obstacle(gpu));
-  return gpu;
+void require_loop(Loop loop, DType dtype, const Context& context) {
+  require_no_obstacle("this device", obstacle(loop, gpu_of(context), dtype));
 }
 
 void require_projection(const Projection& layer, const View& x, std::int64_t n) {
@@ -35,17 +35,26 @@ void require_projection(const Projection& layer, const View& x, std::int64_t n) 
   if (layer.out) require_shape({"a layer's out", layer.out}, x.dtype, {x.shape[0], n});
 }
 
-int resolve(int tiling, const Shape& shape, const Gpu& gpu) {
-  require(tiling >= kChooseTiling && tiling < static_cast<int>(kTilings.size()), "there is no tiling %d", tiling);
-  return tiling == kChooseTiling ? choose_tiling(shape, gpu) : tiling;
+Choice resolve(Choice choice, const Shape& shape, bool backward, const Context& context) {
+  const Gpu gpu = gpu_of(context);
+  if (choice.tiling == Choice::kAny) return {choice.loop, choose_tiling(choice.loop, shape, backward, gpu)};
+  require(std::ranges::count(tilings_of(choice.loop, backward, gpu), choice.tiling) == 1, "this GPU has no tiling %d", choice.tiling);
+  return choice;
 }
 
-template <class Body>
-void with_hopper_element(DType dtype, Body body) {
-  dtype == DType::float16 ? body(Half{}) : body(BFloat{});
+void count_product(Kernel kernel, Loop loop) {
+  count_launch(kernel);
+  if (loop == Loop::ampere) count_launch(Kernel::ampere);
 }
 
-Gpu check(const Linear& call, const Context& context) {
+// A device that cannot be asked is refused later, after the call's own faults.
+Loop loop_in(const Context& context) {
+  Loop loop = Loop::hopper;
+  static_cast<void>(answer([&] { loop = loop_of(gpu_of(context)); }));
+  return loop;
+}
+
+void check(const Linear& call, const Context& context, Loop loop) {
   const auto& [x, layer, value, out, epilogue, late_bias] = call;
   require_floats({"x", x}, 2);
   require_floats({"weight", layer.weight}, 2);
@@ -60,7 +69,7 @@ Gpu check(const Linear& call, const Context& context) {
   require_apart(
       {{"out", out}, {"layer.out", layer.out}, {"value.out", value.out}},
       {{"x", x}, {"weight", layer.weight}, {"weight", value.weight}, {"bias", layer.bias}, {"bias", value.bias}});
-  const Gpu gpu = require_hopper(context);
+  require_loop(loop, call.x.dtype, context);
   require_no_obstacle("this epilogue", obstacle(epilogue));
   require_matrices({{"x", x},
                     {"weight", layer.weight},
@@ -68,10 +77,9 @@ Gpu check(const Linear& call, const Context& context) {
                     {"out", out},
                     {"layer.out", layer.out},
                     {"value.out", value.out}});
-  return gpu;
 }
 
-Gpu check(const MultiLinear& call, const Context& context) {
+void check(const MultiLinear& call, const Context& context, Loop loop) {
   require_floats({"x", call.x}, 2);
   require(!call.layers.empty(), "layers is empty");
   for (const Projection& layer : call.layers) {
@@ -88,14 +96,13 @@ Gpu check(const MultiLinear& call, const Context& context) {
                                                      {"another", &other < &layer ? other.out : none}});
     }
   }
-  const Gpu gpu = require_hopper(context);
+  require_loop(loop, call.x.dtype, context);
   for (const Projection& layer : call.layers) {
     require_matrices({{"x", call.x}, {"weight", layer.weight}, {"a layer's out", layer.out}});
   }
-  return gpu;
 }
 
-ColumnSums check(const LinearBackward& call, const Context& context) {
+ColumnSums check(const LinearBackward& call, const Context& context, Loop loop) {
   const Elementwise& forward = call.forward;
   require_floats({"x", forward.x}, 2);
   require_elementwise(forward);
@@ -107,7 +114,7 @@ ColumnSums check(const LinearBackward& call, const Context& context) {
   require_shape({"next_weight", call.next_weight}, forward.x.dtype, {call.next_weight.shape[0], n});
   require_shape({"grad_next", call.grad_next}, forward.x.dtype, {m, call.next_weight.shape[0]});
   require_gradients(forward, call.grads, call.grad_next, call.next_weight);
-  require_hopper(context);
+  require_loop(loop, forward.x.dtype, context);
   require_no_obstacle("this epilogue", obstacle(forward.epilogue));
   require_matrices({{"x", forward.x},
                     {"value", forward.value},
@@ -127,9 +134,22 @@ ColumnSums check(const LinearBackward& call, const Context& context) {
 
 }  // namespace
 
-const char* obstacle(const Gpu& gpu) {
-  if (gpu.capability != 90) return "the device is not a GPU of compute capability 9.0";
-  return kHasHopper ? nullptr : "this build leaves out the Hopper kernels";
+const char* obstacle(Loop loop, const Gpu& gpu, DType dtype) {
+  constexpr int kAmpereBuilt[] = {EPIFUSE_AMPERE_CAPABILITIES 0};
+  const int capability = gpu.capability;
+  if (loop == Loop::hopper) {
+    if (capability != 90) return "the device is not a GPU of compute capability 9.0";
+    return EPIFUSE_HAS_HOPPER ? nullptr : "this build leaves out the Hopper kernels";
+  }
+  if (capability < 75 || (capability > 90 && capability / 10 != 12))
+    return "the device is not a GPU of compute capability 9.0, 7.5, 8.x or 12.x";
+  if (capability < 80 && dtype == DType::bfloat16) return "the device has no bfloat16 products";
+  const auto serves = [&](int built) { return built / 10 == capability / 10 && built <= capability; };
+  return std::ranges::any_of(kAmpereBuilt, serves) ? nullptr : "this build has no GEMM for this GPU";
+}
+
+Loop loop_of(const Gpu& gpu) {
+  return obstacle(Loop::hopper, gpu, DType::float16) == nullptr ? Loop::hopper : Loop::ampere;
 }
 
 const char* obstacle(const View& matrix) {
@@ -157,66 +177,64 @@ Shape shape_of(const MultiLinear& call) {
   return {call.x.shape[0], call.x.shape[1], ceil_div(width, layers), Mode::multi, layers};
 }
 
-Status run(const Linear& call, const Context& context, int tiling) {
+Status run(const Linear& call, const Context& context, Choice choice) {
   return answer([&] {
-    const Gpu gpu = check(call, context);
-    tiling = resolve(
-        tiling, {call.x.shape[0], call.x.shape[1], call.out.shape[1], call.value.weight ? Mode::gated : Mode::plain},
-        gpu);
-    if constexpr (kHasHopper) {
-      with_hopper_element(call.x.dtype, [&]<class T>(T) { launch_linear<T>(call, tiling, gpu, context); });
-    }
-    count_launch(Kernel::linear);
+    check(call, context, choice.loop);
+    const Shape shape{call.x.shape[0], call.x.shape[1], call.out.shape[1], call.value.weight ? Mode::gated : Mode::plain};
+    launch(call, resolve(choice, shape, false, context), context);
+    count_product(Kernel::linear, choice.loop);
   });
 }
 
-Status run(const MultiLinear& call, const Context& context, int tiling) {
+Status run(const MultiLinear& call, const Context& context, Choice choice) {
   return answer([&] {
-    const Gpu gpu = check(call, context);
+    check(call, context, choice.loop);
     const std::size_t share = ceil_div(call.layers.size(), ceil_div(call.layers.size(), kMostLayersPerLaunch));
     for (std::size_t first = 0; first < call.layers.size(); first += share) {
       const MultiLinear part{call.x, call.layers.subspan(first, std::min(share, call.layers.size() - first)),
                              call.late_bias};
-      const int chosen = resolve(tiling, shape_of(part), gpu);
-      if constexpr (kHasHopper) {
-        with_hopper_element(call.x.dtype, [&]<class T>(T) { launch_multi_linear<T>(part, chosen, gpu, context); });
-      }
-      count_launch(Kernel::multi_linear);
+      launch(part, resolve(choice, shape_of(part), false, context), context);
+      count_product(Kernel::multi_linear, choice.loop);
     }
+  });
+}
+
+Support query(const LinearBackward& call, const Context& context, Loop loop) {
+  return answer_query([&] { return check(call, context, loop).partial_bytes(context); });
+}
+
+Status run(const LinearBackward& call, const Context& context, Choice choice, const View& product) {
+  return answer([&] {
+    const ColumnSums sums = check(call, context, choice.loop);
+    require_workspace(context, sums.partial_bytes(context));
+    const View& x = call.forward.x;
+    launch(call, product, sums.jobs > 0 ? static_cast<float*>(context.workspace) : nullptr,
+           resolve(choice, {x.shape[0], call.grad_next.shape[1], x.shape[1]}, true, context), context);
+    count_product(product ? Kernel::elementwise_backward : Kernel::linear_backward, choice.loop);
+    add_up(sums, context);
   });
 }
 
 }  // namespace gemm
 
 Support query(const Linear& call, const Context& context) {
-  return {answer([&] { gemm::check(call, context); })};
+  return {answer([&] { gemm::check(call, context, gemm::loop_in(context)); })};
 }
 
-Status run(const Linear& call, const Context& context) { return gemm::run(call, context, gemm::kChooseTiling); }
+Status run(const Linear& call, const Context& context) { return gemm::run(call, context, {gemm::loop_in(context)}); }
 
 Support query(const MultiLinear& call, const Context& context) {
-  return {answer([&] { gemm::check(call, context); })};
+  return {answer([&] { gemm::check(call, context, gemm::loop_in(context)); })};
 }
 
-Status run(const MultiLinear& call, const Context& context) { return gemm::run(call, context, gemm::kChooseTiling); }
+Status run(const MultiLinear& call, const Context& context) { return gemm::run(call, context, {gemm::loop_in(context)}); }
 
 Support query(const LinearBackward& call, const Context& context) {
-  return answer_query([&] { return gemm::check(call, context).partial_bytes(context); });
+  return gemm::query(call, context, gemm::loop_in(context));
 }
 
 Status run(const LinearBackward& call, const Context& context) {
-  return answer([&] {
-    const ColumnSums sums = gemm::check(call, context);
-    require_workspace(context, sums.partial_bytes(context));
-    if constexpr (kHasHopper) {
-      float* partial = sums.jobs > 0 ? static_cast<float*>(context.workspace) : nullptr;
-      gemm::with_hopper_element(call.grad_next.dtype, [&]<class T>(T) {
-        gemm::launch_linear_backward<T>(call, partial, gpu_of(context), context);
-      });
-    }
-    count_launch(Kernel::linear_backward);
-    add_up(sums, context);
-  });
+  return gemm::run(call, context, {gemm::loop_in(context)}, {});
 }
 
 }  // namespace epifuse

@@ -6,29 +6,20 @@
 
 namespace epifuse::gemm {
 
-// Why the Hopper kernels cannot take these, or null if they can. They expect views that passed the checks.
-const char* obstacle(const Gpu& gpu);
+// Why our GEMM cannot take these, or null if it can. They expect views that passed the checks.
+const char* obstacle(Loop loop, const Gpu& gpu, DType dtype);
 const char* obstacle(const View& matrix);
 const char* obstacle(const Epilogue& epilogue);
 
+// Hopper's where that can run, and else Ampere's.
+Loop loop_of(const Gpu& gpu);
+
 Shape shape_of(const MultiLinear& call);
 
-inline constexpr int kChooseTiling = -1;
-
-Status run(const Linear& call, const Context& context, int tiling);
-Status run(const MultiLinear& call, const Context& context, int tiling);
-
-inline constexpr int kMostLayersPerLaunch = 24;
-
-// Each warp of LinearBackward leaves one row of bias sums for its share of a tile.
-inline constexpr int kPartialRowsPerTile = 4;
-
-// The launchers. Their calls are checked and not empty.
-template <class T>
-void launch_linear(const Linear& call, int tiling, const Gpu& gpu, const Context& context);
-template <class T>
-void launch_multi_linear(const MultiLinear& call, int tiling, const Gpu& gpu, const Context& context);
-template <class T>
-void launch_linear_backward(const LinearBackward& call, float* partial, const Gpu& gpu, const Context& context);
+Status run(const Linear& call, const Context& context, Choice choice);
+Status run(const MultiLinear& call, const Context& context, Choice choice);
+// The Ampere loop can be given the product, and then runs only its epilogue, with the same order of bias sums.
+Status run(const LinearBackward& call, const Context& context, Choice choice, const View& product);
+Support query(const LinearBackward& call, const Context& context, Loop loop);
 
 }  // namespace epifuse::gemm

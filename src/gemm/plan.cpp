@@ -61,6 +61,25 @@ double elementwise_time(double elements) {
   return kLaunch + kPerByte * 2 * elements;
 }
 
+int fastest_tiling(const Shape& shape, const Gpu& gpu) {
+  std::array<double, kTilings.size()> times{};
+  std::ranges::transform(kTilings, times.begin(),
+                         [&](const Tiling& tiling) { return hopper_time(tiling, shape, gpu); });
+  return static_cast<int>(std::ranges::min_element(times) - times.begin());
+}
+
+Schedule schedule_of(std::int64_t m, std::int64_t k, std::int64_t columns, int tile_rows, int tile_columns, int depth) {
+  constexpr double kWeightsKeptInL2 = 4 << 20;  // elements
+  constexpr int kRowsPerGroup = 2048;           // of 768 to 8192, the best on an H100 for K from 1536 to 6144
+  const auto down = static_cast<int>(ceil_div(m, tile_rows));
+  const bool weights_stay = static_cast<double>(columns) * static_cast<double>(k) <= kWeightsKeptInL2;
+  return {.down = down,
+          .across = static_cast<int>(ceil_div(columns, tile_columns)),
+          .group = weights_stay ? 1 : std::min(down, kRowsPerGroup / tile_rows),
+          .steps = static_cast<int>(ceil_div(k, depth)),
+          .rows = static_cast<int>(m)};
+}
+
 }  // namespace
 
 // In 64,000 shapes on an H100 with cuBLAS 13, K was never split up to 2560. From 3072 on it was split only where m * n
@@ -69,11 +88,26 @@ bool matches_cublas(std::int64_t m, std::int64_t k, std::int64_t n) {
   return k <= 2560 || static_cast<double>(m) * static_cast<double>(n) >= 256. * static_cast<double>(k);
 }
 
-int choose_tiling(const Shape& shape, const Gpu& gpu) {
-  std::array<double, kTilings.size()> times{};
-  std::ranges::transform(kTilings, times.begin(),
-                         [&](const Tiling& tiling) { return hopper_time(tiling, shape, gpu); });
-  return static_cast<int>(std::ranges::min_element(times) - times.begin());
+std::vector<int> tilings_of(Loop loop, bool backward, const Gpu& gpu) {
+  const std::size_t count = loop == Loop::hopper ? (backward ? 1 : kTilings.size())
+                                                 : (backward ? kBackwardWarpTilings.size() : kWarpTilings.size());
+  std::vector<int> found;
+  for (int index = 0; index < static_cast<int>(count); ++index) {
+    if (loop == Loop::hopper || warp_tiling(index, backward).suits(gpu.capability)) found.push_back(index);
+  }
+  return found;
+}
+
+int choose_tiling(Loop loop, const Shape& shape, bool backward, const Gpu& gpu) {
+  if (loop == Loop::hopper) return backward ? 0 : fastest_tiling(shape, gpu);
+  const auto [m, k, n, weights] = Sizes(shape);
+  const auto rank = [&, m = m, columns = weights * n](int index) {
+    const WarpTiling tiling = warp_tiling(index, backward);
+    const int area = tiling.tile_rows() * tiling.tile_columns();
+    const bool is_paired = 2 * tiling.shared_bytes() <= shared_bytes_of(gpu.capability);
+    return std::pair(m * columns < static_cast<double>(area) * gpu.processors ? area : 0, !is_paired);
+  };
+  return std::ranges::min(tilings_of(loop, backward, gpu), {}, rank);
 }
 
 bool forward_pays(const Shape& shape, const Gpu& gpu) {
@@ -81,14 +115,14 @@ bool forward_pays(const Shape& shape, const Gpu& gpu) {
   const double portable = shape.mode == Mode::multi
                               ? weights * cublas_time(m, k, n)
                               : cublas_time(m, k, weights * n) + elementwise_time(m * n * (weights + 1));
-  return hopper_time(kTilings[choose_tiling(shape, gpu)], shape, gpu) < portable;
+  return hopper_time(kTilings[fastest_tiling(shape, gpu)], shape, gpu) < portable;
 }
 
 bool plain_pays(const Shape& shape, const Gpu& gpu) {
   constexpr double kCallingCublas = 20, kMostLost = 2;
   const auto [m, k, n, weights] = Sizes(shape);
   const Shape bare{shape.m, shape.k, shape.n, Mode::multi};  // whose epilogue only stores
-  return hopper_time(kTilings[choose_tiling(shape, gpu)], bare, gpu) <
+  return hopper_time(kTilings[fastest_tiling(shape, gpu)], bare, gpu) <
          std::min(kCallingCublas, cublas_time(m, k, n) + kMostLost);
 }
 
@@ -99,19 +133,17 @@ bool backward_pays(const Shape& shape, const Gpu& gpu) {
 }
 
 Schedule plan_schedule(const Tiling& tiling, std::int64_t m, std::int64_t k, std::int64_t panels, const Gpu& gpu) {
-  constexpr double kWeightsKeptInL2 = 4 << 20;  // elements
-  constexpr int kRowsPerGroup = 2048;           // of 768 to 8192, the best on an H100 for K from 1536 to 6144
-  const auto down = static_cast<int>(ceil_div(m, 2 * std::int64_t{tiling.tile_rows()}));
-  const auto across = static_cast<int>(ceil_div(panels, 2));
-  const bool weights_stay = static_cast<double>(panels * tiling.panel()) * static_cast<double>(k) <= kWeightsKeptInL2;
-  return {.down = down,
-          .across = across,
-          .group = weights_stay ? 1 : std::min(down, kRowsPerGroup / (2 * tiling.tile_rows())),
-          .steps = static_cast<int>(ceil_div(k, kDepth)),
-          .clusters =
-              static_cast<int>(std::min<std::int64_t>(std::max(gpu.processors / 2, 1), std::int64_t{down} * across)),
-          .rows = static_cast<int>(m),
-          .box_rows = static_cast<int>(std::min<std::int64_t>(m, tiling.tile_rows()))};
+  Schedule schedule = schedule_of(m, k, panels * tiling.panel(), 2 * tiling.tile_rows(), tiling.columns, kDepth);
+  const std::int64_t pairs = std::int64_t{schedule.down} * schedule.across;
+  schedule.blocks = 2 * static_cast<int>(std::min<std::int64_t>(std::max(gpu.processors / 2, 1), pairs));
+  schedule.box_rows = static_cast<int>(std::min<std::int64_t>(m, tiling.tile_rows()));
+  return schedule;
+}
+
+Schedule plan_schedule(const WarpTiling& tiling, std::int64_t m, std::int64_t k, std::int64_t panels, const Gpu& /*gpu*/) {
+  Schedule schedule = schedule_of(m, k, panels * tiling.panel(), tiling.tile_rows(), tiling.tile_columns(), tiling.depth);
+  schedule.blocks = static_cast<int>(std::int64_t{schedule.down} * schedule.across);
+  return schedule;
 }
 
 }  // namespace epifuse::gemm

@@ -1,25 +1,23 @@
 #include "nvrtc/compiler.hpp"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "core/errors.hpp"
 #include "core/launches.hpp"
-#include "nvrtc/cache.hpp"
-#include "nvrtc/library.hpp"
+#include "core/device.hpp"
+#include "core/cache.hpp"
+#include "driver/driver.hpp"
+#include "generate/kernel.hpp"
 
 namespace epifuse::nvrtc {
 namespace {
 
-struct Compiler {
-  Library library;
-  std::filesystem::path cache;
-};
-
 std::mutex configuring;
-std::shared_ptr<const Compiler> configured;
+std::shared_ptr<const Library> configured;
 
 std::string compile(const Library& library, const std::string& source, int capability) {
   int count = 0;
@@ -52,8 +50,8 @@ std::string compile(const Library& library, const std::string& source, int capab
 
 }  // namespace
 
-void configure(const std::filesystem::path& library, const std::filesystem::path& cache) {
-  auto compiler = std::make_shared<const Compiler>(Compiler{Library(library), cache});
+void configure(const std::filesystem::path& library) {
+  auto compiler = std::make_shared<const Library>(library);
   const std::scoped_lock lock(configuring);
   configured = std::move(compiler);
 }
@@ -65,13 +63,33 @@ std::string binary_of(const std::string& source, int capability) {
   }();
   require(compiler != nullptr, "NVRTC is not loaded");
   int major = 0, minor = 0;
-  compiler->library.call("nvrtcVersion", &major, &minor);
+  compiler->call("nvrtcVersion", &major, &minor);
   const std::string key = "NVRTC " + std::to_string(major) + "." + std::to_string(minor) + ", capability " +
                           std::to_string(capability) + "\n" + source;
-  if (auto cached = read_cached(compiler->cache, key)) return *std::move(cached);
-  std::string binary = compile(compiler->library, source, capability);
-  write_cached(compiler->cache, key, binary);
+  if (auto cached = read_cached(key)) return *std::move(cached);
+  std::string binary = compile(*compiler, source, capability);
+  write_cached(key, binary);
   return binary;
+}
+
+void* kernel_of(const std::string& source, int device) {
+  struct Loaded {
+    std::mutex loading;
+    void* kernel = nullptr;
+  };
+  static std::mutex looking;
+  static std::map<std::pair<int, std::string>, Loaded> known;
+  const Context context{.device = device};
+  const int capability = gpu_of(context).capability;
+  Loaded& loaded = [&]() -> Loaded& {
+    const std::scoped_lock lock(looking);
+    return known[{capability, source}];
+  }();
+  const std::scoped_lock lock(loaded.loading);
+  if (loaded.kernel != nullptr) return loaded.kernel;
+  const std::string binary = binary_of(source, capability);
+  cuda::enter(context);
+  return loaded.kernel = cuda::kernel_in(cuda::load(binary.c_str()), program::kKernelName);
 }
 
 }  // namespace epifuse::nvrtc

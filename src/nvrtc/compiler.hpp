@@ -7,9 +7,12 @@
 namespace epifuse::nvrtc {
 
 // Before any other call. Refuses a library that does not load.
-void configure(const std::filesystem::path& library, const std::filesystem::path& cache);
+void configure(const std::filesystem::path& library);
 
 // What the driver loads: machine code, or PTX for a GPU that is newer than NVRTC.
 std::string binary_of(const std::string& source, int capability);
+
+// Compiles and loads it, once in a process. Any thread may call this.
+void* kernel_of(const std::string& source, int device);
 
 }  // namespace epifuse::nvrtc

@@ -47,6 +47,7 @@
   ROW(mish, 1, 1, a * tanh(log1p(exp(a))),                                                                             \
       g * (tanh(log1p(exp(a))) + a * sigmoid_of(a) * (1 - square_of(tanh(log1p(exp(a)))))))                            \
   ROW(relu, 1, 1, a != a ? a : fmax(a, T(0)), a <= 0 ? 0 : g)                                                          \
+  ROW(relu_keeping_zeros, 1, 1, a < 0 ? T(0) : a, a <= 0 ? 0 : g)                                                      \
   ROW(leaky_relu, 2, 1, a > 0 ? a : a * b, a > 0 ? g : g * b)                                                          \
   ROW(elu, 2, 1, a > 0 ? a : expm1(a) * b, a <= 0 ? g * b * exp(a) : g)                                                \
   ROW(softplus, 3, 1, a * b > c ? a : log1p(exp(a * b)) / b, a * b > c ? g : g * sigmoid_of(a * b))                    \

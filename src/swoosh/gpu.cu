@@ -1,12 +1,12 @@
 // The GPU kernels of k2's Swoosh. They work on quads, since four elements fill a float32 access.
-#include "core/launch.cuh"
+#include "core/kernel.cuh"
 #include "swoosh/philox.hpp"
 #include "swoosh/swoosh.hpp"
 
 namespace epifuse::cuda {
 namespace {
 
-constexpr int kBlock = 256, kQuadsPerThread = 4;
+constexpr int kBlock = SwooshParameters::kBlock, kQuadsPerThread = SwooshParameters::kQuadsPerThread;
 
 template <class T>
 struct alignas(4 * sizeof(T)) Quad {
@@ -95,29 +95,14 @@ __device__ void backward(const SwooshParameters& p, Access<kWhole> access) {
   }
 }
 
-struct Launch {
-  SwooshParameters parameters;
-  std::int64_t whole_blocks;
-};
-
-template <class T, bool kBackward>
-__global__ __launch_bounds__(kBlock) void k2_swoosh(const Launch p) {
-  const auto body = [&](auto access) {
-    kBackward ? backward<T>(p.parameters, access) : forward<T>(p.parameters, access);
-  };
-  blockIdx.x < p.whole_blocks ? body(Access<true>{p.parameters.size}) : body(Access<false>{p.parameters.size});
-}
-
 }  // namespace
 
-void swoosh(const SwooshParameters& p, DType dtype, bool backward, const Context& context) {
-  constexpr int kPerBlock = 4 * kQuadsPerThread * kBlock;
-  const bool whole =
-      aligned(p.narrow, 4 * size_of(dtype)) && aligned(p.wide, 16) && aligned(p.derivative, 16) && aligned(p.codes, 4);
-  with_element(dtype, [&]<class T>(T) {
-    launch(backward ? k2_swoosh<T, true> : k2_swoosh<T, false>, context, blocks_for(p.size, kPerBlock), kBlock,
-           Launch{p, whole ? p.size / kPerBlock : 0});
-  });
+EPIFUSE_KERNEL(k2_swoosh, 0, SwooshParameters, __launch_bounds__(kBlock)) {
+  blockIdx.x < p.whole_blocks ? forward<Element>(p, Access<true>{p.size}) : forward<Element>(p, Access<false>{p.size});
+}
+
+EPIFUSE_KERNEL(k2_swoosh, 1, SwooshParameters, __launch_bounds__(kBlock)) {
+  blockIdx.x < p.whole_blocks ? backward<Element>(p, Access<true>{p.size}) : backward<Element>(p, Access<false>{p.size});
 }
 
 }  // namespace epifuse::cuda

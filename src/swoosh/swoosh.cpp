@@ -3,9 +3,11 @@
 
 #include <algorithm>
 
+#include "activations/vectorised.hpp"
 #include "core/checks.hpp"
 #include "core/device.hpp"
 #include "core/launches.hpp"
+#include "driver/prebuilt.hpp"
 #include "swoosh/philox.hpp"
 
 namespace epifuse {
@@ -14,7 +16,7 @@ namespace {
 constexpr int kBatch = 256;
 
 template <class T>
-EPIFUSE_VECTORISED void forward(const SwooshParameters& p, std::int64_t first, int length) {
+void forward(const SwooshParameters& p, std::int64_t first, int length) {
   const SwooshRule rule = p.rule;
   const T* x = static_cast<const T*>(p.narrow) + first;
   float y[kBatch];
@@ -45,12 +47,20 @@ EPIFUSE_VECTORISED void forward(const SwooshParameters& p, std::int64_t first, i
 }
 
 template <class T>
-EPIFUSE_VECTORISED void backward(const SwooshParameters& p, std::int64_t first, int length) {
+void backward(const SwooshParameters& p, std::int64_t first, int length) {
   const SwooshRule rule = p.rule;
   T* grad_x = static_cast<T*>(p.narrow) + first;
   const float* grad_out = p.wide + first;
   const std::uint8_t* codes = p.codes + first;
   for (int i = 0; i < length; ++i) grad_x[i] = narrow<T>(grad_out[i] * rule.slope(codes[i]));
+}
+
+void launch_on_gpu(SwooshParameters p, DType dtype, bool back, const Context& context) {
+  constexpr int kPerBlock = 4 * SwooshParameters::kQuadsPerThread * SwooshParameters::kBlock;
+  static cuda::Prebuilt kernel("swoosh/gpu", "k2_swoosh");
+  if (aligned(p.narrow, 4 * size_of(dtype)) && aligned(p.wide, 16) && aligned(p.derivative, 16) && aligned(p.codes, 4))
+    p.whole_blocks = p.size / kPerBlock;
+  kernel.launch(dtype, back ? 1 : 0, {{cuda::blocks_for(p.size, kPerBlock)}, {SwooshParameters::kBlock}}, p, context);
 }
 
 void launch(const SwooshParameters& p, DType dtype, Kernel kernel, const Context& context) {
@@ -62,11 +72,11 @@ void launch(const SwooshParameters& p, DType dtype, Kernel kernel, const Context
     parallel_for(context, ceil_div(p.size, kPerTask), [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t first = begin * kPerTask; first < std::min(end * kPerTask, p.size); first += kBatch) {
         const auto length = static_cast<int>(std::min<std::int64_t>(kBatch, p.size - first));
-        with_element(dtype, [&]<class T>(T) { back ? backward<T>(p, first, length) : forward<T>(p, first, length); });
+        with_element(dtype, [&]<class T>(T) { vectorised([&] { back ? backward<T>(p, first, length) : forward<T>(p, first, length); }); });
       }
     });
-  } else if constexpr (kHasCuda) {
-    cuda::swoosh(p, dtype, back, context);
+  } else {
+    launch_on_gpu(p, dtype, back, context);
   }
   count_launch(kernel);
 }
@@ -80,8 +90,8 @@ Element* contiguous(Operand operand, DType dtype, std::int64_t size) {
 
 SwooshRule rule_for(bool right, float dropout) {
   using activations::SwooshL, activations::SwooshR;
-  require(dropout >= 0 && dropout < 1, "dropout_prob is %g, but must be in [0, 1)", static_cast<double>(dropout));
-  return {right ? SwooshR::kShift : SwooshL::kShift, right ? SwooshR::kOffset : SwooshL::kOffset, 1 / (1 - dropout),
+  require(dropout >= 0 && dropout <= 1, "dropout_prob is %g, but must be in [0, 1]", static_cast<double>(dropout));
+  return {right ? SwooshR::kShift : SwooshL::kShift, right ? SwooshR::kOffset : SwooshL::kOffset, dropout < 1 ? 1 / (1 - dropout) : 0,
           static_cast<std::uint32_t>(std::lround(dropout * 0x1p16F))};
 }
 

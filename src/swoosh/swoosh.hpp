@@ -59,6 +59,8 @@ struct SwooshRule {
 };
 
 struct SwooshParameters {
+  static constexpr int kBlock = 256, kQuadsPerThread = 4;  // on a GPU
+
   SwooshRule rule;
   std::int64_t size;
   void* narrow;  // x going forward, and grad_x going back
@@ -66,10 +68,7 @@ struct SwooshParameters {
   float* derivative;
   std::uint8_t* codes;
   const std::int64_t* seed;
+  std::int64_t whole_blocks = 0;  // that move aligned quads
 };
-
-namespace cuda {
-void swoosh(const SwooshParameters& parameters, DType dtype, bool backward, const Context& context);
-}
 
 }  // namespace epifuse

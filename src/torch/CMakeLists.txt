@@ -1,6 +1,9 @@
 # The operators, on PyTorch's stable ABI: one binary for PyTorch 2.10 and later, and for every Python.
-epifuse_python_package_dir(torch torch_dir)
-find_library(EPIFUSE_TORCH_CPU torch_cpu HINTS "${torch_dir}/lib" NO_CACHE REQUIRED)
+set(torch_dir "${EPIFUSE_TORCH_DIR}")
+if(NOT torch_dir)
+  epifuse_python_package_dir(torch torch_dir)
+endif()
+find_library(EPIFUSE_TORCH_CPU torch_cpu HINTS "${torch_dir}/lib" NO_CACHE NO_CMAKE_FIND_ROOT_PATH REQUIRED)
 
 add_library(
   epifuse_torch MODULE
@@ -12,6 +15,7 @@ add_library(
   eager.cpp
   elementwise.cpp
   facts.cpp
+  failure.cpp
   form.cpp
   layer.cpp
   mlp.cpp
@@ -21,19 +25,25 @@ add_library(
   platform.cpp
   product.cpp
   programs.cpp
+  route.cpp
   runner.cpp
   swoosh.cpp
   timestep_embedding.cpp
-  ../nvrtc/cache.cpp
-  ../nvrtc/compiler.cpp
-  ../nvrtc/driver.cpp)
+  trials.cpp
+  ../core/cache.cpp
+  ../nvrtc/compiler.cpp)
 target_include_directories(epifuse_torch SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(epifuse_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-set_source_files_properties(facts.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUSE_ARCHITECTURES="${EPIFUSE_ARCHITECTURES}")
+if(EPIFUSE_HAS_HOPPER)
+  list(APPEND EPIFUSE_ARCHITECTURES sm_90a)
+endif()
+list(JOIN EPIFUSE_ARCHITECTURES " " built)
+set_source_files_properties(facts.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUSE_ARCHITECTURES="${built}")
 target_link_libraries(epifuse_torch PRIVATE epifuse epifuse_generate epifuse_internal "${EPIFUSE_TORCH_CPU}" ${CMAKE_DL_LIBS})
 set_target_properties(epifuse_torch PROPERTIES PREFIX "lib" SKIP_BUILD_RPATH ON)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # Our CUDA runtime stays apart from PyTorch's.
-  target_link_options(epifuse_torch PRIVATE LINKER:--exclude-libs,ALL LINKER:--allow-shlib-undefined)
+  # Only our own functions are exported, so that a C++ library linked in here stays apart from PyTorch's.
+  target_link_options(epifuse_torch PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
+                      LINKER:--allow-shlib-undefined)
 endif()
 install(TARGETS epifuse_torch DESTINATION epifuse)

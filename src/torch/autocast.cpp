@@ -36,7 +36,7 @@ Tensor Autocast::cast(const char* name, const Tensor& tensor) {
 }
 
 void Autocast::launch() {
-  if constexpr (kHasCuda) cuda::cast(casts_, dtype_, call_.context());
+  cuda::cast(casts_, dtype_, call_.context());
   casts_ = {};
 }
 
@@ -58,7 +58,7 @@ Tensors cast(const Tensors& tensors, ScalarType type) {
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("cast", TORCH_BOX(&cast));
+  library.impl("cast", boxed<cast>);
 }
 
 }  // namespace

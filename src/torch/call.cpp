@@ -117,9 +117,8 @@ Tensor Call::empty(DType dtype, std::span<const std::int64_t> shape, const Axes&
   if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), shim_dtype(dtype),
                                cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), context_.device,
                                &handle) != AOTI_TORCH_SUCCESS) {
-    // Python knows the first words, and raises torch.OutOfMemoryError.
-    refuse(Code::device_error, "out of memory on %s: tried to allocate %.0f MiB", device_name(context_.device).c_str(),
-           elements * size_of(dtype) / (1 << 20));
+    // Python knows these words, and asks for as much itself, to raise PyTorch's own error.
+    refuse(Code::device_error, "out of memory on %s for %.0f bytes", device_name(context_.device).c_str(), elements * size_of(dtype));
   }
   return ready(Tensor(handle));
 }
@@ -142,12 +141,10 @@ Tensor Call::empty_like(const Tensor& tensor, const View& part) const {
 Tensor Call::contiguous(const Tensor& tensor) const {
   if (tensor.is_contiguous()) return tensor;
   const View from = view("x", tensor);
-  if constexpr (kHasCuda) {
-    if (context_.device != kCpu && from.rank == 3 && from.strides[1] == 1 && size_of(from.dtype) == 2) {
-      Tensor result = empty(from);
-      cuda::untranspose(from, result.data_ptr(), context_);
-      return result;
-    }
+  if (context_.device != kCpu && from.rank == 3 && from.strides[1] == 1 && size_of(from.dtype) == 2 && count(from) > 0) {
+    Tensor result = empty(from);
+    cuda::untranspose(from, result.data_ptr(), context_);
+    return result;
   }
   return allocating(from.dtype, count(from), [&] { return torch::stable::contiguous(tensor); });
 }

@@ -13,6 +13,7 @@
 #include "core/checks.hpp"
 #include "core/device.hpp"
 #include "epifuse/epifuse.hpp"
+#include "torch/failure.hpp"
 #include "torch/platform.hpp"
 
 namespace epifuse::binding {
@@ -80,16 +81,21 @@ class Call {
     raise_unless_ok(epifuse::run(operation, context_));
   }
 
-  template <class Operation>
-  void run_with_workspace(const Operation& operation) const {
-    const Support support = query(operation, context_);
+  // Calls launch(context), with the workspace that `support` asks for.
+  template <class Launch>
+  void with_workspace(const Support& support, Launch launch) const {
     raise_unless_ok(support.status);
     const auto bytes = static_cast<std::int64_t>(support.workspace_bytes);
     const Tensor workspace = empty(DType::uint8, std::span(&bytes, 1));
     Context context = context_;
     context.workspace = workspace.data_ptr();
     context.workspace_bytes = support.workspace_bytes;
-    raise_unless_ok(epifuse::run(operation, context));
+    raise_unless_ok(launch(context));
+  }
+
+  template <class Operation>
+  void run_with_workspace(const Operation& operation) const {
+    with_workspace(query(operation, context_), [&](const Context& context) { return epifuse::run(operation, context); });
   }
 
   [[nodiscard]] const Context& context() const { return context_; }
@@ -105,6 +111,6 @@ class Call {
 }  // namespace epifuse::binding
 
 // Every operator serves both devices, or says itself why it cannot.
-#define EPIFUSE_IMPLEMENT(registrations)                                       \
-  STABLE_TORCH_LIBRARY_IMPL(epifuse, CPU, library) { registrations(library); } \
-  STABLE_TORCH_LIBRARY_IMPL(epifuse, CUDA, library) { registrations(library); }
+#define EPIFUSE_IMPLEMENT(registrations) \
+  STABLE_TORCH_LIBRARY_IMPL(epifuse_native, CPU, library) { registrations(library); } \
+  STABLE_TORCH_LIBRARY_IMPL(epifuse_native, CUDA, library) { registrations(library); }

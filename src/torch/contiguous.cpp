@@ -10,7 +10,7 @@ Tensor contiguous(const Tensor& x) {
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("contiguous", TORCH_BOX(&contiguous));
+  library.impl("contiguous", boxed<contiguous>);
 }
 
 }  // namespace

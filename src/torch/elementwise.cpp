@@ -40,9 +40,9 @@ Tensors elementwise_backward(const Tensor& grad, const Tensor& x, const MaybeTen
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("elementwise", TORCH_BOX(&elementwise));
-  library.impl("elementwise_out", TORCH_BOX(&elementwise_out));
-  library.impl("elementwise_backward", TORCH_BOX(&elementwise_backward));
+  library.impl("elementwise", boxed<elementwise>);
+  library.impl("elementwise_out", boxed<elementwise_out>);
+  library.impl("elementwise_backward", boxed<elementwise_backward>);
 }
 
 }  // namespace

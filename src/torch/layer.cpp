@@ -11,7 +11,7 @@ View rows_in(const View& slice) {
   return rows;
 }
 
-Tensors run_on_hopper(const Call& call, Input& input, const Layer& layer, int tiling, const Request& request) {
+Tensors run_in_one_kernel(const Call& call, Input& input, const Layer& layer, gemm::Choice choice, const Request& request) {
   Tensors results;
   input.gather();
   const View out = request.out ? rows_in(request.out) : input.allocate(layer.width(), results);
@@ -24,7 +24,7 @@ Tensors run_on_hopper(const Call& call, Input& input, const Layer& layer, int ti
                        out,
                        layer.form.epilogue,
                        input.late_bias};
-  raise_unless_ok(gemm::run(product, call.context(), tiling));
+  raise_unless_ok(gemm::run(product, call.context(), choice));
   return results;
 }
 
@@ -47,21 +47,23 @@ Tensors run_portably(const Call& call, const Tensor& x, const Layer& layer, cons
 
 Results run_layer(const Call& call, const Tensor& x, const Layer& layer, const Request& request) {
   const Form& form = layer.form;
-  if (form.is_identity() && !request.follows_ours && !Route::forces_hopper(request.route))
+  if (form.is_identity() && !request.follows_ours && !Route::is_forced(request.route))
     return {run_portably(call, x, layer, request)};
 
-  const Gpu gpu = gpu_of(call.context());
   Input input(call, x);
   const gemm::Shape shape{input.matrix.shape[0], input.matrix.shape[1], layer.width(),
                           form.gated ? gemm::Mode::gated : gemm::Mode::plain};
-  Route route(request.route, gpu, input.late_bias);
+  Route route(request.route, call, input.matrix.dtype, input.is_batched);
+  route.prefer(!form.is_identity() || route.needs_no_trial(), "a plain layer gains less than its trial would cost");
   input.weigh(route, layer.first);
   if (layer.gate_weight) input.weigh(route, layer.second);
   route.consider(request.out ? rows_in(request.out) : dense(nullptr, input.matrix.dtype, {shape.m, shape.n}));
   route.consider(gemm::obstacle(form.epilogue));
-  route.prefer([&] { return form.is_identity() ? gemm::plain_pays(shape, gpu) : gemm::forward_pays(shape, gpu); },
-               "cuBLAS is faster at this shape");
-  if (route.takes_hopper()) return {run_on_hopper(call, input, layer, route.tiling(), request), true};
+  const auto attempt = [&](int tiling) {
+    tiling == kWithCublas ? run_portably(call, x, layer, request) : run_in_one_kernel(call, input, layer, {route.loop(), tiling}, request);
+  };
+  const auto choice = route.choose({.shape = shape, .saves = request.saves, .pays = form.is_identity() ? gemm::plain_pays : gemm::forward_pays, .attempt = std::cref(attempt)});
+  if (choice) return {run_in_one_kernel(call, input, layer, *choice, request), true};
   return {run_portably(call, x, layer, request)};
 }
 

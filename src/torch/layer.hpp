@@ -1,4 +1,4 @@
-// One linear layer going forward. It takes the hopper route, or PyTorch's GEMM and then our elementwise kernel.
+// One linear layer going forward. It takes our GEMM, or PyTorch's GEMM and then our elementwise kernel.
 #pragma once
 
 #include "torch/form.hpp"
@@ -38,13 +38,13 @@ struct Layer {
 struct Request {
   std::int64_t route;
   bool saves;         // one pre-activation for each weight
-  bool follows_ours;  // the launch before is of our Hopper kernel or our casts
+  bool follows_ours;  // the launch before is of our GEMM or our casts
   View out;           // a slice of a contiguous tensor's last axis, if the result is not to be a new tensor
 };
 
 struct Results {
   Tensors tensors;  // the result, unless it had a place; then what is saved
-  bool took_hopper = false;
+  bool took_ours = false;
 };
 
 Results run_layer(const Call& call, const Tensor& x, const Layer& layer, const Request& request);

@@ -42,9 +42,9 @@ Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const 
     const bool is_plain = forms[i].is_identity();
     const bool is_last = i + 1 == layers.size();
     const View out = is_last && joined ? joined->place() : View{};
-    const auto [results, took_hopper] =
+    const auto [results, took_ours] =
         run_layer(call, kept.front(), layers[i], {route, saves && !is_plain, follows_ours, out});
-    follows_ours = took_hopper;
+    follows_ours = took_ours;
     kept.front() = is_last && joined ? joined->finish() : results.front();
     if (!saves) continue;
     kept.insert(kept.end(), results.begin() + (is_plain && !is_last ? 0 : 1), results.end());
@@ -79,9 +79,9 @@ Tensors mlp_saving(const Tensor& x, const std::vector<MaybeTensor>& parameters, 
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("mlp", TORCH_BOX(&mlp));
-  library.impl("mlp_between", TORCH_BOX(&mlp_between));
-  library.impl("mlp_saving", TORCH_BOX(&mlp_saving));
+  library.impl("mlp", boxed<mlp>);
+  library.impl("mlp_between", boxed<mlp_between>);
+  library.impl("mlp_saving", boxed<mlp_saving>);
 }
 
 }  // namespace

@@ -61,16 +61,32 @@ void input_gradient(const Tensor& out, const Two& grads, const Layer& layer) {
   if (grads[1]) eager::multiply_add(out, *grads[1], *layer.weights[1]);
 }
 
-bool takes_hopper(const Call& call, const LinearBackward& product, std::int64_t route_code) {
-  const Gpu gpu = gpu_of(call.context());
-  const View& x = product.forward.x;
-  const View& value = product.forward.value;
-  Route route(route_code, gpu, false);
-  for (const View& matrix : {x, value ? value : x, product.grad_next, product.next_weight}) route.consider(matrix);
-  route.consider(gemm::obstacle(product.forward.epilogue));
-  route.prefer([&] { return gemm::backward_pays({x.shape[0], product.next_weight.shape[0], x.shape[1]}, gpu); },
-               "cuBLAS is faster at this shape");
-  return route.takes_hopper();
+// Takes the product and the epilogue in one kernel, or else calls `product` for cuBLAS's. Where a clock chooses between
+// the two, both must give the same bits, and so cuBLAS's product goes through our GEMM's own epilogue. Returns false if
+// the epilogue is left to the caller.
+template <class Multiply>
+bool through_product(const Call& call, const LinearBackward& fused, std::int64_t route_code, Multiply product) {
+  const View& x = fused.forward.x;
+  const View& value = fused.forward.value;
+  Route route(route_code, call, x.dtype, false);
+  for (const View& matrix : {x, value ? value : x, fused.grad_next, fused.next_weight}) route.consider(matrix);
+  route.consider(gemm::obstacle(fused.forward.epilogue));
+  const bool is_timed = route.is_timed(true);
+  if (is_timed) route.must_match({fused.grad_next, fused.next_weight, false, true});
+  const auto run = [&](int tiling, const MaybeTensor& given) {
+    call.with_workspace(gemm::query(fused, call.context(), route.loop()), [&](const Context& context) {
+      return gemm::run(fused, context, {route.loop(), tiling}, call.view("grad", given));
+    });
+  };
+  const auto attempt = [&](int tiling) { tiling == kWithCublas ? run(gemm::Choice::kAny, product()) : run(tiling, {}); };
+  const gemm::Shape shape{x.shape[0], fused.next_weight.shape[0], x.shape[1], value && is_timed ? gemm::Mode::gated : gemm::Mode::plain};
+  const auto choice = route.choose({.shape = shape, .is_backward = true, .pays = gemm::backward_pays, .attempt = std::cref(attempt)});
+  if (choice) {
+    run(choice->tiling, {});
+  } else if (is_timed) {
+    attempt(kWithCublas);
+  }
+  return choice || is_timed;
 }
 
 // Goes back through a layer's epilogue. The gradient of its result is `incoming` times the weights of `next`, or for
@@ -85,14 +101,15 @@ Gradients through_epilogue(const Call& call, const Layer& layer, std::int64_t wa
     fused.grad_next = call.view("grad", incoming[0]);
     fused.next_weight = call.view("weight", next->weights[0]);
   }
-  const bool hopper = fused.grad_next && takes_hopper(call, fused, route);
   const Tensors results = operands.allocate_gradients(wanted | (layer.wide ? kWideBiases : 0), fused.grads);
   fused.forward = operands.forward;
-  if (hopper) {
-    call.run_with_workspace(fused);
-  } else {
-    const Tensor grad = next != nullptr ? call.empty(operands.forward.x) : *incoming[0];
+  const auto product = [&] {
+    Tensor grad = next != nullptr ? call.empty(operands.forward.x) : *incoming[0];
     if (next != nullptr) input_gradient(grad, incoming, *next);
+    return grad;
+  };
+  if (!fused.grad_next || !through_product(call, fused, route, product)) {
+    const Tensor grad = product();
     call.run_with_workspace(ElementwiseBackward{fused.forward, call.view("grad", grad), fused.grads});
   }
   auto result = results.begin();
@@ -165,7 +182,7 @@ Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("mlp_backward", TORCH_BOX(&mlp_backward));
+  library.impl("mlp_backward", boxed<mlp_backward>);
 }
 
 }  // namespace

@@ -8,12 +8,11 @@ namespace epifuse::binding {
 Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<MaybeTensor>& biases,
                      std::int64_t route_code) {
   const Call call(x);
-  const Gpu gpu = gpu_of(call.context());
   require(!weights.empty() && biases.size() == weights.size(),
           "there are %zu weights and %zu biases, but they must be as many, and not 0", weights.size(), biases.size());
   Input input(call, x);
   const std::int64_t m = input.matrix.shape[0];
-  Route route(route_code, gpu, input.late_bias);
+  Route route(route_code, call, input.matrix.dtype, input.is_batched);
   std::vector<Projection> layers;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const Projection& layer =
@@ -21,18 +20,19 @@ Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<
     route.consider(dense(nullptr, input.matrix.dtype, {m, layer.weight.shape[0]}));
     input.weigh(route, layer);
   }
-  route.prefer([&] { return gemm::forward_pays(gemm::shape_of({input.matrix, layers}), gpu); },
-               "cuBLAS is faster at this shape");
-
-  Tensors results;
-  if (route.takes_hopper()) {
-    input.gather();
-    for (Projection& layer : layers) layer.out = input.allocate(layer.weight.shape[0], results);
-    raise_unless_ok(gemm::run(MultiLinear{input.matrix, layers, input.late_bias}, call.context(), route.tiling()));
-  } else {
-    for (std::size_t i = 0; i < weights.size(); ++i) results.push_back(eager::linear(call, x, weights[i], biases[i]));
-  }
-  return results;
+  const auto run = [&](std::optional<gemm::Choice> choice) {
+    Tensors results;
+    if (choice) {
+      input.gather();
+      for (Projection& layer : layers) layer.out = input.allocate(layer.weight.shape[0], results);
+      raise_unless_ok(gemm::run(MultiLinear{input.matrix, layers, input.late_bias}, call.context(), *choice));
+    } else {
+      for (std::size_t i = 0; i < weights.size(); ++i) results.push_back(eager::linear(call, x, weights[i], biases[i]));
+    }
+    return results;
+  };
+  const auto attempt = [&](int tiling) { tiling == kWithCublas ? run({}) : run({{route.loop(), tiling}}); };
+  return run(route.choose({.shape = gemm::shape_of({input.matrix, layers}), .pays = gemm::forward_pays, .attempt = std::cref(attempt)}));
 }
 
 namespace {
@@ -68,8 +68,8 @@ Tensors multi_linear_backward(const Tensors& grads, const Tensor& x, const Tenso
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("multi_linear", TORCH_BOX(&multi_linear));
-  library.impl("multi_linear_backward", TORCH_BOX(&multi_linear_backward));
+  library.impl("multi_linear", boxed<multi_linear>);
+  library.impl("multi_linear_backward", boxed<multi_linear_backward>);
 }
 
 }  // namespace

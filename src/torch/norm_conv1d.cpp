@@ -75,8 +75,8 @@ Tensors norm_conv1d_backward(const Tensor& grad, const MaybeTensor& grad_residua
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("norm_conv1d", TORCH_BOX(&norm_conv1d));
-  library.impl("norm_conv1d_backward", TORCH_BOX(&norm_conv1d_backward));
+  library.impl("norm_conv1d", boxed<norm_conv1d>);
+  library.impl("norm_conv1d_backward", boxed<norm_conv1d_backward>);
 }
 
 }  // namespace

@@ -2,32 +2,25 @@
 
 #include <memory>
 
-#if defined(_WIN32)
-#include <windows.h>
-#else
-#include <dlfcn.h>
+#include "driver/library.hpp"
+
+#if !defined(_WIN32)
 #include <sys/mman.h>
 #endif
 
 namespace epifuse::binding {
 
+void* torch_cuda_symbol(const char* name) { return symbol_in(loaded_library("torch_cuda"), name); }
+
+int* torch_log_level() noexcept {
 #if defined(_WIN32)
-void* open_library(const std::filesystem::path& path) { return LoadLibraryW(path.c_str()); }
-
-void* symbol_in(void* library, const char* name) {
-  return library == nullptr ? nullptr : reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
-}
-
-void* torch_cuda_symbol(const char* name) { return symbol_in(GetModuleHandleA("torch_cuda.dll"), name); }
+  constexpr const char* kName = "?FLAGS_caffe2_log_level@@3HA";
 #else
-void* open_library(const std::filesystem::path& path) { return dlopen(path.c_str(), RTLD_LAZY); }
-
-void* symbol_in(void* library, const char* name) { return library == nullptr ? nullptr : dlsym(library, name); }
-
-void* torch_cuda_symbol(const char* name) {
-  return symbol_in(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), name);
-}
+  constexpr const char* kName = "FLAGS_caffe2_log_level";
 #endif
+  static void* const level = symbol_in(loaded_library("c10"), kName);
+  return static_cast<int*>(level);
+}
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
 #if defined(MADV_HUGEPAGE)

@@ -34,21 +34,29 @@ Input::Input(const Call& call, const Tensor& x)
   } else {
     matrix = merged;
   }
+  // Eager also reads the strides of axes of size 1.
+  for (int axis = 0; axis < whole_.rank - 1; ++axis) {
+    const std::int64_t stride = whole_.strides[axis];
+    is_batched |= axis < whole_.rank - 2 && stride != whole_.strides[axis + 1] * whole_.shape[axis + 1];
+    has_odd_pitch_ |= rows == 1 && (stride < matrix.shape[1] || stride % 8 != 0);
+  }
+  is_batched |= late_bias;
 }
 
 void Input::weigh(Route& route, const Projection& layer) const {
   route.consider(matrix);
   route.consider(layer.weight);
-  route.prefer([&] { return !layer.bias || (layer.bias.strides[0] == 1 && aligned(layer.bias.data, 16)); },
+  route.prefer(!layer.bias || (layer.bias.strides[0] == 1 && aligned(layer.bias.data, 16)),
                "cuBLAS sums in another order when a bias is strided or misaligned");
-  route.prefer([&] { return gemm::matches_cublas(matrix.shape[0], matrix.shape[1], layer.weight.shape[0]); },
-               "cuBLAS may sum in another order at this shape");
+  route.prefer(!has_odd_pitch_, "cuBLAS chooses its kernel by the stride of x's one row");
+  route.must_match({matrix, layer.weight, layer.bias && !late_bias, false});
 }
 
 void Input::gather() {
   if (!scattered_) return;
   tensor_ = call_.contiguous(tensor_);
   matrix.data = tensor_.data_ptr();
+  scattered_ = false;
 }
 
 View Input::allocate(std::int64_t width, Tensors& results) const {

@@ -19,7 +19,7 @@ class Input {
  public:
   Input(const Call& call, const Tensor& x);
 
-  // Gives the route what speaks against hopper for this layer.
+  // Gives the route what speaks against our GEMM for this layer.
   void weigh(Route& route, const Projection& layer) const;
 
   // Makes `matrix` real, if x's leading axes cannot be merged in place.
@@ -30,12 +30,13 @@ class Input {
 
   View matrix;
   bool late_bias;  // unless x is a matrix or contiguous, eager rounds the product before it adds the bias
+  bool is_batched = false;  // eager takes it as one matrix only if the weight needs a gradient
 
  private:
   const Call& call_;
   Tensor tensor_;
   View whole_;
-  bool scattered_ = false;
+  bool scattered_ = false, has_odd_pitch_ = false;
 };
 
 }  // namespace epifuse::binding

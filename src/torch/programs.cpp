@@ -34,12 +34,12 @@ Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inp
 
 // Above autograd and autocast, so that PyTorch's operators inside see what they would in eager.
 STABLE_TORCH_LIBRARY_IMPL(epifuse_program, CompositeImplicitAutograd, library) {
-  library.impl("run", TORCH_BOX(&run_program));
-  library.impl("run_unproved", TORCH_BOX(&run_unproved));
+  library.impl("run", binding::boxed<run_program>);
+  library.impl("run_unproved", binding::boxed<run_unproved>);
 }
 
-EPIFUSE_EXPORT const char* epifuse_use_nvrtc(const char8_t* library, const char8_t* cache) {
-  return problem_of([&] { nvrtc::configure(library, cache); });
+EPIFUSE_EXPORT const char* epifuse_use_nvrtc(const char8_t* library) {
+  return problem_of([&] { nvrtc::configure(library); });
 }
 
 EPIFUSE_EXPORT std::int64_t epifuse_compilations() { return compilations; }

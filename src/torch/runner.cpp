@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "core/launches.hpp"
+#include "driver/driver.hpp"
 #include "nvrtc/compiler.hpp"
-#include "nvrtc/driver.hpp"
 #include "torch/eager.hpp"
 
 namespace epifuse::binding {
@@ -123,7 +123,8 @@ Tensors Runner::launch(const Prepared& prepared, Tensors buffers) const {
     } else {
       for (void*& pointer : data) arguments.push_back(static_cast<void*>(&pointer));
       arguments.push_back(const_cast<std::uint32_t*>(prepared.numbers[at].data()));
-      nvrtc::launch(prepared.verdict->functions[at], kernel, arguments.data(), context.device, context.stream);
+      const cuda::Extent threads{static_cast<unsigned>(kernel.lanes), static_cast<unsigned>(kernel.teams)};
+      cuda::launch(prepared.verdict->functions[at], {{static_cast<unsigned>(kernel.blocks)}, threads}, arguments.data(), context);
     }
     count_launch(program.is_backward ? Kernel::generated_backward : Kernel::generated);
   }
@@ -143,7 +144,7 @@ Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Ints& sizes
     std::vector<std::future<void*>> loading;
     loading.reserve(verdict.sources.size());
     for (const std::string& source : verdict.sources)
-      loading.push_back(std::async(std::launch::async, nvrtc::function_of, source, device));
+      loading.push_back(std::async(std::launch::async, nvrtc::kernel_of, source, device));
     std::vector<void*> functions(loading.size());
     std::ranges::transform(loading, functions.begin(), &std::future<void*>::get);
     const std::scoped_lock lock(mutex_);

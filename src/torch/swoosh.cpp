@@ -48,8 +48,8 @@ Tensor k2_swoosh_backward(const Tensor& grad, const Tensor& codes, double dropou
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("k2_swoosh", TORCH_BOX(&k2_swoosh));
-  library.impl("k2_swoosh_backward", TORCH_BOX(&k2_swoosh_backward));
+  library.impl("k2_swoosh", boxed<k2_swoosh>);
+  library.impl("k2_swoosh_backward", boxed<k2_swoosh_backward>);
 }
 
 }  // namespace

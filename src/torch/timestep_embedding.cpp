@@ -15,7 +15,7 @@ Tensor timestep_embedding(const Tensor& t, std::int64_t dim, bool flip_sin_to_co
 
 template <class Library>
 void implement(Library& library) {
-  library.impl("timestep_embedding", TORCH_BOX(&timestep_embedding));
+  library.impl("timestep_embedding", boxed<timestep_embedding>);
 }
 
 }  // namespace

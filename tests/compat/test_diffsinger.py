@@ -72,10 +72,25 @@ def test_counts_and_unexpected_layouts():
         block(torch.ones(1, 2, 16))
 
 
+def test_acoustic_and_variance_models():
+    def diffusion(layers):
+        return types.SimpleNamespace(velocity_fn=LYNXNet2(16, 8, layers))
+
+    model = types.SimpleNamespace(diffusion=diffusion(2), pitch_predictor=diffusion(3), variance_predictor=diffusion(4))
+    assert diffsinger.patch_acoustic_model(model, glu_type="atanglu") == 2
+    assert diffsinger.patch_variance_model(model, glu_type="softsign_glu") == 7
+    with runs() as ran:
+        model.variance_predictor.velocity_fn(*denoising_batch(8, 2, 20, "cpu", seed=0)[0])
+    assert ran["elementwise"] == 8
+    model.diffusion = model.pitch_predictor = None
+    assert (diffsinger.patch_acoustic_model(model), diffsinger.patch_variance_model(model)) == (0, 4)
+
+
 def test_warm_up_does_nothing():
     model = LYNXNet2(16, 8, 1)
     state = torch.get_rng_state()
     assert diffsinger.warmup_fused_backbone(model, 50000, torch.float16) == 0
+    assert diffsinger.warmup_fused_backbone(model, glu_type="softsign_glu", num_channels=16, M=50000) == 0
     assert diffsinger.warmup_fused_backbones([model], 50000, "16-mixed") is None
     assert torch.equal(state, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in model.parameters())

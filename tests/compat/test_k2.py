@@ -114,3 +114,12 @@ def test_install(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(RuntimeError, match="k2 is installed"):
         k2.install()
+
+
+def test_everything_may_be_dropped(device):
+    x = torch.randn(999, device=device, requires_grad=True)
+    with runs("swoosh", "swoosh_backward"):
+        y = k2.swoosh_l(x, dropout_prob=1)
+        y.sum().backward()
+    assert not y.any()
+    assert not x.grad.any()

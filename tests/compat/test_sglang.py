@@ -73,3 +73,62 @@ def test_predicates_never_raise_and_functions_raise_runtime_error(bf16):
         assert predicate(*arguments) is False
         with pytest.raises(RuntimeError):
             function(*arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_integer_timestep_is_first_cast(device, dtype):
+    t = torch.tensor([936, 937], device=device)
+    rows = sglang.timestep_embedding(t, 64, dtype=dtype)
+    assert_exact(rows, sglang.timestep_embedding(t.to(dtype), 64))
+    assert torch.equal(*rows) == (dtype == torch.bfloat16)
+
+
+class GeluSite(torch.nn.Module):
+    def __init__(self, device, **options):
+        super().__init__()
+        self.proj = torch.nn.Linear(64, 96, device=device, **{"dtype": torch.bfloat16, **options})
+        sglang.mark_fused_gelu_site(self, "proj")
+
+    def forward(self, x):
+        if sglang.fused_gelu_active(self) and sglang.can_use_linear_gelu(self.proj, x):
+            return sglang.fused_linear_gelu_tanh(x, self.proj.weight, self.proj.bias)
+        return F.gelu(self.proj(x), approximate="tanh")
+
+
+def test_mounting_is_for_all_sites_or_none(bf16, device):
+    site, x = GeluSite(device), bf16(300, 64)
+    with runs(never=["linear", "elementwise"]):
+        expected = site(x)
+    assert sglang.mount_fused_linear_gelu(site)
+    with runs() as ran:
+        assert_exact(site(x), expected)
+    assert bool(ran) == x.is_cuda
+    assert not sglang.can_use_linear_gelu(site.proj, x.float())
+    assert not sglang.mount_fused_linear_gelu(torch.nn.Sequential(site, GeluSite(device, bias=False)))
+    assert not sglang.fused_gelu_active(site)
+    assert sglang.mount_fused_linear_gelu(site)
+    sglang.unmount_fused_linear_gelu(site)
+    assert not sglang.fused_gelu_active(site)
+    assert not sglang.mount_fused_linear_gelu(site.proj)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "fits"),
+    [
+        ({}, True),
+        ({"quant_method": type("UnquantizedLinearMethod", (), {})()}, True),
+        ({"gather_output": True, "tp_size": 1}, True),
+        ({"gather_output": False, "tp_size": 2}, True),
+        ({"gather_output": True, "tp_size": 2}, False),
+        ({"quant_method": object()}, False),
+        ({"quant_config": object()}, False),
+        ({"skip_bias_add": True}, False),
+        ({"bias": torch.nn.Parameter(torch.ones(96))}, False),
+        ({"weight": torch.nn.Parameter(torch.ones(96, 64))}, False),
+    ],
+)
+def test_which_layers_may_be_fused(attributes, fits):
+    linear = GeluSite("cpu").proj
+    for name, value in attributes.items():
+        setattr(linear, name, value)
+    assert sglang.can_use_linear_gelu_static(linear) is fits

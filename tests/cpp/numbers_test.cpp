@@ -39,6 +39,26 @@ TEST(Activations, EachDerivativeIsTheSlopeOfItsFunction) {
   EXPECT_GE(checked, 12);
 }
 
+TEST(HostMath, IsWithinTwoUlpsOfTheTrueValue) {
+  const auto expect_near = [](const char* name, float x, float ours, double truth) {
+    const auto nearest = static_cast<float>(truth);
+    if (ours == nearest || (std::isnan(ours) && std::isnan(nearest))) return;
+    const double ulp = std::nextafter(std::fabs(nearest), INFINITY) - std::fabs(nearest);
+    ASSERT_LE(std::fabs(ours - truth), 2 * ulp) << name << " of " << x;
+  };
+  for (std::uint64_t bits = 0; bits <= UINT32_MAX && !HasFailure(); bits += bits % 2 == 0 ? 8191 : 8193) {
+    const auto x = std::bit_cast<float>(static_cast<std::uint32_t>(bits));
+    const double wide = x;
+    expect_near("exp", x, host::exp(x), std::exp(wide));
+    expect_near("tanh", x, host::tanh(x), std::tanh(wide));
+    expect_near("erf", x, host::erf(x), std::erf(wide));
+    expect_near("atan", x, host::atan(x), std::atan(wide));
+    if (!(std::fabs(x) <= host::kLargestAngle)) continue;
+    expect_near("sin", x, host::sine(x, 0), std::sin(wide));
+    expect_near("cos", x, host::sine(x, 0.5), std::cos(wide));
+  }
+}
+
 TEST(Philox, GivesThePublishedAnswer) {
   const RandomWords random = philox(0, 0);
   EXPECT_EQ(random.words[0], 0x6627e8d5U);

@@ -25,7 +25,7 @@ TEST(GemmPlan, KeepsAwayFromShapesWhereCublasSplitsK) {
 
 TEST(GemmPlan, GivesSmallProductsSmallTiles) {
   const auto area = [](const gemm::Shape& shape) {
-    const gemm::Tiling& tiling = gemm::kTilings.at(gemm::choose_tiling(shape, kH100));
+    const gemm::Tiling& tiling = gemm::kTilings.at(gemm::choose_tiling(gemm::Loop::hopper, shape, false, kH100));
     return tiling.rows * tiling.columns;
   };
   EXPECT_EQ(area({34, 256, 256}), 64 * 64);
@@ -47,9 +47,29 @@ TEST(GemmPlan, SchedulesCoverTheProductOnAnyNumberOfProcessors) {
       EXPECT_EQ(schedule.across, 39);
       EXPECT_EQ(schedule.steps, 65);
       EXPECT_EQ(schedule.box_rows, tiling.tile_rows());
-      EXPECT_EQ(schedule.clusters, std::max(processors / 2, 1));
+      EXPECT_EQ(schedule.blocks, 2 * std::max(processors / 2, 1));
       EXPECT_GE(schedule.group, 1);
     }
+  }
+}
+
+TEST(GemmPlan, EachArchitectureHasAmpereTilingsWithinItsSharedMemory) {
+  for (const auto& [capability, kilobytes] : {std::pair{75, 64}, {80, 163}, {86, 99}, {89, 99}, {120, 99}}) {
+    for (const bool backward : {false, true}) {
+      const std::vector<int> tilings = gemm::tilings_of(gemm::Loop::ampere, backward, {capability, 40});
+      EXPECT_FALSE(tilings.empty());
+      for (const int index : tilings) {
+        EXPECT_LE(gemm::warp_tiling(index, backward).shared_bytes(), 1024 * kilobytes);
+        EXPECT_EQ(gemm::warp_tiling(index, backward).is_async(), capability >= 80);
+      }
+    }
+    const auto chosen = [gpu = Gpu{capability, 40}](const gemm::Shape& shape) {
+      return gemm::kWarpTilings.at(gemm::choose_tiling(gemm::Loop::ampere, shape, false, gpu));
+    };
+    EXPECT_EQ(chosen({34, 256, 256}).tile_rows(), 64);
+    EXPECT_GE(chosen({50000, 1024, 1024}).tile_rows(), 128);
+    const gemm::Schedule schedule = gemm::plan_schedule(chosen({4097, 4104, 4928}), 4097, 4104, 154, {capability, 40});
+    EXPECT_EQ(schedule.blocks, 33 * 39);
   }
 }
 

@@ -7,7 +7,7 @@ import torch
 
 import epifuse
 from operations import every_operation
-from support import assert_exact, eager, layer, randn, run_python, runs
+from support import assert_exact, eager, every_loop, layer, randn, run_python, runs
 
 pytestmark = pytest.mark.gpu
 
@@ -96,7 +96,8 @@ def test_elementwise_past_32_bits(huge):
 
 
 @pytest.mark.hopper
-def test_products_past_32_bits(huge):
+@every_loop
+def test_products_past_32_bits(huge, loop):
     x, (weight, _) = huge[:, :64], layer(32768, 64, "cuda", huge.dtype)
 
     def last_rows(x):
@@ -104,7 +105,7 @@ def test_products_past_32_bits(huge):
         y = epifuse.mlp(x, [epifuse.Layer(weight, activation="silu"), epifuse.Layer(weight.view(64, -1))])
         return y[-3:], torch.autograd.grad(y, x, y.detach())[0][-3:]
 
-    with epifuse.route("hopper"), runs("linear", "linear_backward"):
+    with epifuse.route(loop), runs("linear", "linear_backward"):
         (y, grad), (y_alone, grad_alone) = last_rows(x), last_rows(x[-3:])
     assert_exact(y, y_alone)
     assert (grad - grad_alone).norm() < 0.01 * grad_alone.norm()  # its last product is cuBLAS's

@@ -89,15 +89,21 @@ def test_an_out_that_overlaps_is_refused_with_nothing_written(device, columns):
     assert torch.equal(wide, before)
 
 
-def test_forcing_hopper_on_the_cpu_raises():
+@pytest.mark.parametrize("loop", ["hopper", "ampere"])
+def test_forcing_our_gemm_on_the_cpu_raises(loop):
     for dtype in (torch.bfloat16, torch.float64):
-        with epifuse.route("hopper"), pytest.raises(ValueError, match="hopper route cannot"):
+        with epifuse.route(loop), pytest.raises(ValueError, match=f"{loop} route cannot"):
             epifuse.linear(torch.ones(8, 8, dtype=dtype), torch.ones(8, 8, dtype=dtype), activation="silu")
 
 
 @pytest.mark.parametrize("capability", [0, 75, 80, 86, 89, 100, 120])
 def test_only_hopper_takes_hopper(capability):
-    assert "capability 9.0" in _native.ask("hopper_obstacle", capability)
+    assert "capability 9.0" in _native.ask("gemm_obstacle", False, capability)
+
+
+@pytest.mark.parametrize("capability", [0, 70, 100, 110])
+def test_ampere_is_not_for_every_gpu(capability):
+    assert "7.5, 8.x or 12.x" in _native.ask("gemm_obstacle", True, capability)
 
 
 def test_input_past_the_limit_is_refused(device):

@@ -78,7 +78,7 @@ def main(rank, store):
     for fuse_first in (True, False):
         compare(nn.parallel.DistributedDataParallel, shared + rank, fuse_first, 2)
         compare(shard_blocks, shared + rank, fuse_first, 2)
-        compare(shard_one_child, shared + rank, fuse_first, 1)  # a block with a hooked child runs its own forward
+        compare(shard_one_child, shared + rank, fuse_first, 2)
         compare(split_weights, shared, fuse_first, 0)  # and the second block here gets a subclass
 
     for distribute in (nn.parallel.DistributedDataParallel, shard_blocks):

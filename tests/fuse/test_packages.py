@@ -16,7 +16,6 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 import epifuse
-from epifuse._patterns import proof
 from models import fuse_and_compare, replacements
 from support import assert_exact, every_float, randn, runs
 
@@ -134,17 +133,3 @@ def test_a_few_wide_rows_take_pytorchs_operators():
     with runs() as ran:
         model(x)
     assert ran
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("agrees", [True, False])
-def test_on_another_pytorch_an_activation_must_first_prove_itself(agrees, monkeypatch):
-    monkeypatch.setattr(proof, "_is_verified", lambda _: False)
-    monkeypatch.setattr(proof, "_agrees", proof._agrees.__wrapped__)
-    if not agrees:
-        monkeypatch.setattr(proof, "ACTIVATIONS", {"gelu": lambda x: torch.nn.functional.gelu(x).where(x != 3, 0)})
-    model = torch.nn.Sequential(FeedForward(64, activation_fn="gelu"), torch.nn.LayerNorm(64)).cuda().bfloat16()
-    with torch.no_grad():
-        report, ran = fuse_and_compare(model, randn(2, 50, 64, device="cuda", dtype=torch.bfloat16))
-    assert replacements(report) == ["mlp(gelu, plain)"] * agrees
-    assert agrees or (ran["generated"] and "would round differently" in str(report))

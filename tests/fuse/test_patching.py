@@ -18,7 +18,7 @@ from epifuse import _pipeline
 from epifuse._fuse import graphs, patch
 from epifuse._ops.chain import run_chain
 from epifuse._patterns import linears
-from models import GatedMLP, assert_same, fuse_and_compare, module_of, reasons, replacements, results, sequential
+from models import GatedMLP, Quantised, assert_same, fuse_and_compare, module_of, reasons, replacements, results, sequential
 from support import assert_exact, run_python, runs
 
 X = torch.randn(7, 32)
@@ -27,15 +27,6 @@ X = torch.randn(7, 32)
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
-
-
-class Quantised(torch.Tensor):
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        with torch._C.DisableTorchFunctionSubclass():
-            if function is torch.nn.functional.linear:
-                return function(args[0], args[1].mul(8).round().div(8), *args[2:])
-        return super().__torch_function__(function, types, args, kwargs)
 
 
 def add_lora(model, targets=("gate",)):
@@ -91,29 +82,25 @@ def test_changes_are_obeyed(change, when):
         report = epifuse.fuse(model)
     with runs() as ran:
         assert_same(results(model, X), results(original, X))
-    assert bool(ran) == bool(report.fused) or "parent" in change or "layerwise" in change
+    assert bool(ran) == bool(report.fused) == ("hooked activation" not in change)
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [("hooks", "gate has hooks"), ("wrapper", "gate has a wrapper"), ("tensor subclass", "Quantised")],
-)
-def test_the_report_says_why_nothing_ran(change, reason):
+def test_the_report_says_why_nothing_ran():
     model = GatedMLP()
     report = epifuse.fuse(model)
     assert [(site.name, site.route) for site in report.fused] == [("", "")]
     model(X)
     assert report.fused[0].route.startswith("portable")
-    CHANGES[change](model)
+    wrap(model.act)
     model(X)
     assert not report.fused
-    assert reason in reasons(report)
+    assert "act has a wrapper" in reasons(report)
 
 
 def test_kernels_run_again_once_a_hook_has_gone():
     model = GatedMLP()
     epifuse.fuse(model)
-    with model.gate.register_forward_hook(lambda *_: None), runs(never=["elementwise"]):
+    with model.act.register_forward_hook(lambda *_: None), runs(never=["elementwise"]):
         model(X)
     with runs("elementwise"):
         model(X)

@@ -14,6 +14,7 @@ from epifuse._program import evaluating_on_the_cpu, nvrtc
 from epifuse._program.prepare import products
 from models import assert_near
 from real_models import (
+    activations_in,
     assert_every_block_is_generated,
     first,
     flux,
@@ -29,14 +30,6 @@ from real_models import (
 from support import assert_exact, runs
 
 pytestmark = pytest.mark.slow
-ACTIVATIONS = ("aten::gelu", "aten::silu", "aten::relu", "aten::tanh", "aten::clamp_min")
-
-
-def activations_in(step):
-    """How many values go through PyTorch's own activations."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as recorded:
-        step()
-    return sum(torch.Size(each.input_shapes[0]).numel() for each in recorded.events() if each.name in ACTIVATIONS)
 
 
 def compare(model, inputs, lists):

@@ -152,9 +152,10 @@ def test_chains(device, dtype, chain):
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("chain", CHAINS)
-def test_chains_on_hopper(dtype, chain):
+@pytest.mark.parametrize("loop", ["hopper", "ampere"])
+def test_chains_on_our_gemm(loop, dtype, chain):
     inputs = chain_inputs(chain, "cuda", dtype)
-    with epifuse.route("hopper"):
+    with epifuse.route(loop):
         check(chain, inputs, "linear", "linear_backward", never=["elementwise"])
         with runs() as ran:
             differentiate(chain, inputs)

@@ -27,17 +27,8 @@ class Block(nn.Module):
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    folder = tmp_path / "a cäche"
-    with monkeypatch.context() as patched:
-        patched.setenv("EPIFUSE_CACHE", str(folder))
-        assert nvrtc.load() is None
-        yield folder
-    nvrtc.load()
-
-
-@pytest.fixture
 def program():
+    assert nvrtc.load() is None
     generated = Generated(lambda x: x.tanh() * 0.123 + 1)
     generated(torch.ones(8))
     return generated.programs[0]

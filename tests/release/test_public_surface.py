@@ -47,6 +47,11 @@ SIGNATURES = {
         "fused_silu_mul_bitexact": "a, b",
         "fused_packed_silu_mul_bitexact": "x, out=None",
         "fused_linear_gelu_tanh": "x, weight, bias",
+        "can_use_linear_gelu": "linear, x",
+        "can_use_linear_gelu_static": "linear",
+        "mark_fused_gelu_site": "module, linear_attr",
+        "fused_gelu_active": "module",
+        **{f"{un}mount_fused_linear_gelu": "root" for un in ("", "un")},
         "timestep_embedding": "t, dim, flip_sin_to_cos=False, downscale_freq_shift=0.0, scale=1, max_period=10000, "
         "dtype=torch.float32",
     },
@@ -57,7 +62,9 @@ SIGNATURES = {
         "wrap_lynxnet2_block": "block, glu_type='softsign_glu'",
         "patch_lynxnet2_model": "model, glu_type='softsign_glu'",
         "patch_diffusion_module": "diffusion, glu_type='softsign_glu'",
-        "warmup_fused_backbone": "backbone, max_frames=None, autocast_dtype=None",
+        "warmup_fused_backbone": "backbone, max_frames=None, autocast_dtype=None"
+        ", M=None, *, glu_type='softsign_glu', num_channels=None",
+        **{f"patch_{kind}_model": "model, glu_type='softsign_glu'" for kind in ("acoustic", "variance")},
         "warmup_fused_backbones": "backbones, max_frames, precision",
     },
 }

@@ -20,15 +20,20 @@ import torch
 import torch._dynamo
 from torch import Tensor, fx
 from torch._dynamo import trace_rules
+from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.utils import CleanupManager
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.misc import RandomVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import _disable_current_modes
 
 from epifuse._capture import draws
-from epifuse._capture.flag import capture, is_capturing
+from epifuse._capture.calls import NODES, Calls
+from epifuse._capture.children import Children, version_of
+from epifuse._capture.flag import Uncapturable, capture, is_capturing
+from epifuse._capture.scales import take_scales_in
 from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._patterns.functions import function_classes
@@ -56,10 +61,6 @@ _SETTINGS = {
     "enable_dynamo_decompositions": False,
     "trace_numpy": False,
 }
-
-
-class Uncapturable(Exception):
-    """Its text says why."""
 
 
 class _Captured(BaseException):
@@ -99,9 +100,16 @@ def _tracing_state() -> dict[Any, Any]:
 
 
 def _call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
-    limit = draws.rare_limit(translator, function) if is_capturing() and not torch.is_grad_enabled() else None
-    if limit is None:
+    if not is_capturing():  # another thread's own torch.compile
         return _dynamos_call(translator, function, args, kwargs)
+    limit = None if torch.is_grad_enabled() else draws.rare_limit(translator, function)
+    if limit is None:
+        try:
+            diverted = capture.calls.divert(translator, function, args, kwargs)
+        except Uncapturable as error:
+            capture.refusal = str(error)  # Dynamo passes on only a traceback
+            raise
+        return _dynamos_call(translator, *diverted)
     vars(translator.output).setdefault("epifuse_limits", []).append(limit)
     return translator.push(ConstantVariable.create(draws.LIKELY))
 
@@ -112,9 +120,10 @@ def _stays_whole(kind: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _capturing() -> Iterator[None]:
+def _capturing(calls: Calls) -> Iterator[None]:
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
-    opaque = [rescaled_swiglu, *filter(_stays_whole, function_classes())]
+    capture.refusal = None
+    opaque = [rescaled_swiglu, *NODES, *filter(_stays_whole, function_classes())]
     with contextlib.ExitStack() as stack:
         for context in (
             _one_at_a_time,
@@ -122,6 +131,8 @@ def _capturing() -> Iterator[None]:
             mock.patch.object(torch_variables, "tracing_state_functions", _tracing_state),
             mock.patch.object(InstructionTranslatorBase, "call_function", _call),
             mock.patch.object(capture, "is_open", True, create=True),
+            mock.patch.object(capture, "calls", calls, create=True),
+            _disable_current_modes(),
             as_single_nodes(opaque),
             saving_plainly(),
             warnings.catch_warnings(),
@@ -162,12 +173,27 @@ def _refuse_what_is_unguarded(output: Any) -> None:
         raise Uncapturable("it reads an attribute through `__class__`")
 
 
+def _reader_of_inputs(output: Any) -> Callable[[dict[str, Any]], list[Tensor]]:
+    """From a call's scope, the tensors that Dynamo's code would hand the graph."""
+    sources = [each.source for each in output.graphargs if isinstance(each.example, Tensor)]
+    names = [each.name() if callable(each.name) else each.name for each in sources]
+    return eval(f"lambda L: [{', '.join(names)}]", {**_get_closure_vars(), "G": output.global_scope})
+
+
 def _reason(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", error)
-    if isinstance(inner, Uncapturable):
-        return str(inner)
+    if capture.refusal or isinstance(inner, Uncapturable):
+        return capture.refusal or str(inner)
     text = (str(inner).strip() or type(inner).__name__).splitlines()[0][:160]
     return f"it cannot be captured: {text}" if inner is error else f"epifuse failed on its graph: {inner!r:.160}"
+
+
+class _Same:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.start = tensor, tensor.data_ptr()
+
+    def __eq__(self, other: Any) -> bool:
+        return self.tensor is other.tensor and self.start == other.start
 
 
 class Capture:
@@ -175,9 +201,15 @@ class Capture:
 
     optimised: Optimised
     limits: tuple[float, ...]  # see draws.py
+    reads_block: bool  # so that it needs a `children.Run`
+    fires_hooks: bool  # or does anything else that must not be done twice
 
-    def __init__(self, name: str, exact: bool, scope: dict[str, Any]) -> None:
-        """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward."""
+    def __init__(self, name: str, exact: bool, scope: dict[str, Any], children: Children, loosens: bool) -> None:
+        """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward.
+
+        With `loosens`, adapters' scales are read at each call.
+        """
+        calls = Calls(scope["module"], children, loosens)
         self._original = _enter.__code__.replace(co_name=name)
         names: dict[str, Any] = {
             "torch": torch,
@@ -194,14 +226,23 @@ class Capture:
             self.limits = tuple(vars(output).get("epifuse_limits", ()))
             if self.limits and output.random_calls:
                 raise Uncapturable("it draws from `random` in more than one way")
-            self.optimised = optimise(module, exact)
+            if not take_scales_in(module.graph):
+                raise Uncapturable("it does more with an adapter's scale than multiply by it")
+            for node in module.graph.nodes:
+                node.meta["epifuse_pure"] = node.meta.get("epifuse_pure") or node.target in NODES
+            self.optimised, self.reads_block = optimise(module, exact), calls.is_used
+            self.fires_hooks = bool(calls.impure)
+            if calls.impure:
+                if not self.optimised.is_pure or self.optimised.draws:  # so that it could not start again
+                    raise Uncapturable(f"{calls.impure}, and the block edits a tensor, changes a mode or draws at random")
+                self._inputs = _reader_of_inputs(output)
             return run
 
         def run(*inputs: Any) -> Any:
             raise _Captured
 
         try:
-            with _capturing():
+            with _capturing(calls):
                 torch.compile(types.FunctionType(self._original, names), backend=backend, fullgraph=True)(**scope)
         except _Captured:
             (compiled,) = (name for name in names if name.startswith("__compiled_fn"))
@@ -214,6 +255,11 @@ class Capture:
         CleanupManager.instance.get(entry.code, []).clear()
         self._guards, self.run = entry.guard_manager, types.FunctionType(entry.code, names)
         self.holds: Callable[[dict[str, Any]], bool] = self._guards.root.check
+
+    def state_in(self, scope: dict[str, Any]) -> Any:
+        """Changes if a child changes anything that the graph has read."""
+        with _disable_current_modes():
+            return self.holds(scope) and [(_Same(each), version_of(each)) for each in self._inputs(scope)]
 
     def is_alive(self) -> bool:
         """Dynamo drops an entry at `torch.compiler.reset`, and when an object that its guards know by address dies."""

@@ -18,8 +18,8 @@ def _require_own_index(context: Any) -> None:
 class OwnLayer:
     """It has only `update`, so a block that asks for more is not captured."""
 
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
+    def __init__(self, layer: Any, whole: Any) -> None:
+        self.layer, self._whole = layer, whole
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         from torch._dynamo.comptime import comptime
@@ -29,6 +29,15 @@ class OwnLayer:
 
     def __getattr__(self, name: str) -> Any:
         raise NotImplementedError(f"it needs {name} of the whole cache")
+
+
+def widened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments as they came."""
+
+    def whole(value: Any) -> Any:
+        return value._whole if type(value) is OwnLayer else value
+
+    return tuple(map(whole, args)), {name: whole(value) for name, value in kwargs.items()}
 
 
 def cache_class() -> Any:
@@ -49,4 +58,4 @@ def own_layer(cache: Any, index: int) -> OwnLayer | None:
     while len(cache.layers) <= index and cache.layer_class_to_replicate is not None:
         cache.layers.append(cache.layer_class_to_replicate())
     capture.layer_index = index
-    return OwnLayer(cache.layers[index]) if index < len(cache.layers) else None
+    return OwnLayer(cache.layers[index], cache) if index < len(cache.layers) else None

@@ -8,32 +8,15 @@ import torch
 from torch import nn
 
 from epifuse._activations import ACTIVATIONS
+from epifuse._capture.wrappers import is_wrapped, redirect
 
 ORIGINAL_CLASS = "_epifuse_original"
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # A model round its blocks is captured with them only up to this size. Its own work counts for less the deeper it is.
 _MOST_MODULES, _MOST_REPEATS = 100, 6
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     return vars(type(module)).get(ORIGINAL_CLASS, type(module))
-
-
-def is_wrapped(module: nn.Module) -> bool:
-    """A wrapper that has gone may leave the module's own bound method behind."""
-    forward = vars(module).get("forward")
-    own = (type(module).forward, original_class(module).forward)
-    return forward is not None and not (
-        inspect.ismethod(forward) and forward.__self__ is module and forward.__func__ in own
-    )
-
-
-def interference(module: nn.Module) -> str | None:
-    """What someone else runs when this module is called. That is never captured, so it runs just as in eager."""
-    state = vars(module)
-    if any(state.get(table) for table in _HOOKS):
-        return "hooks"
-    return "a wrapper round its forward" if is_wrapped(module) or state.get("_compiled_call_impl") else None
 
 
 def _is_pytorchs(module: nn.Module) -> bool:
@@ -59,10 +42,16 @@ def _has_work_of_its_own(module: nn.Module, is_repeated: bool) -> bool:
     return is_repeated or is_plain or not ACTIVATIONS.keys().isdisjoint(getattr(forward, "__code__").co_names)  # noqa: B009
 
 
+def _is_out_of_reach(module: nn.Module) -> bool:
+    """Whether it has a wrapper that we cannot get under."""
+    own = {type(module).forward, original_class(module).forward}
+    return is_wrapped(module) and not any(redirect(module, forward, forward) for forward in own)
+
+
 def _is_block(module: nn.Module, is_repeated: bool) -> bool:
     is_sequence = original_class(module).forward is nn.Sequential.forward
     is_depthwise = isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1  # which gains even alone
-    if (_is_pytorchs(module) and not (is_sequence or is_depthwise)) or is_wrapped(module):
+    if (_is_pytorchs(module) and not (is_sequence or is_depthwise)) or _is_out_of_reach(module):
         return False
     if not inspect.isfunction(inspect.unwrap(original_class(module).forward)):
         return False

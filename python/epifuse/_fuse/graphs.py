@@ -1,6 +1,7 @@
 """The graphs of all modules of one make, so that a deep model costs what one of its blocks does."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from epifuse._capture.children import Children, with_foreign_linears
+from epifuse._capture.flag import Uncapturable
+from epifuse._capture.scales import has_scales
 from epifuse._fuse.blocks import original_class
+from epifuse._ops.routing import is_pipelined
 
 if TYPE_CHECKING:
     from epifuse._capture.dynamo import Capture
@@ -28,6 +33,7 @@ def kind_of_call(module: nn.Module, exact: bool, args: tuple[Any, ...], kwargs: 
         module.training,
         len(vars(type(module))),  # an attribute set on our subclass hides the one that is guarded
         torch.is_grad_enabled(),
+        is_pipelined(),
         torch._C._is_any_autocast_enabled(),
         # Before diffusers is imported, and with its default, a graph is the same.
         getattr(attention, "_active_backend", "native"),
@@ -57,20 +63,27 @@ class Graphs:
                 return capture
         return None
 
-    def add(self, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | str":
+    def add(self, call: tuple[Any, ...], scope: dict[str, Any], children: Children) -> "Capture | str":
         """A new capture, or why there is none."""
-        from epifuse._capture.dynamo import Capture, Uncapturable  # Dynamo takes two seconds to import
+        from epifuse._capture.dynamo import Capture  # Dynamo takes two seconds to import
 
         captures = [each for each in self.captures[call] if each.is_alive()]
         if len(captures) >= _MOST_GRAPHS:
             return f"modules like it have needed {_MOST_GRAPHS} graphs"
-        try:
-            capture = Capture(self.name, call[0], scope)
-        except Uncapturable as error:
-            self.refusals[call].append(str(error))
-            return str(error)
-        self.captures[call] = [capture, *captures]  # a later one is more general
-        return capture
+        module, reasons = scope["module"], []
+        may_loosen = any(map(has_scales, module.modules()))
+        for tried, loosens in itertools.product(
+            dict.fromkeys([children, with_foreign_linears(module)]), dict.fromkeys([may_loosen, False])
+        ):
+            try:
+                capture = Capture(self.name, call[0], scope, tried, loosens)
+            except Uncapturable as error:
+                reasons.append(str(error))
+            else:
+                self.captures[call] = [capture, *captures]  # a later one is more general
+                return capture
+        self.refusals[call].append(reasons[may_loosen])
+        return reasons[may_loosen]
 
 
 _by_make: dict[tuple[Any, ...], Graphs] = {}

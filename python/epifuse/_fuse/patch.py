@@ -12,7 +12,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from epifuse._capture.flag import is_capturing
-from epifuse._fuse.blocks import ORIGINAL_CLASS, blocks_in, is_wrapped, original_class
+from epifuse._capture.wrappers import is_wrapped, redirect
+from epifuse._fuse.blocks import ORIGINAL_CLASS, blocks_in, original_class
 from epifuse._fuse.site import Exactness, Site
 from epifuse._ops.routing import wants_definitions
 from epifuse._patterns.swiglu import rescaled_swiglu, rescales
@@ -76,13 +77,19 @@ def _new_site(exactness: Exactness) -> Site:
     return Site(exactness, _open_children)
 
 
+def _change_class(module: nn.Module, kind: Any) -> None:
+    """A wrapper holds on to the forward that it found."""
+    old, module.__class__ = type(module).forward, kind
+    redirect(module, old, kind.forward)
+    if not is_wrapped(module):
+        vars(module).pop("forward", None)
+
+
 def _patch(module: nn.Module, exactness: Exactness) -> Site:
     kind, site = original_class(module), _new_site(exactness)
     try:
         fused = kind if hasattr(kind, ORIGINAL_CLASS) else _fused_class(kind)
-        if not is_wrapped(module):
-            vars(module).pop("forward", None)  # its own bound method, which would hide ours
-        module.__class__ = fused
+        _change_class(module, fused)
         vars(module)[_SITE] = site
     except Exception as error:  # the class's own rules
         site.refuse_always(f"its class cannot be subclassed: {error}")
@@ -109,7 +116,7 @@ def remove(module: nn.Module) -> None:
     """If another library has since put its class on top of ours, ours stays, and does nothing."""
     vars(module).pop(_SITE, None)
     if original_class(module) is not type(module):
-        module.__class__ = original_class(module)
+        _change_class(module, original_class(module))
 
 
 def restore(kind: type[nn.Module], exact_in_eval: bool, exact_in_training: bool) -> nn.Module:

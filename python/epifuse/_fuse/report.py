@@ -81,8 +81,8 @@ def _fused(name: str, ran: Ran) -> Fused | None:
     parts = [text if count == 1 else f"{count} x {text}" for text, count in counts.items()]
     route = route_taken(kernels)
     has_product = any(each.kind in ("linear", "linear_glu", "mlp") for each in optimised.rewrites)
-    if route == "portable" and has_product and ran.hopper_obstacle:
-        route += f": {ran.hopper_obstacle.decode()}"
+    if route == "portable" and has_product and ran.gemm_obstacle:
+        route += f": {ran.gemm_obstacle.decode()}"
     replacement = ", ".join([*parts, *["generated kernels"] * ("generated" in kernels)])
     return Fused(name, replacement, all(each.exact for each in optimised.rewrites), route)
 

@@ -5,22 +5,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from epifuse._ops import autocast, checks, definitions, operators
 from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, spread, through_definition, top_saved_hooks
+from epifuse._ops.elementwise import run_elementwise
 from epifuse._ops.form import Form, layers_of
 from epifuse._ops.operators import call
 from epifuse._ops.routing import (
     AUTO,
+    FLOATS,
     as_eager_sees,
     forced,
     gives_wide_products,
     is_native,
+    is_watched,
     needs_grad,
     product_route,
-    refuse_forced_hopper,
+    refuse_forced_gemm,
 )
 
 _is_graph_kept = torch._C._autograd._get_current_graph_task_keep_graph
@@ -36,15 +40,17 @@ class Source(NamedTuple):
 def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None, source: Source | None = None) -> Tensor:
     """`parameters` has four entries for each form, as `layers_of` reads them. With a `source`, x is not saved."""
     dtype, native = autocast.dtype_for(x), is_native(x, *parameters)
+    if native and is_watched():
+        return _with_products_in_view(x, forms, parameters)
     trains = native and needs_grad(x, *parameters)
     operands: Sequence[Any] = parameters
     weights = operands
     # The operator can cast for itself, but knows nothing of how that bears on a strided input's product.
-    if dtype is not None and (trains or not native or not x.is_contiguous()):
+    if dtype is not None and (trains or not native or not x.is_contiguous() or _has_narrow(parameters)):
         (x, weights, operands), dtype = autocast.operands_of(x, dtype, parameters, native), None
     if not native:
-        _check(x, forms, operands)
-        refuse_forced_hopper()
+        checks.chain(x, forms, operands)
+        refuse_forced_gemm()
         return definitions.mlp(x, layers_of(operands), forms)
 
     route = product_route(x, dtype or x.dtype, operands[:2])
@@ -54,7 +60,7 @@ def run_chain(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None, so
     while not needs_grad(x, *weights[4 * frozen : 4 * frozen + 4]):
         frozen += 1
     if frozen > 0:  # these save nothing
-        _check(x, forms, operands)
+        checks.chain(x, forms, operands)
         x = call(operators.mlp, x, operands[: 4 * frozen], *_options(forms[:frozen]), route, None)
     casts = () if operands is weights else operands[4 * frozen :]
     return apply(_Chain, forms[frozen:], route, casts, None if frozen else source, x, *weights[4 * frozen :])[0]
@@ -65,7 +71,7 @@ def run_chain_between(
 ) -> Tensor:
     """The chain's result between others of its dtype along the last axis, written there and not copied."""
     others = (*parameters, *before, *after)
-    if not is_native(x, *others) or needs_grad(x, *others):
+    if not is_native(x, *others) or needs_grad(x, *others) or is_watched():
         return torch.cat([*before, run_chain(x, forms, *parameters), *after], -1)
     dtype = autocast.dtype_for(x)
     operands: Sequence[Any] = parameters
@@ -75,15 +81,20 @@ def run_chain_between(
     return call(operators.mlp_between, before, after, x, operands, *_options(forms), route)
 
 
+def _has_narrow(parameters: Sequence[Tensor | None]) -> bool:
+    """Such as float8, which only PyTorch casts."""
+    return any([each is not None and each.dtype not in FLOATS for each in parameters])  # noqa: C419
+
+
+def _with_products_in_view(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None]) -> Tensor:
+    for (weight, gate_weight, bias, gate_bias), form in zip(layers_of(parameters), forms, strict=True):
+        gate, x = None if gate_weight is None else F.linear(x, gate_weight, gate_bias), F.linear(x, weight, bias)
+        x = x if form.is_identity else run_elementwise(x, gate, None, None, -1, form)
+    return x
+
+
 def _options(forms: Sequence[Form]) -> tuple[list[int], list[float]]:
     return [form.code for form in forms], [form.clamp for form in forms]
-
-
-def _check(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None]) -> None:
-    checks.tensor("x", x)
-    depth = x.shape[-1]
-    for form, layer in zip(forms, layers_of(parameters), strict=True):
-        depth = checks.layer(x, depth, layer, form.gated)
 
 
 class _Chain(torch.autograd.Function):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from epifuse._ops.definitions import Parameters
+from epifuse._ops.form import Form, layers_of
 
 
 def tensor(name: str, value: Tensor, rank: int | None = None) -> None:
@@ -59,3 +60,10 @@ def layer(x: Tensor, depth: int, parameters: Parameters, gated: bool) -> int:
     operand("bias", bias, x, [width])
     operand("bias", gate_bias, x, [width])
     return _result_width("weight", width, gated and gate_weight is None)
+
+
+def chain(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None]) -> None:
+    tensor("x", x)
+    depth = x.shape[-1]
+    for form, each in zip(forms, layers_of(parameters), strict=True):
+        depth = layer(x, depth, each, form.gated)

@@ -13,7 +13,7 @@ from epifuse._ops.elementwise import run_elementwise
 from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
 from epifuse._ops.operators import call
-from epifuse._ops.routing import is_native, needs_grad
+from epifuse._ops.routing import FLOATS, is_native, is_watched, needs_grad
 
 CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 _CUDNN, _NATIVE_DEPTHWISE = (int(getattr(torch._C._ConvBackend, name)) for name in ("Cudnn", "CudaDepthwise2d"))  # type: ignore[attr-defined]
@@ -37,7 +37,7 @@ def adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: An
 
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.conv1d` on `[B, C, T]` with a group for each channel, odd taps and the padding that keeps T."""
-    if not is_native(x, weight, bias) or x.numel() == 0 or 1 in x.shape[1:]:
+    if not is_native(x, weight, bias) or x.numel() == 0 or 1 in x.shape[1:] or is_watched():
         return F.conv1d(x, weight, bias, *_options(weight))
     dtype = autocast.dtype_for(x)
     x, _, operands = autocast.operands_of(x, dtype, (weight, bias), True) if dtype else (x, (), (weight, bias))
@@ -96,6 +96,7 @@ class _Depthwise(torch.autograd.Function):
 
             with autocast.disabled(grad):
                 return None, *through_definition(definition, (x, weight, bias), needed, [grad])
+        weight, bias = (each if each is None or each.dtype in FLOATS else each.to(x.dtype) for each in (weight, bias))
         operands = x.mT, weight, bias, None, None, 0  # with no norm there are no statistics, and x stands in for them
         grad_x, *others = spread(
             call(operators.norm_conv1d_backward, grad.mT, None, x, *operands, mask_of(needed)), needed

@@ -9,12 +9,14 @@ from epifuse._ops import autocast, checks, definitions, operators
 from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, mask_of, spread, through_definition
 from epifuse._ops.form import Form, Operand, OptionalOperand, form_of, gated_operands
 from epifuse._ops.operators import call
-from epifuse._ops.routing import is_native, needs_grad
+from epifuse._ops.proofs import are_proved, in_generated_kernels
+from epifuse._ops.routing import is_native, is_pipelined, needs_grad
 
 
 def activate(x: Tensor, activation: str, *, bias: Tensor | None = None, dim: int = -1) -> Tensor:
     """`activation(x + bias)`, with `bias` along `dim`."""
-    return run_elementwise(x, None, bias, None, dim, form_of(activation))
+    form = form_of(activation)
+    return run_elementwise(x, None, bias, None, dim, form, None, are_proved((form,), x))
 
 
 def glu(
@@ -35,7 +37,7 @@ def glu(
     """
     form = form_of(activation, True, gate_first, value_activation, clamp)
     x, gate, bias, gate_bias = gated_operands("x", x, bias, dim, gate_first)
-    return run_elementwise(x, gate, bias, gate_bias, dim, form, out)
+    return run_elementwise(x, gate, bias, gate_bias, dim, form, out, are_proved((form,), x))
 
 
 def run_elementwise(
@@ -46,10 +48,11 @@ def run_elementwise(
     dim: int,
     form: Form,
     out: Tensor | None = None,
+    is_proved: bool = True,
 ) -> Tensor:
     if (bias is not None or gate_bias is not None) and autocast.dtype_for(x) is not None:
         bias, gate_bias = autocast.cast(bias, x.dtype), autocast.cast(gate_bias, x.dtype)
-    native = is_native(x, gate, bias, gate_bias, out)
+    native = is_proved and is_native(x, gate, bias, gate_bias, out)
     if not native:
         checks.operand("out", out, x, checks.elementwise(x, gate, bias, gate_bias, dim, form.gated))
     trains = needs_grad(x, gate, bias, gate_bias, out)
@@ -57,8 +60,11 @@ def run_elementwise(
         raise ValueError("out is given, but must be None when a gradient is needed")
 
     if not native:
-        result = definitions.elementwise(x, gate, bias, gate_bias, dim, form)
+        operands = x, gate, bias, gate_bias, dim, form
+        result = definitions.elementwise(*operands) if is_proved else in_generated_kernels(definitions.elementwise, *operands)
         return result if out is None else out.copy_(result)
+    if trains and is_pipelined() and (bias is not None or gate_bias is not None or x.is_leaf or (gate is not None and gate.is_leaf)):
+        return definitions.elementwise(x, gate, bias, gate_bias, dim, form)
     if trains:
         return apply(_Elementwise, x, gate, bias, gate_bias, dim, form)
     if out is None:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from epifuse._ops import definitions, operators
 from epifuse._ops.operators import call
+from epifuse._ops.proofs import EMBEDDING, has_eagers_bits
 from epifuse._ops.routing import FLOATS, is_native, needs_grad
 
 _TIME_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.float64, torch.uint8)
@@ -33,7 +34,7 @@ def timestep_embedding(
         raise TypeError(f"dtype is {dtype}, but must be a floating dtype")
 
     options = (dim, bool(flip_sin_to_cos), downscale_freq_shift, scale, max_period, dtype)
-    if dtype not in FLOATS or not is_native(t, dtypes=_TIME_DTYPES) or needs_grad(t):
+    if dtype not in FLOATS or not is_native(t, dtypes=_TIME_DTYPES) or needs_grad(t) or not has_eagers_bits(EMBEDDING, torch.float32, t.get_device()):
         return definitions.timestep_embedding(t, *options)
     if t.dim() == 1:
         return call(operators.timestep_embedding, t, *options)

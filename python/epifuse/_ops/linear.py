@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from epifuse._ops import autocast, checks, definitions
 from epifuse._ops.chain import run_chain
-from epifuse._ops.form import Form, Operand, OptionalOperand, form_of, gated_operands
+from epifuse._ops.form import Form, Operand, OptionalOperand, form_of, gated_operands, layers_of
+from epifuse._ops.proofs import are_proved, in_generated_kernels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,9 +25,17 @@ class Layer:
     clamp: float | None = None
 
 
+def _run(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) -> Tensor:
+    if are_proved(forms, x, autocast.dtype_for(x)):
+        return run_chain(x, forms, *parameters)
+    if autocast.dtype_for(x) is None:
+        checks.chain(x, forms, parameters)
+    return in_generated_kernels(definitions.mlp, x, layers_of(parameters), forms)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str = "identity") -> Tensor:
     """`activation(F.linear(x, weight, bias))`."""
-    return run_chain(x, (form_of(activation),), weight, None, bias, None)
+    return _run(x, (form_of(activation),), weight, None, bias, None)
 
 
 def linear_glu(
@@ -44,7 +54,7 @@ def linear_glu(
     pairs.
     """
     form = form_of(activation, True, gate_first, value_activation, clamp)
-    return run_chain(x, (form,), *gated_operands("weight", weight, bias, 0, gate_first))
+    return _run(x, (form,), *gated_operands("weight", weight, bias, 0, gate_first))
 
 
 def mlp(x: Tensor, layers: Iterable[Layer]) -> Tensor:
@@ -61,4 +71,4 @@ def mlp(x: Tensor, layers: Iterable[Layer]) -> Tensor:
             parameters += [layer.weight, None, layer.bias, None]  # type: ignore[list-item]
     if not forms:
         raise ValueError("layers is empty, but must hold at least one Layer")
-    return run_chain(x, tuple(forms), *parameters)
+    return _run(x, tuple(forms), *parameters)

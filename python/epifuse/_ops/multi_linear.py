@@ -14,9 +14,10 @@ from epifuse._ops.routing import (
     as_eager_sees,
     gives_wide_products,
     is_native,
+    is_watched,
     needs_grad,
     product_route,
-    refuse_forced_hopper,
+    refuse_forced_gemm,
 )
 
 
@@ -33,6 +34,8 @@ def multi_linear(
     if not weights:
         return ()
     dtype, native = autocast.dtype_for(x), is_native(x, *weights, *biases) and all(each is not None for each in weights)
+    if native and is_watched():
+        return definitions.multi_linear(x, weights, biases)
     operands: Sequence[Any] = [*weights, *biases]
     parameters = operands
     if dtype is not None:
@@ -42,7 +45,7 @@ def multi_linear(
         checks.tensor("x", x)
         for weight, bias in zip(weights, biases, strict=True):
             checks.layer(x, x.shape[-1], (weight, None, bias, None), False)
-        refuse_forced_hopper()
+        refuse_forced_gemm()
         return definitions.multi_linear(x, weights, biases)
     route = product_route(x, x.dtype, weights)
     if needs_grad(x, *parameters):

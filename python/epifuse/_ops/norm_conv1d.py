@@ -8,7 +8,7 @@ from torch import Tensor
 from epifuse._ops import autocast, checks, definitions, operators
 from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, mask_of, spread, through_definition
 from epifuse._ops.operators import call
-from epifuse._ops.routing import FLOATS, is_native, needs_grad
+from epifuse._ops.routing import FLOATS, is_native, is_watched, needs_grad
 
 _NORMS = (None, "layer", "rms")
 MAX_TAPS = 31
@@ -44,7 +44,7 @@ def run_norm_conv1d(
     """Returns the result and x. With `with_residual`, what reaches that x in backward is added inside our kernel."""
     cast_to = autocast.dtype_for(x)
     parameters = (weight, bias, norm_weight, norm_bias)
-    has_kernel = is_native(x, *parameters) and x.is_cuda and _suits_the_kernel(x, parameters, norm, cast_to is not None)
+    has_kernel = is_native(x, *parameters) and x.is_cuda and not is_watched() and _suits_the_kernel(x, parameters, norm, cast_to is not None)
     if not has_kernel:
         _check(x, *parameters, norm, cast_to is not None)
         return definitions.norm_conv1d(x, *parameters, norm, eps, cast_to or x.dtype), x

@@ -1,6 +1,8 @@
 """The raw operators of src/torch: their schemas, their results on fake tensors, and how they are called."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,11 +10,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-from epifuse._ops import checks
-from epifuse._ops.form import FIRST, FIRST_BIAS, GATED, SECOND, SECOND_BIAS, layers_of
+from epifuse import _native
+from epifuse._ops import checks, definitions, failures
+from epifuse._ops.blas import tell_conditions
+from epifuse._ops.form import FIRST, FIRST_BIAS, GATED, SECOND, SECOND_BIAS, form_of, layers_of
 
-_library = torch.library.Library("epifuse", "DEF")
+# Each operator is there twice. The native one leaves its failures as values. The one that graphs and modes see raises them.
+_library, native_library = torch.library.Library("epifuse", "DEF"), torch.library.Library("epifuse_native", "DEF")
 _BelowAutograd, _call_boxed = torch._C._AutoDispatchBelowAutograd, torch._C._dispatch_call_boxed
+_count_modes = torch._C._len_torch_dispatch_stack
 
 _ELEMENTWISE = "Tensor x, Tensor? gate, Tensor? bias, Tensor? gate_bias, int dim, int form, float clamp"
 _CHAIN = "Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route"
@@ -23,15 +29,35 @@ def call(operator: Any, *arguments: object) -> Any:
     """Runs an operator whose gradient the caller sees to."""
     if is_dynamo_compiling():
         return operator(*arguments)
+    with _BelowAutograd():
+        return _call_boxed(operator._handle, *arguments) if _count_modes() else _call_natively(operator, *arguments)
+
+
+def _call_natively(operator: Any, *arguments: object) -> Any:
+    if operator.has_route:
+        tell_conditions()
+    result = _call_boxed(operator.native, *arguments)
+    if failures.pending.value:
+        failures.raise_failure(functools.partial(_multiply_in_pytorch, operator, arguments))
+    return result
+
+
+def _multiply_in_pytorch(operator: Any, arguments: Any) -> None:
+    """The products that a forward operator asks of PyTorch."""
+    if operator is multi_linear:
+        definitions.multi_linear(*arguments[:3])
+    elif operator in (mlp, mlp_saving, mlp_between):
+        x, parameters, codes = arguments[2:5] if operator is mlp_between else arguments[:3]
+        definitions.mlp(x, layers_of(parameters), [form_of("identity", bool(code & GATED)) for code in codes])
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    before = _native.library.epifuse_set_in_trial(True)
     try:
-        with _BelowAutograd():
-            return _call_boxed(operator._handle, *arguments)
-    except RuntimeError as error:
-        if str(error).startswith("out of memory"):
-            raise torch.OutOfMemoryError(f"epifuse ran {error}") from None
-        if str(error).startswith("epifuse: "):  # see src/core/errors.hpp
-            raise ValueError(str(error)) from None
-        raise
+        yield
+    finally:
+        _native.library.epifuse_set_in_trial(before)
 
 
 def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -41,7 +67,9 @@ def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
         name = fake.__name__
         # With needs_exact_strides, Inductor hands over the layout from which the fake results were worked out.
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-        operator = getattr(torch.ops.epifuse, name).default
+        native_library.define(name + schema)
+        operator, native = (getattr(each, name).default for each in (torch.ops.epifuse, torch.ops.epifuse_native))
+        operator.native, operator.has_route = native._handle, "int route" in schema and torch.version.cuda is not None
 
         def refuse_gradients(*arguments: object) -> Any:
             if torch.is_grad_enabled() and any(
@@ -51,7 +79,10 @@ def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
             return call(operator, *arguments)
 
         _library.impl(name, refuse_gradients, "Autograd")
+        for device in "CPU", "CUDA":
+            _library.impl(name, functools.partial(_call_natively, operator), device)
         torch.library.register_fake(operator, fake, lib=_library)
+        torch.library.register_fake(native, fake, lib=native_library)
         return operator
 
     return register

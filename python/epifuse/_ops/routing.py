@@ -1,4 +1,4 @@
-"""Whether a call runs our kernels or its definition. The operators choose between hopper and portable."""
+"""Whether a call runs our kernels or its definition. The operators choose between our GEMM and portable."""
 
 import contextlib
 import functools
@@ -14,13 +14,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from epifuse import _native
 
-# The codes that src/torch/route.hpp reads. From FIRST_TILING on they force one tiling of the Hopper kernel.
+# The codes that src/torch/route.hpp reads. From FIRST_TILING on they force one tiling: see `tiling_code`.
 # BATCHED is AUTO where eager would multiply a strided input batch by batch.
-REFERENCE, AUTO, BATCHED, PORTABLE, HOPPER, FIRST_TILING = range(-1, 5)
-_CODES = {"auto": AUTO, "hopper": HOPPER, "portable": PORTABLE, "reference": REFERENCE}
+REFERENCE, AUTO, BATCHED, PORTABLE, HOPPER, AMPERE, FIRST_TILING = range(-1, 6)
+_CODES = {"auto": AUTO, "hopper": HOPPER, "ampere": AMPERE, "portable": PORTABLE, "reference": REFERENCE}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,7 +31,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _MAX_RANK = 8
 # Looked up once, since a small call's time goes in the host.
 _STRIDED, _is_tracing = torch.strided, torch._C._is_tracing
-_are_transforms_active = torch._C._are_functorch_transforms_active
+_are_transforms_active, _count_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
 _FLATTENS_EVERY_INPUT = os.environ.get("TORCH_LINEAR_FLATTEN_3D") == "1"
 
 
@@ -38,6 +39,10 @@ def _code(argument: str, name: str) -> int:
     if not isinstance(name, str) or name not in _CODES:
         raise ValueError(f"{argument} is {name!r}, but must be one of {', '.join(_CODES)}")
     return _CODES[name]
+
+
+def tiling_code(loop: str, index: int) -> int:
+    return FIRST_TILING + index + (len(_native.tilings("hopper")) if loop == "ampere" else 0)
 
 
 class _Forced:
@@ -57,7 +62,7 @@ def force(code: int) -> Iterator[None]:
 
 
 def route(name: str) -> contextlib.AbstractContextManager[None]:
-    """Forces "hopper", "portable" or "reference", or goes back to "auto", on every thread until the block ends."""
+    """Forces "hopper", "ampere", "portable" or "reference", or goes back to "auto", on every thread, for a block."""
     return force(_code("route", name))
 
 
@@ -85,6 +90,8 @@ def has_kernels(device: int) -> bool:
         problem = _native.device_problem(device)
         is_news = problem is not None and problem not in _problems.values()
         _problems[device] = problem
+        if problem is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+            _native.library.epifuse_keep_torch_logs()  # a watchdog's thread may log while an operator waits
         if is_news:
             warn(
                 f"epifuse runs plain PyTorch here, because {problem}. Reinstall it on this machine, with an NVIDIA "
@@ -118,6 +125,34 @@ def wants_definitions() -> bool:
     return forced.code == REFERENCE or is_exporting() or _are_transforms_active() or forward_ad._current_level >= 0
 
 
+class _Pipelining:
+    has_begun = False
+
+
+@constant_while_tracing
+def is_pipelined() -> bool:
+    """Whether this process trains as a stage of `torch.distributed.pipelining`.
+
+    Its split backward starts again from each node that reads a weight, and takes that to be one of PyTorch's own, with
+    one result. The answer then stays, so that a checkpoint's recompute gets it too.
+    """
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    if stages is None or not torch.is_grad_enabled():
+        return False
+    frame: Any = None if _Pipelining.has_begun else sys._getframe()
+    while frame is not None and frame.f_globals is not vars(stages):
+        frame = frame.f_back
+    _Pipelining.has_begun |= frame is not None
+    return _Pipelining.has_begun
+
+
+@constant_while_tracing
+def is_watched() -> bool:
+    """Whether products must be PyTorch's own: for a pipeline, or a dispatch mode other than a compiler's."""
+    has_mode = _count_modes() > 0 and not all(hasattr(mode, "_mode_key") for mode in _get_current_dispatch_mode_stack())
+    return has_mode or is_pipelined()
+
+
 def is_native(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
     """Whether our operators take these operands. They refuse, themselves, those that do not fit together."""
     if type(x) not in PLAIN_TYPES or x.dtype not in dtypes or x.layout != _STRIDED or x.is_nested or x.ndim > _MAX_RANK:
@@ -140,7 +175,10 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 def is_strided_batch(x: Tensor) -> bool:
     """Eager multiplies such an input in one product only if the weight needs a gradient, and else batch by batch."""
-    return x.ndim > 2 and not x.is_contiguous()
+    if x.ndim <= 2 or not x.is_contiguous():
+        return x.ndim > 2
+    shape, strides = x.shape, x.stride()  # it also reads those of axes of size 1
+    return any(strides[axis] != strides[axis + 1] * shape[axis + 1] for axis in range(x.ndim - 2))
 
 
 def as_eager_sees(x: Tensor, weights: Sequence[Any]) -> Sequence[Any]:
@@ -167,9 +205,12 @@ def strided_route(weights: Sequence[Tensor | None]) -> int:
 
 def route_taken(ran: Collection[str]) -> str:
     """From the names of the kernels that ran."""
-    return "hopper" if "linear" in ran or "multi_linear" in ran else "portable" if ran else "reference"
+    if "linear" in ran or "multi_linear" in ran:
+        return "ampere" if "ampere" in ran else "hopper"
+    return "portable" if ran else "reference"
 
 
-def refuse_forced_hopper() -> None:
+def refuse_forced_gemm() -> None:
     if forced.code >= HOPPER:
-        raise ValueError("the hopper route cannot run this call: its device, dtype or tensor type takes reference")
+        name = "ampere" if forced.code == AMPERE or forced.code >= tiling_code("ampere", 0) else "hopper"
+        raise ValueError(f"the {name} route cannot run this call: its device, dtype or tensor type takes reference")

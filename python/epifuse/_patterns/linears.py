@@ -8,11 +8,11 @@ from torch import fx
 from epifuse._ops.chain import run_chain
 from epifuse._ops.form import form_of
 from epifuse._ops.multi_linear import multi_linear
+from epifuse._ops.proofs import has_eagers_bits
 from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Finding, Sequel
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
-from epifuse._patterns.proof import has_eagers_bits
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
 
 
@@ -26,7 +26,7 @@ def _match_linear(node: Any) -> _Linear | None:
     """One with a matrix and a vector, which is not all that F.linear takes."""
     call = read(node, "linear")
     weight, bias = (example_of(call[name]) for name in ("weight", "bias")) if call else (None, None)
-    if call is None or weight is None or weight.dim() != 2 or weight.dtype not in FLOATS:
+    if call is None or weight is None or weight.dim() != 2 or node.meta["example_value"].dtype not in FLOATS:
         return None
     fits = call["bias"] is None or (bias is not None and surely_equal(bias.shape, weight.shape[:1]))
     return _Linear(**call) if fits else None
@@ -115,7 +115,7 @@ def rewrite_epilogues(editor: Editor) -> None:
         if not found or example is None or example.dtype not in FLOATS:
             continue
         activations = found.form.activation, found.form.value_activation
-        if not all(has_eagers_bits(each, example.dtype, example.device) for each in activations):
+        if not all(has_eagers_bits(each, example.dtype, example.device.index if example.is_cuda else -1) for each in activations):
             found = found._replace(exact=False)  # a generated kernel has PyTorch's own math library
         if _with_linear(editor, found) or editor.sequel is Sequel.INFERENCE or _with_bias(editor, found):
             continue

@@ -80,6 +80,7 @@ _RESHAPING_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
     *("resize_", "resize_as_", "set_"),
 }
+_RANDOM = ("rand", "dropout", "bernoulli", "normal", "uniform", "nomial", "poisson", "gumbel", "rrelu", "attention")
 _EDITING_OPERATORS = {"setitem", "delitem", "setattr", *(f"i{name}" for name in dir(operator))} - {"is_", "is_not"}
 
 
@@ -154,6 +155,13 @@ def is_barrier(node: fx.Node) -> bool:
     if name == "embedding" and _argument(node, 3, "max_norm") is not None:
         return True
     return has_inplace_flag(node) and not _edits_unseen(node)
+
+
+def draws_at_random(node: fx.Node) -> bool:
+    name = name_of(node) or ""
+    if name == "scaled_dot_product_attention":
+        return _argument(node, 4, "dropout_p") not in (None, 0)
+    return any(part in name for part in _RANDOM) and name != "normalize"
 
 
 def example_of(node: object) -> Tensor | None:

@@ -55,7 +55,9 @@ def sequel_of(graph: fx.Graph) -> Sequel:
         return Sequel.NONE
     made = tree_leaves([value_of(node) for node in graph.nodes if node.op != "placeholder"])
     has_history = any(isinstance(each, Tensor) and each.grad_fn is not None for each in made)
-    return Sequel.TRAINING if has_history else Sequel.INFERENCE
+    if not has_history:
+        return Sequel.INFERENCE
+    return Sequel.NONE if routing.is_pipelined() else Sequel.TRAINING
 
 
 def make_programs(graph: fx.Graph, trains: bool) -> list[Program]:

@@ -1,18 +1,14 @@
 """Finds the NVRTC that came with PyTorch. It brings the math library that PyTorch's own kernels were built with."""
 
 import functools
-import os
 import sys
 from pathlib import Path
 
 import torch
 
 from epifuse import _native
+from epifuse._ops.cache import open_cache
 from epifuse._ops.routing import warn
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("EPIFUSE_CACHE") or Path(torch.hub.get_dir()).with_name("epifuse"))
 
 
 def library() -> Path:
@@ -26,7 +22,10 @@ def library() -> Path:
 
 def load() -> str | None:
     """Returns why it does not load, if it does not."""
-    return _native.load_problem or _native.ask("use_nvrtc", str(library()).encode(), str(cache_folder()).encode())
+    if _native.load_problem:
+        return _native.load_problem
+    open_cache()
+    return _native.ask("use_nvrtc", str(library()).encode(errors="surrogateescape"))
 
 
 @functools.cache

@@ -21,6 +21,7 @@ def _hard(x: Tensor, generator: torch.Generator) -> Tensor:
     copy = like_but_apart(x)
     memory = copy.as_strided((copy.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
     memory.normal_(0.25, generator=generator).mul_(torch.empty_like(memory).log_normal_(-1, 1, generator=generator))
+    memory[5::101], memory[7::103] = -0.0, 0.0  # releases differ on their signs
     return copy
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from epifuse import _native
-from epifuse._ops import routing
+from epifuse._ops import failures, routing
+from epifuse._ops.blas import tell_conditions
 from epifuse._patterns.spelling import function_of
 from epifuse._program import proof
 from epifuse._program.builder import Builder
@@ -19,6 +21,7 @@ from epifuse._program.definition import eager_graph
 
 _STAGE = "int program, int stage, Tensor[] inputs, int[] sizes"
 SUMS = {"layer_norm", "rms_norm", "group_norm", "mean", "sum"}
+_GEMMS = {"call mlp", "call multi_linear"}
 # By their names, since releases add to them.
 _SETTABLE = [name[4:] for name in dir(torch._C) if name.startswith("_set_cudnn_") and "tf32" not in name]
 _CUDNN_SETTINGS = [getattr(torch._C, f"_get{name}") for name in _SETTABLE if hasattr(torch._C, f"_get{name}")]
@@ -69,7 +72,10 @@ class Native(abc.ABC):
         results = _call_boxed(_RUN, self.address, inputs, sizes, route)
         if left_to_pytorch.error is not None:
             error, left_to_pytorch.error = left_to_pytorch.error, None
+            _native.ask("take_failure")
             raise error
+        if failures.pending.value:
+            failures.raise_failure()
         return results
 
     def describe(self, source: bool = False) -> str:
@@ -101,6 +107,7 @@ class Program(Native):
             raise_problem(problem)
         self.symbols, self.sizes_of = len(builder.symbols.nodes), builder.symbols.function(builder.sizes)
         self._has_half = any(step.dtype == torch.float16 for step in builder.steps)
+        self._has_gemm = builder.device.type == "cuda" and any(step.name in _GEMMS for step in builder.steps)
         self._functions: dict[int, Callable[..., Any]] = {}
 
     def finish(self, builder: Builder, outputs: Sequence[int]) -> None:
@@ -119,6 +126,8 @@ class Program(Native):
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         route = routing.forced.code or (routing.PORTABLE if self._has_half and routing.sums_in_half() else routing.AUTO)
         sizes = self.sizes_of(*arguments[: self.symbols])
+        if self._has_gemm:
+            tell_conditions()
         if self._approvers:
             sizes.append(hash(tuple([setting() for setting in _CUDNN_SETTINGS])))
         return self.launch(arguments[self.symbols :], sizes, route)
@@ -152,13 +161,15 @@ def _in_python(address: int, stage: int, inputs: list[Tensor], sizes: list[int],
 
 def _prove(address: int, stage: int, inputs: list[Tensor], sizes: list[int]) -> str:
     program = _by_address[address]
+
+    def ours(given: Sequence[Tensor]) -> Sequence[Tensor]:
+        results = torch.ops.epifuse_program.run_unproved(address, stage, given, sizes)
+        failures.raise_failure()
+        return results
+
     try:
-        return program.prove(
-            lambda given: torch.ops.epifuse_program.run_unproved(address, stage, given, sizes),
-            lambda given: program.eager(stage, given, sizes),
-            stage,
-            inputs,
-        )
+        with _disable_current_modes():
+            return program.prove(ours, lambda given: program.eager(stage, given, sizes), stage, inputs)
     except BaseException as error:  # such as KeyboardInterrupt
         left_to_pytorch.error = error
         return proof.LATER

@@ -23,8 +23,10 @@ __all__ = [
     "DoubleSoftSignGLU",
     "SoftSignGLU",
     "fused_linear_softsign_glu",
+    "patch_acoustic_model",
     "patch_diffusion_module",
     "patch_lynxnet2_model",
+    "patch_variance_model",
     "warmup_fused_backbone",
     "warmup_fused_backbones",
     "wrap_lynxnet2_block",
@@ -88,10 +90,31 @@ def patch_diffusion_module(diffusion: nn.Module, glu_type: str = "softsign_glu")
     return sum(patch_lynxnet2_model(backbone) for backbone in backbones if isinstance(backbone, nn.Module))
 
 
+def _patch_parts(model: nn.Module, *names: str) -> int:
+    parts = (getattr(model, name, None) for name in names)
+    return sum(patch_diffusion_module(part) for part in parts if part is not None)
+
+
+def patch_acoustic_model(model: nn.Module, glu_type: str = "softsign_glu") -> int:
+    """`patch_diffusion_module` on its `diffusion`."""
+    return _patch_parts(model, "diffusion")
+
+
+def patch_variance_model(model: nn.Module, glu_type: str = "softsign_glu") -> int:
+    """`patch_diffusion_module` on its `pitch_predictor` and `variance_predictor`, where it has them."""
+    return _patch_parts(model, "pitch_predictor", "variance_predictor")
+
+
 def warmup_fused_backbone(
-    backbone: nn.Module, max_frames: int | None = None, autocast_dtype: torch.dtype | None = None
+    backbone: nn.Module,
+    max_frames: int | None = None,
+    autocast_dtype: torch.dtype | None = None,
+    M: int | None = None,
+    *,
+    glu_type: str = "softsign_glu",
+    num_channels: int | None = None,
 ) -> int:
-    """Returns 0, the number of sizes tuned."""
+    """Returns 0, the number of sizes tuned. It takes the arguments of each of DiffSinger's versions."""
     return 0
 
 

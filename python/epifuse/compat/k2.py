@@ -90,8 +90,8 @@ def _forward(x: Tensor, activation: str, with_derivative: bool) -> tuple[Tensor,
 
 
 def _differentiable(x: Tensor, activation: str, dropout: float) -> Tensor:
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout_prob is {dropout}, but must be at least 0 and below 1")
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout_prob is {dropout}, but must be from 0 to 1")
     if not _has_kernel(x):
         return torch.nn.functional.dropout(ACTIVATIONS[activation](x.float()), dropout, x.requires_grad)
     # Reentrant checkpointing runs its first forward under no_grad, so grad mode must not decide whether to drop.

@@ -1,7 +1,8 @@
 """`epifuse bench`: checks each case's result, then times it beside eager, `torch.compile` and its floor."""
 
-import importlib
+import importlib.util
 import json
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,15 @@ import torch
 
 from epifuse import _native
 from epifuse._cli.bench import models
-from epifuse._cli.bench.case import Case, Checkouts
+from epifuse._cli.bench.case import Case, Checkouts, usual_dtype
 from epifuse._cli.bench.timing import capture_stream
+from epifuse._cli.info import facts
 from epifuse._compare import COARSE
 
 # Each of these suites is the function of its name in one of the modules here.
 _CASES = {
     "linear": "linear",
+    "ampere": "linear",
     "sweep": "linear",
     "multi_linear": "linear",
     "elementwise": "elementwise",
@@ -68,24 +71,34 @@ def _rows(suite: str, match: str, found: Checkouts, with_compile: bool) -> Itera
             yield measure(case)
 
 
+def _rows_or_failure(suite: str, *options: Any) -> Iterator[dict[str, Any]]:
+    """A card that is too small for one suite still gets the others."""
+    try:
+        yield from _rows(suite, *options)
+    except Exception:
+        yield {"name": f"the rest of {suite}", "error": traceback.format_exc(limit=0)}
+
+
 def bench(suites: Sequence[str], match: str, with_compile: bool, output: Path | None, **checkouts: Path | None) -> int:
     has_gpu = torch.cuda.is_available()
+    with_compile = with_compile and (not has_gpu or importlib.util.find_spec("triton") is not None)
     if not has_gpu and set(suites) - {"cpu"}:
         print("Only the cpu suite runs without a GPU, and PyTorch finds none here.")
         return 2
-    device = torch.cuda.get_device_name() if has_gpu else "no GPU"
     report: dict[str, Any] = {
-        "device": device,
+        "device": torch.cuda.get_device_name() if has_gpu else "no GPU",
         "torch": torch.__version__,
         "threads": torch.get_num_threads(),
+        "system": facts(),
+        "dtype": str(usual_dtype()),
         "rows": [],
     }
-    print(f"{device}, {report['threads']} CPU threads, PyTorch {torch.__version__}")
+    print(f"{report['device']}, {report['threads']} CPU threads, PyTorch {torch.__version__}")
     # A backward pass runs on its forward's stream, so everything is on the one that graphs are captured from.
     with torch.no_grad(), torch.cuda.stream(capture_stream() if has_gpu else None):
         for suite in suites or (SUITES if has_gpu else ["cpu"]):
             print(suite)
-            for row in _rows(suite, match, Checkouts(**checkouts), with_compile):
+            for row in _rows_or_failure(suite, match, Checkouts(**checkouts), with_compile):
                 report["rows"].append({"suite": suite, **row})
                 print(describe(row), flush=True)
                 if output:

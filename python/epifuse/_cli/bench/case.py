@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import epifuse
 from epifuse._cli.bench.timing import Clock, graph_replay
 from epifuse._compare import distance, inexactness
+from epifuse._ops.routing import force
 
 Thunk = Callable[[], Any]
 
@@ -60,9 +61,9 @@ def fused(model: nn.Module, exact: bool = True) -> nn.Module:
     return model
 
 
-def on_route(route: str, function: Thunk) -> Thunk:
+def on_route(route: str | int, function: Thunk) -> Thunk:
     def routed() -> Any:
-        with epifuse.route(route):
+        with epifuse.route(route) if isinstance(route, str) else force(route):
             return function()
 
     return routed
@@ -76,8 +77,14 @@ def beside(name: str, ours: Thunk, eager: Callable[..., Any], inputs: Iterable[A
     )
 
 
-def randn(*shape: int, dtype: torch.dtype = torch.bfloat16, device: str = "cuda") -> Tensor:
-    return torch.randn(shape, dtype=dtype, device=device)
+def usual_dtype() -> torch.dtype:
+    """Bfloat16, unless the GPU has none."""
+    lacks_it = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float16 if lacks_it else torch.bfloat16
+
+
+def randn(*shape: int, dtype: torch.dtype | None = None, device: str = "cuda") -> Tensor:
+    return torch.randn(shape, dtype=dtype or usual_dtype(), device=device)
 
 
 def layer(width: int, depth: int) -> tuple[Tensor, Tensor]:

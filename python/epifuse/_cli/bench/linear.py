@@ -13,6 +13,7 @@ from epifuse._activations import ACTIVATIONS
 from epifuse._cli.bench.case import Case, beside, layer, on_route, randn
 from epifuse._cli.bench.timing import wall
 from epifuse._compare import inexactness
+from epifuse._ops.routing import tiling_code
 
 _SHAPES = [
     (50000, 1024, 1024, "softsign", True),
@@ -27,6 +28,10 @@ _SHAPES = [
 _MERGES = [(8192, 512, [64] * 10), (512, 3072, [3072] * 3), (4096, 2048, [2048, 512, 512]), (50000, 384, [256] * 20)]
 
 
+def _name(m: int, k: int, n: int, activation: str, gated: bool) -> str:
+    return f"{m} x {k} x {n}, {activation}{' gate' if gated else ''}"
+
+
 def _linear(m: int, k: int, n: int, activation: str, gated: bool) -> Case:
     inputs = (randn(m, k), *layer(2 * n if gated else n, k))
     function, act = epifuse.linear_glu if gated else epifuse.linear, ACTIVATIONS[activation]
@@ -37,7 +42,7 @@ def _linear(m: int, k: int, n: int, activation: str, gated: bool) -> Case:
         value, gate = F.linear(x, weight, bias).chunk(2, -1)
         return value * act(gate)
 
-    name = f"{m} x {k} x {n}, {activation}{' gate' if gated else ''}"
+    name = _name(m, k, n, activation, gated)
     return beside(
         name, lambda: function(*inputs, activation=activation), eager, inputs, floor=lambda: F.linear(*inputs)
     )
@@ -63,13 +68,36 @@ def sweep() -> Iterator[Case]:
             ours = case.candidates["epifuse"]
             del case.candidates["compile"]
             case.candidates["portable"] = on_route("portable", ours)
-            hopper = on_route("hopper", ours)
-            if (
-                _native.hopper_obstacle(torch.cuda.current_device()) is None
-                and inexactness(hopper(), case.candidates["eager"]()) is None
-            ):
-                case.candidates["hopper"] = hopper
+            for loop in _native.loops_on(torch.cuda.current_device()):
+                if inexactness(on_route(loop, ours)(), case.candidates["eager"]()) is None:
+                    case.candidates[loop] = on_route(loop, ours)
             yield case
+
+
+def _on_ampere(m: int, k: int, n: int, activation: str, gated: bool) -> Case:
+    x, (weight, bias) = randn(m, k), layer(2 * n if gated else n, k)
+    function = epifuse.linear_glu if gated else epifuse.linear
+
+    def ours() -> Tensor:
+        return function(x, weight, bias, activation=activation)
+
+    candidates = {
+        "epifuse": on_route("ampere", ours),
+        "eager": on_route("reference", ours),
+        "floor": lambda: F.linear(x, weight, bias),
+        "portable": on_route("portable", ours),
+        "no activation": on_route("ampere", lambda: epifuse.linear(x, weight, bias)),
+    }
+    for tiling in _native.tilings("ampere", _native.capability_of(x.get_device())):
+        candidates[f"tiling {tiling}"] = on_route(tiling_code("ampere", tiling), ours)
+    exact = inexactness(candidates["epifuse"](), candidates["eager"]()) is None  # forcing gives up the promise
+    return Case(_name(m, k, n, activation, gated), candidates, exact)
+
+
+def ampere() -> Iterator[Case]:
+    """That route forced, beside the same loop with no activation, and each of its tilings."""
+    if "ampere" in _native.loops_on(torch.cuda.current_device()):
+        yield from (_on_ampere(*shape) for shape in _SHAPES)
 
 
 def _merge(m: int, k: int, widths: list[int]) -> Case:

@@ -113,6 +113,7 @@ def cast_all_weights(graph: fx.Graph) -> None:
     for (start, dtype), users in readers.items():
         examples = tuple(cast_weight(value_of(weight), dtype) for weight in users)
         casts = insert(start, cast_weights, dtype, list(users), example=examples)
+        casts.meta["epifuse_comes_first"] = True
         for place, weight in enumerate(users):
             cast = insert(start, operator.getitem, casts, place)
             for user in users[weight]:

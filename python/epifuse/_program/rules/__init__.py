@@ -1,8 +1,8 @@
 """How each of PyTorch's operators is written in a program's few."""
 
 from epifuse._program.rules import rows, views  # noqa: F401 (they fill the table)
-from epifuse._program.rules.arithmetic import complex_product
+from epifuse._program.rules.arithmetic import complex_product, times
 from epifuse._program.rules.copies import assigned, folded, restrided
 from epifuse._program.rules.table import FRESH, RULES, SPLITS, VIEWS, translate
 
-__all__ = ["FRESH", "RULES", "SPLITS", "VIEWS", "assigned", "complex_product", "folded", "restrided", "translate"]
+__all__ = ["FRESH", "RULES", "SPLITS", "VIEWS", "assigned", "complex_product", "folded", "restrided", "times", "translate"]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from epifuse._ops.proofs import unobserved
 from epifuse._program.builder import COMPUTED, Builder, need
 from epifuse._program.rules.table import Rule, rule_for
 from epifuse._program.symbols import value_of
@@ -26,12 +27,25 @@ def _row(name: str, *defaults: tuple[str, Any]) -> Rule:
     return rule
 
 
-_UNARY = "neg abs square reciprocal sqrt rsqrt exp expm1 log log1p sin cos tanh atan erf sigmoid silu mish relu"
+_UNARY = "neg abs square reciprocal sqrt rsqrt exp expm1 log log1p sin cos tanh atan erf sigmoid silu mish"
 for _name in (*_UNARY.split(), "hardsigmoid", "hardswish"):
     rule_for(_name)(_row(_name))
 rule_for("leaky_relu")(_row("leaky_relu", ("negative_slope", 0.01)))
 rule_for("elu")(_row("elu", ("alpha", 1.0)))
 rule_for("softplus")(_row("softplus", ("beta", 1.0), ("threshold", 20.0)))
+
+
+@functools.cache
+def _keeps_negative_zero(device: torch.device) -> bool:
+    with unobserved():
+        return bool(torch.full((8,), -0.0, dtype=torch.float32, device=device).relu().signbit().all())
+
+
+@rule_for("relu")
+def _relu(b: Builder, *args: Any, **kwargs: Any) -> int:
+    """Releases differ on -0.0."""
+    can_ask = b.device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    return _row("relu_keeping_zeros" if can_ask and _keeps_negative_zero(b.device) else "relu")(b, *args, **kwargs)
 
 
 def _binary(name: str) -> Rule:
@@ -163,3 +177,14 @@ def complex_product(a: Tensor, b: Tensor) -> Tensor:
 def _complex_product(b: Builder, first: fx.Node, second: fx.Node) -> int:
     need(b.result.dtype in (torch.float32, torch.float64))
     return b.add("complex_product", [b.tensor(first), b.tensor(second)])
+
+
+def times(x: Tensor, scale: Tensor) -> Tensor:
+    """x times a number, which comes as a float32 tensor so that no kernel depends on its value."""
+    return x * vars(scale)["number"] if "number" in vars(scale) else (x.float() * scale).to(x.dtype)
+
+
+@rule_for(times)
+def _times(b: Builder, x: fx.Node, scale: fx.Node) -> int:
+    product = b.add("mul", [b.tensor(x), b.tensor(scale)], dtype=torch.float32)
+    return product if b.result.dtype == torch.float32 else b.add("copy", [product] * 2)

@@ -1,4 +1,4 @@
-"""The Hopper kernels, forced, with each tiling."""
+"""Our GEMM, forced, on each loop and with each tiling. Hopper can run them all, and has the cuBLAS whose bits they give."""
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from support import (
     eager,
     every_activation,
     every_half,
+    every_loop,
     every_tiling,
     forced_tiling,
     layer,
@@ -43,7 +44,8 @@ def test_eagers_bits_for_every_tiling(activation, dtype):
 
 @every_activation
 @every_half
-def test_every_gate_value_through_the_epilogue(activation, dtype):
+@every_loop
+def test_every_gate_value_through_the_epilogue(loop, activation, dtype):
     gates = every_value(dtype, "cuda")
     x = torch.zeros(len(gates), 16, device="cuda", dtype=dtype)
     x[:, 0] = gates
@@ -52,7 +54,7 @@ def test_every_gate_value_through_the_epilogue(activation, dtype):
     weight[16:, 0], bias[:16] = 1, randn(16, device="cuda", dtype=dtype)
     for function in (epifuse.linear, epifuse.linear_glu):
         expected = eager(function, x, weight, bias, activation=activation)
-        with epifuse.route("hopper"), runs("linear"):
+        with epifuse.route(loop), runs("linear"):
             assert_exact(function(x, weight, bias, activation=activation), expected, gates[:, None].expand_as(expected))
 
 
@@ -79,13 +81,14 @@ def test_late_bias(tiling):
 @every_half
 @pytest.mark.parametrize("bias", [None, 0.0, -0.0])
 @pytest.mark.parametrize("shape", [(512, 64, 128), (4096, 1024, 1024), (300, 72, 40)], ids=str)
-def test_signed_zeros(dtype, bias, shape):
+@every_loop
+def test_signed_zeros(loop, dtype, bias, shape):
     m, k, n = shape
     x, weight = torch.zeros(m, k, device="cuda", dtype=dtype), -randn(n, k, device="cuda", dtype=dtype).abs()
     x[::2, 0] = 1e-30  # products that underflow in bfloat16
     weight[::2] *= 1e-20
     bias = None if bias is None else torch.full((n,), bias, device="cuda", dtype=dtype)
-    with epifuse.route("hopper"), runs("linear"):
+    with epifuse.route(loop), runs("linear"):
         assert_exact(
             epifuse.linear(x, weight, bias, activation="tanh"), torch.nn.functional.linear(x, weight, bias).tanh()
         )
@@ -97,7 +100,8 @@ def test_signed_zeros(dtype, bias, shape):
     "options", [{}, {"gated": True}, {"gated": True, "clamp": 0.7, "value_activation": "softsign"}], ids=str
 )
 @pytest.mark.parametrize("rows", [777, 75])
-def test_fused_backward(activation, dtype, options, rows):
+@every_loop
+def test_fused_backward(loop, activation, dtype, options, rows):
     width = 200 if options else 400
     inputs = (
         randn(rows, 72, device="cuda", dtype=dtype),
@@ -109,8 +113,23 @@ def test_fused_backward(activation, dtype, options, rows):
         return epifuse.mlp(x, [Layer(*p[:2], activation=activation, **options), Layer(*p[2:])])
 
     poison("cuda")
-    with epifuse.route("hopper"):
+    with epifuse.route(loop):
         check(function, inputs, "linear_backward", never=["elementwise_backward"])
+
+
+@every_tiling
+@every_half
+@pytest.mark.parametrize("gated", [False, True])
+def test_backward_with_each_tiling(tiling, dtype, gated):
+    first, (second, _) = layer(400, 72, "cuda", dtype), layer(200, 200 if gated else 400, "cuda", dtype)
+
+    def function(x, *p):
+        return epifuse.mlp(x, [Layer(*p[:2], activation="silu", gated=gated), Layer(p[2])])
+
+    poison("cuda")
+    with forced_tiling(tiling):
+        kernels = "linear_backward", *["ampere"] * (tiling[0] == "ampere")
+        check(function, (randn(777, 72, device="cuda", dtype=dtype), *first, second), *kernels)
 
 
 @every_tiling
@@ -133,7 +152,7 @@ def test_ten_thousand_repeats_beside_a_busy_stream(tiling):
         "plain": lambda: [epifuse.linear(x, weight, bias, activation="silu")],
         "multi": lambda: epifuse.multi_linear(x, weight.chunk(2), bias.chunk(2)),
     }
-    if tiling == 0:  # backward has one tiling
+    if tiling in (("hopper", 0), ("ampere", 0), ("ampere", 1), ("ampere", 6)):  # these give each tiling of backward
         grad, sums = (randn(9000, width, device="cuda", dtype=dtype) for width in (528, 400))
 
         def backward(form, sums):
@@ -141,7 +160,7 @@ def test_ten_thousand_repeats_beside_a_busy_stream(tiling):
             first, first_bias = layer(sums.shape[1], 200, "cuda", dtype)
             chain = ([first, None, first_bias, None, weight, None, None, None], [form, 0], [float("inf")] * 2)
             needed = [1, 0, 0, 1, 0, 1, 0, 0, 0]
-            return lambda: torch.ops.epifuse.mlp_backward(grad, [sums], x, *chain, routing.HOPPER, needed, False)
+            return lambda: torch.ops.epifuse.mlp_backward(grad, [sums], x, *chain, routing.forced.code, needed, False)
 
         kernels["gated backward"] = backward(1 << 16 | 2, sums)
         kernels["plain backward"] = backward(2, sums[:, :200])
@@ -193,6 +212,7 @@ def test_half_accumulation_takes_portable(monkeypatch):
 @pytest.mark.parametrize(
     ("k", "dtype", "reason"), [(12, torch.float16, "multiple of 8"), (16, torch.float32, "float16 or bfloat16")]
 )
-def test_forcing_what_it_cannot_run_raises(k, dtype, reason):
-    with epifuse.route("hopper"), pytest.raises(ValueError, match=reason):
+@every_loop
+def test_forcing_what_it_cannot_run_raises(loop, k, dtype, reason):
+    with epifuse.route(loop), pytest.raises(ValueError, match=reason):
         epifuse.linear(randn(64, k, device="cuda", dtype=dtype), *layer(16, k, "cuda", dtype), activation="silu")

@@ -1,11 +1,4 @@
-// The persistent Hopper GEMM that every product shares: one warp loads with TMA, and two teams multiply with wgmma.
-//
-// A Job says what is multiplied and what becomes of a tile:
-//   Element, kTiling, kWeightsByRows   the types; whether a weight's rows run along K, as when going backward
-//   kScratchBytes                      shared memory for each warp's epilogue
-//   x, schedule                        the left operand's tensor map, and the order of tiles
-//   source(tile column, side)          where one panel of the weights comes from
-//   Epilogue                           per-warp state, with prepare() before a tile's products and finish() after
+// The persistent Hopper main loop: one warp loads with TMA, and two teams multiply with wgmma.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for 160 columns
@@ -13,45 +6,83 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <atomic>
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
-#include "activations/number.hpp"
-#include "core/launch.cuh"
-#include "gemm/plan.hpp"
-#include "gemm/tensor_map.hpp"
+#include "gemm/tile.cuh"
 
 namespace epifuse::gemm {
 
-inline constexpr int kMathWarps = 8, kThreads = 384;
+inline constexpr int kMathWarps = 8;
 inline constexpr int kRowBytes = 2 * kDepth;
 inline constexpr int kSlabRows = 64;  // of one wgmma, 16 to each warp
 
-struct Source {
-  const CUtensorMap* map;
-  int column;
-};
+template <int kIndex, bool kBackward>
+struct Hopper {
+  static constexpr Tiling kTiling = kBackward ? kBackwardTiling : kTilings[kIndex];
+  static constexpr int kSlabs = kTiling.rows / kSlabRows, kColumns = kTiling.columns;
+  static constexpr bool kTakesProducts = false;
+  using Source = TensorMap;
 
-// A team's part of a tile.
-struct Corner {
-  int row, tile_column;
+  static __device__ int row_of(int warp, int slab) { return slab * kSlabRows + 16 * warp; }
+
+  template <class Pair, class Cell>
+  static __device__ __forceinline__ void store_matrix(const Pair* pairs, Cell cell) {
+    cute::SM90_U32x4_STSM_N::copy(pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
+                                  *reinterpret_cast<cute::uint128_t*>(cell(threadIdx.x % 16, threadIdx.x % 32 / 16)));
+  }
+
+  // Each warp has its own ring of buffers, so that warps never wait for each other.
+  template <int kWidth>
+  class Store {
+   public:
+    static constexpr int kBytes = kTiling.scratch_bytes, kChunkBytes = 2 * kChunkRows * kWidth;
+    static constexpr int kBuffers = kBytes / kChunkBytes;
+
+    __device__ explicit Store(char* buffers) : buffers_(buffers) {}
+
+    template <class Pair>
+    __device__ __forceinline__ void operator()(const TensorMap& to, const Pair (&pairs)[kWidth / 4], int row, int column) {
+      const int lane = threadIdx.x % 32;
+      char* buffer = buffers_ + next_ * kChunkBytes;
+      next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
+      if (lane == 0) cute::tma_store_wait<kBuffers - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int block = 0; block < kWidth / 16; ++block) {
+        store_matrix(pairs + 4 * block, [&](int line, int half) { return buffer + swizzled<kWidth / 8>(line, 2 * block + half); });
+      }
+      cute::tma_store_fence();
+      __syncwarp();
+      if (lane == 0) {
+        cute::SM90_TMA_STORE_2D::copy(&to, buffer, column, row);
+        cute::tma_store_arrive();
+      }
+    }
+
+    __device__ void drain() const {
+      if (threadIdx.x % 32 == 0) cute::tma_store_wait<0>();
+    }
+
+   private:
+    char* buffers_;
+    int next_ = 0;
+  };
 };
 
 template <class Job>
 struct Layout {
-  static constexpr int kRows = Job::kTiling.rows, kColumns = Job::kTiling.columns, kStages = Job::kTiling.stages;
-  static constexpr bool kPingpong = Job::kTiling.pingpong;
-  static constexpr int kTileRows = Job::kTiling.tile_rows(), kSlabs = kRows / kSlabRows;
-  static constexpr int kXBytes = kTileRows * kRowBytes, kPanelBytes = Job::kTiling.panel() * kRowBytes;
-  static constexpr int kStageBytes = kXBytes + 2 * kPanelBytes;
-  static constexpr int kBarriersAt = kStages * kStageBytes + kMathWarps * Job::kScratchBytes;
-  static constexpr int kSharedBytes = kBarriersAt + (2 * kStages + 2) * sizeof(std::uint64_t);
-  static_assert(kSharedBytes <= 227 * 1024);
+  static constexpr Tiling kTiling = Job::Loop::kTiling;
+  static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns, kStages = kTiling.stages;
+  static constexpr bool kPingpong = kTiling.pingpong;
+  static constexpr int kTileRows = kTiling.tile_rows(), kSlabs = kRows / kSlabRows;
+  static constexpr int kXBytes = kTileRows * kRowBytes, kPanelBytes = kTiling.panel() * kRowBytes;
+  static constexpr int kStageBytes = kTiling.stage_bytes(), kBarriersAt = kTiling.barriers_at();
+  static_assert(kTiling.shared_bytes() <= shared_bytes_of(90) && Job::kScratchBytes == kTiling.scratch_bytes);
   static_assert(kPanelBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
-  static_assert(!Job::kWeightsByRows || Job::kTiling.panel() == kDepth, "such a panel is one swizzled row wide");
+  static_assert(!Job::kWeightsByRows || kTiling.panel() == kDepth, "such a panel is one swizzled row wide");
 };
 
 template <class Job>
@@ -60,7 +91,7 @@ class Pipeline : Layout<Job> {
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Barrier = cutlass::arch::ClusterBarrier;
   using Major = cute::SM90::GMMA::Major;
-  using Input = std::conditional_t<std::is_same_v<typename Job::Element, Half>, cute::half_t, cute::bfloat16_t>;
+  using Input = std::conditional_t<std::is_same_v<Element, Half>, cute::half_t, cute::bfloat16_t>;
   using Mma = decltype(cute::SM90::GMMA::ss_op_selector<Input, Input, float,
                                                         cute::Shape<cute::_64, cute::Int<L::kColumns>, cute::_64>,
                                                         Major::K, Job::kWeightsByRows ? Major::MN : Major::K>());
@@ -79,8 +110,9 @@ class Pipeline : Layout<Job> {
   }
 
   __device__ void prefetch_descriptors() const {
-    cute::prefetch_tma_descriptor(&job_.x);
-    cute::prefetch_tma_descriptor(job_.source(corner(tile_of(0)).tile_column, side()).map);
+    for (const TensorMap* map : {&job_.x, job_.panel_of(corner(tile_of(0)).tile_column, side()).weight}) {
+      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
+    }
   }
 
   // Each block loads its own rows of x, and one panel of the weights for both.
@@ -89,7 +121,7 @@ class Pipeline : Layout<Job> {
     int stage = 0, phase = 1;
     for (int round = 0; tile_of(round) < tiles(); ++round) {
       const Corner at = corner(tile_of(round));
-      const Source source = job_.source(at.tile_column, side());
+      const Panel<TensorMap> source = job_.panel_of(at.tile_column, side());
       const int x_bytes = at.row < job_.schedule.rows ? job_.schedule.box_rows * kRowBytes : 0;
       for (int depth = 0; depth < job_.schedule.steps * kDepth; depth += kDepth) {
         char* to = shared_ + stage * L::kStageBytes;
@@ -97,7 +129,7 @@ class Pipeline : Layout<Job> {
         Full::arrive_and_expect_tx(full(stage), x_bytes + 2 * L::kPanelBytes);
         if (x_bytes > 0) cute::SM90_TMA_LOAD_2D::copy(&job_.x, full(stage), kHint, to, depth, at.row);
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
-            source.map, full(stage), 0b11, kHint, to + L::kXBytes + side() * L::kPanelBytes,
+            source.weight, full(stage), 0b11, kHint, to + L::kXBytes + side() * L::kPanelBytes,
             Job::kWeightsByRows ? source.column : depth, Job::kWeightsByRows ? depth : source.column);
         if (++stage == L::kStages) stage = 0, phase ^= 1;
       }
@@ -131,10 +163,8 @@ class Pipeline : Layout<Job> {
   __device__ int tiles() const { return job_.schedule.down * job_.schedule.across; }
 
   __device__ Corner corner(unsigned tile) const {
-    const Schedule& s = job_.schedule;
-    const unsigned band = s.group * s.across, top = tile / band * s.group, rest = tile % band;
-    const unsigned height = min(s.group, s.down - top);
-    return {static_cast<int>(((top + rest % height) * 2 + side()) * L::kTileRows), static_cast<int>(rest / height)};
+    const Corner place = place_of(tile, job_.schedule);
+    return {(2 * place.row + side()) * L::kTileRows, place.tile_column};
   }
 
   // A tile in the 128-byte swizzle, with 1024 bytes from one group of eight rows to the next.
@@ -201,10 +231,10 @@ class Pipeline : Layout<Job> {
 };
 
 template <class Job>
-__global__ __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1) void hopper_gemm(const __grid_constant__ Job job) {
+__device__ __forceinline__ void run_on_hopper(const Job& job) {
   extern __shared__ __align__(1024) char shared[];
   const Pipeline<Job> pipeline(job, shared);
-  const int warp = __shfl_sync(cuda::kAllLanes, threadIdx.x / 32, 0);
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (threadIdx.x == 0) pipeline.set_up();
   if (threadIdx.x == 32 * kMathWarps) pipeline.prefetch_descriptors();
   cute::cluster_sync();
@@ -223,27 +253,6 @@ __global__ __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1) void hopper_
   __syncwarp();
   cute::cluster_arrive_relaxed();
   cute::cluster_wait();
-}
-
-template <class Job>
-void launch(const Job& job, const Context& context) {
-  constexpr int kBytes = Layout<Job>::kSharedBytes;
-  require(std::int64_t{job.schedule.down} * job.schedule.across < 1 << 30, "the product has over 2^30 tiles");
-  static std::atomic<bool> prepared[cuda::kMaxDevices];
-  if (!prepared[context.device].load(std::memory_order_acquire)) {
-    cuda::check(cudaFuncSetAttribute(hopper_gemm<Job>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
-                "reserving shared memory");
-    prepared[context.device].store(true, std::memory_order_release);
-  }
-  cuda::launch(hopper_gemm<Job>, context, 2 * job.schedule.clusters, kThreads, job, kBytes, true);
-}
-
-// Puts 16 x 16 values of a warp's accumulator layout into shared memory. Lane l gives the address of row l % 16,
-// columns 8 * (l / 16) on.
-template <class Pair>
-__device__ __forceinline__ void store_matrix(const Pair* pairs, char* to) {
-  cute::SM90_U32x4_STSM_N::copy(pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
-                                *reinterpret_cast<cute::uint128_t*>(to));
 }
 
 }  // namespace epifuse::gemm

@@ -1,0 +1,105 @@
+"""What Dynamo traces in place of a call of one of the block's children: see children.py and scales.py."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables.builder import SourcelessBuilder
+
+from epifuse._capture.children import Children, Opaque, call_child, fetch
+from epifuse._capture.flag import Uncapturable, capture
+from epifuse._capture.scales import has_scales, scale_of
+from epifuse._capture.wrappers import Loan
+from epifuse._ops import autocast
+
+NODES: list[Callable[..., Any]] = [call_child, fetch, scale_of]
+
+
+def _call_traced(module: Any, path: str, loan: Any, loosens: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """The module is given other tensors and scales for the length of its call."""
+    tensors, has_hooks, stops_casting = loan or ((), False, False)
+    own = [getattr(module, table)[name] for table, name, *_ in tensors]
+    for (table, name, *_), tensor in zip(tensors, fetch(path, tensors) if has_hooks else (), strict=True):
+        getattr(module, table)[name] = tensor
+    scales, casts = module.scaling if loosens else None, module.cast_input_dtype_enabled if stops_casting else None
+    if loosens:
+        object.__setattr__(module, "scaling", {adapter: scale_of(path, adapter) for adapter in scales})  # type: ignore[union-attr]
+    if stops_casting:
+        object.__setattr__(module, "cast_input_dtype_enabled", False)
+    result = type(module).forward(module, *args, **kwargs) if loan else module(*args, **kwargs)
+    if stops_casting:
+        object.__setattr__(module, "cast_input_dtype_enabled", casts)
+    if loosens:
+        object.__setattr__(module, "scaling", scales)
+    for (table, name, *_), tensor in zip(tensors, own, strict=True):
+        getattr(module, table)[name] = tensor
+    return result
+
+
+def _tensors_in(variable: Any) -> list[Tensor]:
+    variable = variable.realize()
+    if isinstance(variable, TensorVariable):
+        return [variable.proxy.node.meta["example_value"]]
+    parts = getattr(variable, "items", None)
+    parts = parts.values() if isinstance(parts, dict) else parts if isinstance(parts, list) else ()
+    return [each for part in parts for each in _tensors_in(part)]
+
+
+def _probe(module: Any, x: Tensor) -> Tensor:
+    capture.is_open = False
+    try:
+        return module(torch.zeros(2, module.in_features, dtype=x.dtype, device=x.device))
+    finally:
+        capture.is_open = True
+
+
+class Calls:
+    def __init__(self, block: nn.Module, children: Children, loosens: bool) -> None:
+        treatments = dict(children)
+        self._special = {
+            id(module): (path, treatments.get(path), loosens and has_scales(module))
+            for path, module in block.named_modules()
+            if path and (path in treatments or (loosens and has_scales(module)))
+        }
+        self._edited_by_us: set[int] = set()
+        self.is_used = False
+        self.impure = ""  # one of the children that were called and may change things, and what it has
+
+    def divert(self, translator: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """The call to trace instead, which may be the same."""
+        if not self._special or translator.f_code is _call_traced.__code__:
+            return function, args, kwargs
+        module = getattr(function.realize(), "value", None)
+        if id(module) not in self._special:
+            return function, args, kwargs
+        self.is_used = True
+        path, treatment, loosens = self._special[id(module)]
+        if isinstance(treatment, Opaque):
+            constants = self._describe_opaque(translator, module, path, treatment, [*args, *kwargs.values()])
+            return SourcelessBuilder.create(translator, call_child), [args[0], *map(ConstantVariable.create, constants)], {}
+        loan = treatment and self._describe_loan(path, treatment, [*args, *kwargs.values()])
+        self._edited_by_us.update(map(id, (module, vars(module), module._parameters, module._buffers)))  # type: ignore[union-attr]
+        constants = [SourcelessBuilder.create(translator, each) for each in (path, loan, loosens)]
+        return SourcelessBuilder.create(translator, _call_traced), [function, *constants, *args], kwargs
+
+    def _describe_loan(self, path: str, loan: Loan, arguments: list[Any]) -> tuple[Any, ...]:
+        if loan.device and any(x.device != loan.device for each in arguments for x in _tensors_in(each)):
+            raise Uncapturable(f"{path} has a wrapper that moves its input")
+        return loan.tensors, loan.has_hooks, loan.stops_casting
+
+    def _describe_opaque(self, translator: Any, module: Any, path: str, opaque: Opaque, arguments: list[Any]) -> Any:
+        cause = f"{path} has {opaque.what}"
+        if len(arguments) != 1 or not isinstance(arguments[0].realize(), TensorVariable):
+            raise Uncapturable(f"{cause}, and takes more than a tensor")
+        (x,), effects = _tensors_in(arguments[0]), translator.output.side_effects
+        if not opaque.is_pure:
+            self.impure = cause
+            others = (each for key, each in effects.id_to_variable.items() if key not in self._edited_by_us)
+            if any(each.source and effects.is_modified(each) for each in others):  # which Dynamo puts off until the end
+                raise Uncapturable(f"{cause}, and may read what the block has just set")
+        dtype = _probe(module, x).dtype if opaque.is_pure else autocast.dtype_for(x) or x.dtype
+        # A hook may bring in a tensor that trains, as a pruned or normalised weight's does.
+        needs_grad = torch.is_grad_enabled() and (x.requires_grad or not opaque.is_pure or any(each.requires_grad for each in module.parameters()))
+        return path, module.out_features, dtype, needs_grad, opaque.is_pure

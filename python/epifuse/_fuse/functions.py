@@ -1,0 +1,20 @@
+"""A plain function, fused as a block would be."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from epifuse._fuse.patch import take_over
+from epifuse._fuse.site import Exactness
+
+
+@functools.cache
+def fused_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: nn.Module, *arguments: Any) -> Any:
+        return function(*arguments)
+
+    module = type(function.__name__, (nn.Module,), {"forward": forward})()
+    take_over(module, Exactness(True, True))
+    return module.forward
