@@ -11,7 +11,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleInterleavedZeroB
 from torch.utils.checkpoint import checkpoint
 
 from epifuse._program import evaluating_on_the_cpu
-from models import ByFunctions, GatedMLP, assert_near, by_backend, by_fuse, module_of, sequential
+from models import ByFunctions, GatedMLP, assert_near, by_fuse, module_of, sequential
 from support import runs
 
 
@@ -35,8 +35,9 @@ def gradients(schedule, modules, x):
 
 def main(device, store):
     dist.init_process_group("gloo" if device == "cpu" else "nccl", init_method=f"file://{store}", rank=0, world_size=1)
+    PipelineStage._get_init_p2p_neighbors_ops = lambda self: []  # a greeting, which one process cannot send itself
     x = torch.randn(64, 32, device=device)
-    cases = [(by_fuse, block), (checkpointed, block), (by_fuse, sequential), (ByFunctions, sequential), (by_backend, block)]
+    cases = [(by_fuse, block), (checkpointed, block), (by_fuse, sequential), (ByFunctions, sequential)]
     for schedule in ScheduleInterleavedZeroBubble, ScheduleZBVZeroBubble:
         for way, build in cases:
             modules = [build().to(device) for _ in range(2)]

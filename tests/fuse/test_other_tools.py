@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import runpy
 from pathlib import Path
 
@@ -29,8 +30,9 @@ def small(build, device):
     return model.eval(), inputs, lists
 
 
-def assert_as_eager(model, original, inputs):
+def assert_as_eager(model, original, inputs, **options):
     """Returns the share of the activations that is left to PyTorch."""
+    model, original = (functools.partial(each, **options) for each in (model, original))
     with torch.no_grad(), evaluating_on_the_cpu():
         for _ in range(2):  # the first call proves the kernels, and shows a prefetcher the order of the layers
             actual = first(model(*inputs))
@@ -176,12 +178,9 @@ def test_a_lora_is_loaded_scaled_merged_and_unloaded(device, when, monkeypatch):
     with nothing_new(monkeypatch):
         for scale in (0.7, 0.0, -1.3, 2):
             both(lambda each, scale=scale: each.set_adapters("style", scale))
-        inputs = [*inputs, None, {"scale": 0.31}]
-    both(lambda each: None)  # which has a new argument
-    with nothing_new(monkeypatch):
-        inputs[-1] = {"scale": 0.77}
-        both(lambda each: None)
-    del inputs[-2:]
+    for scale, context in (0.31, contextlib.nullcontext()), (0.77, nothing_new(monkeypatch)):  # a new argument at first
+        with context:
+            assert assert_as_eager(model, original, inputs, joint_attention_kwargs={"scale": scale}) < 0.1
     for change in "fuse_lora", "unfuse_lora", "disable_lora", "enable_lora", "unload_lora":
         both(lambda each, change=change: getattr(each, change)())
 
@@ -211,10 +210,13 @@ def test_a_lora_on_stored_weights(device, tool):
 
 def test_a_lora_trains_on_float8_weights(device):
     model, inputs, lists = small(flux, device)
-    in_float8(model, device)
-    for parameter in add_lora(model).parameters():
-        parameter.data = parameter.data.to(inputs[0].dtype) if parameter.requires_grad else parameter.data
     original = copy.deepcopy(model)
+    for each in (model, original):
+        in_float8(each, device)
+        torch.manual_seed(1)
+        for name, parameter in add_lora(each).named_parameters():
+            if "lora" in name:  # which peft has stored as their base is
+                parameter.data = parameter.data.to(inputs[0].dtype)
     report = epifuse.fuse(model)
     with evaluating_on_the_cpu(), runs("generated_backward"):
         arguments = *inputs, None, None, None, None, False

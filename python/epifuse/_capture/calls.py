@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.builder import SourcelessBuilder
 
 from epifuse._capture.children import Children, Opaque, call_child, fetch
@@ -45,6 +45,12 @@ def _tensors_in(variable: Any) -> list[Tensor]:
     parts = getattr(variable, "items", None)
     parts = parts.values() if isinstance(parts, dict) else parts if isinstance(parts, list) else ()
     return [each for part in parts for each in _tensors_in(part)]
+
+
+def _is_in_reach(variable: Any) -> bool:
+    """Of a hook. A library's own objects, such as a cache or a context, are taken not to be."""
+    is_object = isinstance(variable, UserDefinedObjectVariable) and not isinstance(variable.value, nn.Module)
+    return variable.source is not None and (not is_object or "'module'" in repr(variable.source))
 
 
 def _probe(module: Any, x: Tensor) -> Tensor:
@@ -97,7 +103,7 @@ class Calls:
         if not opaque.is_pure:
             self.impure = cause
             others = (each for key, each in effects.id_to_variable.items() if key not in self._edited_by_us)
-            if any(each.source and effects.is_modified(each) for each in others):  # which Dynamo puts off until the end
+            if any(effects.is_modified(each) for each in others if _is_in_reach(each)):  # which Dynamo puts off until the end
                 raise Uncapturable(f"{cause}, and may read what the block has just set")
         dtype = _probe(module, x).dtype if opaque.is_pure else autocast.dtype_for(x) or x.dtype
         # A hook may bring in a tensor that trains, as a pruned or normalised weight's does.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from epifuse._ops.routing import PLAIN_TYPES, needs_grad
 
+ORIGINAL_CLASS = "_epifuse_original"  # of the subclass that `fuse` gives a module
 _MOVES, _CASTS = ("AlignDevicesHook", "GroupOffloadingHook"), "LayerwiseCastingHook"
 _STOPS_CASTING, _TRACKS = "PeftInputAutocastDisableHook", "LayerExecutionTrackerHook"
 _MOST_DEPTH = 12
@@ -26,14 +27,29 @@ class Loan(NamedTuple):
     stops_casting: bool  # peft's, of a layer's input
 
 
+def original_class(module: nn.Module) -> type[nn.Module]:
+    return vars(type(module)).get(ORIGINAL_CLASS, type(module))
+
+
+def _is_own(forward: Any, module: nn.Module) -> bool:
+    own = (type(module).forward, original_class(module).forward)
+    return inspect.ismethod(forward) and forward.__self__ is module and forward.__func__ in own
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """A wrapper that has gone may leave the module's own bound method behind."""
+    forward = vars(module).get("forward")
+    return forward is not None and not _is_own(forward, module)
+
+
 def _home_of(function: Any) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
-def _hooks_of(module: nn.Module, own: Callable[[Any], bool]) -> list[Any] | None:
-    """Outermost first, if every wrapper is accelerate's or diffusers'. `own` knows the module's own method."""
+def _hooks_of(module: nn.Module) -> list[Any] | None:
+    """Outermost first, if every wrapper is accelerate's or diffusers'."""
     hooks, forward = [], vars(module).get("forward")
-    while not own(forward):
+    while not _is_own(forward, module):
         wrapper: Any = getattr(forward, "func", None)
         if _home_of(wrapper) == "accelerate.hooks" and not module._hf_hook.no_grad:  # type: ignore[union-attr]
             hooks += getattr(module._hf_hook, "hooks", [module._hf_hook])
@@ -45,20 +61,6 @@ def _hooks_of(module: nn.Module, own: Callable[[Any], bool]) -> list[Any] | None
         else:
             return None
     return hooks
-
-
-def _is_own(module: nn.Module) -> Callable[[Any], bool]:
-    return lambda forward: (
-        inspect.ismethod(forward)
-        and forward.__self__ is module
-        and inspect.unwrap(forward.__func__) is inspect.unwrap(type(module).forward)
-    )
-
-
-def is_wrapped(module: nn.Module) -> bool:
-    """A wrapper that has gone may leave the module's own bound method behind."""
-    forward = vars(module).get("forward")
-    return forward is not None and not _is_own(module)(forward)
 
 
 def _kind_of(hook: Any) -> str:
@@ -84,7 +86,7 @@ def _device_of(given: Any) -> torch.device:
 
 def loan_of(module: nn.Module) -> Loan | None:
     """If its wrappers do no more than move or cast its own tensors for the length of a call."""
-    hooks, device, dtype, has_hooks = _hooks_of(module, _is_own(module)), None, None, False
+    hooks, device, dtype, has_hooks = _hooks_of(module), None, None, False
     for hook in hooks or ():
         kind = _kind_of(hook)
         if kind in _MOVES and _moves_only_its_own(hook, module):
@@ -115,7 +117,7 @@ def _held(x: Tensor) -> Tensor:
 
 def borrow(module: nn.Module) -> list[Tensor]:
     """The tensors of its loan. They take memory only until their last use, as in eager."""
-    hooks, tensors = _hooks_of(module, _is_own(module)) or [], [each for *_, each in _own_tensors(module)]
+    hooks, tensors = _hooks_of(module) or [], [each for *_, each in _own_tensors(module)]
     if [*map(_kind_of, hooks)] == [_CASTS] and not needs_grad(*tensors):
         if all(each.dtype == hooks[0].storage_dtype for each in tensors):  # so that casting back would change nothing
             return [each.to(hooks[0].compute_dtype).requires_grad_(each.requires_grad) for each in tensors]
@@ -132,9 +134,9 @@ def redirect(module: nn.Module, old: Callable[..., Any], new: Callable[..., Any]
     seen, places = {id(old), id(new)}, []
 
     def replacement(value: Any, depth: int) -> Any:
-        if inspect.ismethod(value) and value.__self__ is module and value.__func__ is old:
+        if value is old or (inspect.ismethod(value) and value.__self__ is module and value.__func__ is old):
             places.append(value)
-            return types.MethodType(new, module)
+            return new if value is old else types.MethodType(new, module)
         if depth < _MOST_DEPTH and id(value) not in seen and not isinstance(value, (type, types.ModuleType, nn.Module, Tensor)):
             seen.add(id(value))
             look_into(value, depth + 1)
@@ -143,15 +145,14 @@ def redirect(module: nn.Module, old: Callable[..., Any], new: Callable[..., Any]
     def look_into(holder: Any, depth: int) -> None:
         parts = (holder.func, *holder.args) if isinstance(holder, functools.partial) else ()
         for part in (holder.__func__,) if inspect.ismethod(holder) else parts:
-            replacement(part, depth)
+            if part is not old:  # which these cannot be made to give up
+                replacement(part, depth)
         for cell in (holder.__closure__ or ()) if inspect.isfunction(holder) else ():
             with contextlib.suppress(ValueError):  # an empty cell
-                if cell.cell_contents is old:
-                    places.append(old)
-                cell.cell_contents = new if cell.cell_contents is old else replacement(cell.cell_contents, depth)
+                cell.cell_contents = replacement(cell.cell_contents, depth)
         state = getattr(holder, "__dict__", None)
         for name in list(state) if type(state) is dict else ():
-            if name != "__wrapped__" and (holder is not module or name.endswith("forward")):
+            if holder is not module or name.endswith("forward"):
                 state[name] = replacement(state[name], depth)
 
     look_into(module, 0)

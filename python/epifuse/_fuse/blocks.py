@@ -8,15 +8,10 @@ import torch
 from torch import nn
 
 from epifuse._activations import ACTIVATIONS
-from epifuse._capture.wrappers import is_wrapped, redirect
+from epifuse._capture.wrappers import is_wrapped, original_class, redirect
 
-ORIGINAL_CLASS = "_epifuse_original"
 # A model round its blocks is captured with them only up to this size. Its own work counts for less the deeper it is.
 _MOST_MODULES, _MOST_REPEATS = 100, 6
-
-
-def original_class(module: nn.Module) -> type[nn.Module]:
-    return vars(type(module)).get(ORIGINAL_CLASS, type(module))
 
 
 def _is_pytorchs(module: nn.Module) -> bool:

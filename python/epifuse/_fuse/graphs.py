@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from epifuse._capture.children import Children, with_foreign_linears
 from epifuse._capture.flag import Uncapturable
 from epifuse._capture.scales import has_scales
-from epifuse._fuse.blocks import original_class
+from epifuse._capture.wrappers import original_class
 from epifuse._ops.routing import is_pipelined
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ A method set on the instance would break pickling and DataParallel, and a callab
 
 import copyreg
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from epifuse._capture.flag import is_capturing
-from epifuse._capture.wrappers import is_wrapped, redirect
-from epifuse._fuse.blocks import ORIGINAL_CLASS, blocks_in, original_class
+from epifuse._capture.wrappers import ORIGINAL_CLASS, is_wrapped, original_class, redirect
+from epifuse._fuse.blocks import blocks_in
 from epifuse._fuse.site import Exactness, Site
 from epifuse._ops.routing import wants_definitions
 from epifuse._patterns.swiglu import rescaled_swiglu, rescales
@@ -60,6 +61,8 @@ def _fused_class(kind: type[nn.Module]) -> type:
     def __prepare_scriptable__(self: nn.Module) -> None:
         raise RuntimeError("torch.jit.script cannot read a fused module: call epifuse.unfuse(model) first, or trace it")
 
+    # accelerate's unwrap_model would follow `__wrapped__`, and put the original in the place of ours.
+    vars(forward)["__signature__"] = inspect.signature(vars(forward).pop("__wrapped__"))
     # The user's torch.compile keeps its cache, and its limit on recompiles, on the code object.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{kind.__name__}")  # type: ignore[attr-defined]
     members: dict[str, Any] = {each.__name__: each for each in (__reduce_ex__, __setstate__, __prepare_scriptable__)}

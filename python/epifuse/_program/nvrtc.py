@@ -1,6 +1,8 @@
 """Finds the NVRTC that came with PyTorch. It brings the math library that PyTorch's own kernels were built with."""
 
+import ctypes
 import functools
+import itertools
 import sys
 from pathlib import Path
 
@@ -13,11 +15,11 @@ from epifuse._ops.routing import warn
 
 def library() -> Path:
     """In PyTorch's own folder or NVIDIA's packages beside it; or else a bare name, for the system to look up."""
-    major, home = str(torch.version.cuda).partition(".")[0], Path(torch.__file__).parent
-    name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+    major, home = str(torch.version.cuda or "1[0-9]").partition(".")[0], Path(torch.__file__).parent
+    name, parts = (f"nvrtc64_{major}0_0.dll", "bin/**") if sys.platform == "win32" else (f"libnvrtc.so.{major}", "lib")
     packages = [Path(folder, "nvidia") for folder in [str(home.parent), *sys.path]]
-    places = [home / "lib", *(each / part / "lib" for each in packages for part in (f"cu{major}", "cuda_nvrtc"))]
-    return next((place / name for place in places if (place / name).is_file()), Path(name))
+    found = itertools.chain((home / "lib").glob(name), *(each.glob(f"cu*/{parts}/{name}") for each in packages))
+    return next(found, Path(name))
 
 
 def load() -> str | None:
@@ -25,7 +27,10 @@ def load() -> str | None:
     if _native.load_problem:
         return _native.load_problem
     open_cache()
-    return _native.ask("use_nvrtc", str(library()).encode(errors="surrogateescape"))
+    path = library()
+    for builtins in path.parent.glob("nvrtc-builtins64_*.dll") if path.is_absolute() else ():
+        ctypes.CDLL(str(builtins))  # NVRTC asks for it by name, and Windows would not look beside NVRTC
+    return _native.ask("use_nvrtc", str(path).encode(errors="surrogateescape"))
 
 
 @functools.cache
