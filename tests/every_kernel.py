@@ -106,7 +106,9 @@ def generated():
         Trained(lambda x, w: F.layer_norm(x, w.shape, w) * x[:, :1])(x.repeat(1, 5, 1), x[0, 0])
 
 
-FAMILIES = {family.__name__: family for family in (linear, multi_linear, ampere, elementwise, convolution, others, generated)}
+FAMILIES = {
+    family.__name__: family for family in (linear, multi_linear, ampere, elementwise, convolution, others, generated)
+}
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:

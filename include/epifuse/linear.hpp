@@ -1,7 +1,8 @@
 // Matrix products with their epilogue in one kernel.
 //
-// These need a Hopper GPU, float16 or bfloat16, and matrices whose rows are contiguous and start at multiples of 16
-// bytes. Where `query` says unsupported, call your own GEMM and then Elementwise.
+// These need a GPU of compute capability 7.5, 8.x, 9.0 or 12.x; float16, or from 8.0 on bfloat16; and matrices whose
+// rows are contiguous and start at multiples of 16 bytes. Where `query` says unsupported, call your own GEMM and then
+// Elementwise.
 #pragma once
 
 #include <span>

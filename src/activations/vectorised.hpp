@@ -26,7 +26,8 @@ inline Instructions find_instructions() {
 inline const Instructions best_instructions = find_instructions();
 
 template <class Body>
-__attribute__((flatten, noinline, target("avx512f,avx512bw,avx512dq,avx512vl,f16c"))) void with_avx512(const Body& body) {
+__attribute__((flatten, noinline, target("avx512f,avx512bw,avx512dq,avx512vl,f16c"))) void with_avx512(
+    const Body& body) {
   body();
 }
 

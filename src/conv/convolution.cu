@@ -226,12 +226,12 @@ __device__ __forceinline__ void convolve_backward(const Problem& p) {
 }  // namespace
 
 // Variant 1 takes a float32 x.
-#define EPIFUSE_CONVOLUTIONS(variant, X) \
-  EPIFUSE_KERNEL(convolution, variant, Problem, __launch_bounds__(kBlock, kForwardPace.blocks)) { \
-    convolve<X, Element>(p); \
-  } \
+#define EPIFUSE_CONVOLUTIONS(variant, X)                                                                    \
+  EPIFUSE_KERNEL(convolution, variant, Problem, __launch_bounds__(kBlock, kForwardPace.blocks)) {           \
+    convolve<X, Element>(p);                                                                                \
+  }                                                                                                         \
   EPIFUSE_KERNEL(convolution_backward, variant, Problem, __launch_bounds__(kBlock, kBackwardPace.blocks)) { \
-    convolve_backward<X, Element>(p); \
+    convolve_backward<X, Element>(p);                                                                       \
   }
 
 EPIFUSE_CONVOLUTIONS(0, Element)

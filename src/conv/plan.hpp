@@ -8,7 +8,7 @@
 namespace epifuse::conv {
 
 inline constexpr int kMaxTaps = 31, kReach = kMaxTaps / 2;
-inline constexpr int kBlock = 128;  // channels, one to a thread
+inline constexpr int kBlock = 128;                  // channels, one to a thread
 inline constexpr int kRowsPerBlock = 4, kWide = 8;  // of the norm's kernels: a warp to a row, and a thread's channels
 
 // A thread takes `steps` time steps at once. `blocks` fit on a processor, given the registers that this needs.

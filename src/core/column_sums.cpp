@@ -11,8 +11,12 @@ void add_up_on_gpu(const ColumnSums& sums, const Context& context) {
   constexpr int kColumns = ColumnSums::kColumnsPerBlock;
   static cuda::Prebuilt kernel("core/column_sums", "column_sums");
   unsigned threads = 32;
-  while (threads < ColumnSums::kMaxThreads && std::int64_t{threads} / kColumns * ColumnSums::kBatch < sums.outer * sums.inner) threads *= 2;
-  kernel.launch(DType::float32, 0, {{cuda::blocks_for(sums.columns, kColumns), static_cast<unsigned>(sums.jobs)}, {threads}}, sums, context);
+  while (threads < ColumnSums::kMaxThreads &&
+         std::int64_t{threads} / kColumns * ColumnSums::kBatch < sums.outer * sums.inner)
+    threads *= 2;
+  kernel.launch(DType::float32, 0,
+                {{cuda::blocks_for(sums.columns, kColumns), static_cast<unsigned>(sums.jobs)}, {threads}}, sums,
+                context);
 }
 
 }  // namespace

@@ -23,9 +23,19 @@ enum class Kernel : std::uint8_t {
   ampere,  // as well as its own kernel, for each launch of that loop
 };
 
-inline constexpr std::array kKernelNames = {
-    "elementwise",          "elementwise_backward", "linear", "linear_backward", "multi_linear", "norm_conv1d",
-    "norm_conv1d_backward", "timestep_embedding",   "swoosh", "swoosh_backward", "generated",    "generated_backward", "ampere"};
+inline constexpr std::array kKernelNames = {"elementwise",
+                                            "elementwise_backward",
+                                            "linear",
+                                            "linear_backward",
+                                            "multi_linear",
+                                            "norm_conv1d",
+                                            "norm_conv1d_backward",
+                                            "timestep_embedding",
+                                            "swoosh",
+                                            "swoosh_backward",
+                                            "generated",
+                                            "generated_backward",
+                                            "ampere"};
 
 inline std::array<std::atomic<std::int64_t>, kKernelNames.size()> launch_counts{};
 

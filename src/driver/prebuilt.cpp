@@ -11,7 +11,8 @@ namespace {
 
 void* loaded_image(std::string_view file, DType dtype) {
   const auto all = images();
-  const auto found = std::ranges::find_if(all, [&](const Image& each) { return each.file == file && each.dtype == dtype; });
+  const auto found =
+      std::ranges::find_if(all, [&](const Image& each) { return each.file == file && each.dtype == dtype; });
   if (found == all.end()) refuse(Code::unsupported, "this build has no %s for %s", file.data(), name_of(dtype));
   static std::mutex loading;
   static std::map<const void*, void*> known;
@@ -29,7 +30,8 @@ void* Prebuilt::ready(DType dtype, int variant, int shared_bytes, const Context&
   if ((entry.devices & device) != 0) return entry.kernel;
   // Two threads may both get here, and do the same.
   enter(context);
-  void* kernel = kernel_in(loaded_image(file_, dtype), std::string("epifuse_").append(name_).append("_").append(std::to_string(variant)));
+  void* kernel = kernel_in(loaded_image(file_, dtype),
+                           std::string("epifuse_").append(name_).append("_").append(std::to_string(variant)));
   void* function = nullptr;
   check(driver().call("cuKernelGetFunction", &function, kernel), "loading our code for this GPU", Code::unsupported);
   if (shared_bytes > 0) {

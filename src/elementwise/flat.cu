@@ -19,9 +19,9 @@ __device__ __forceinline__ void activate_flat(activations::List<All...> all, con
   x.store(static_cast<Element*>(p.out) + first);
 }
 
-#define EPIFUSE_FLAT(variant) \
+#define EPIFUSE_FLAT(variant)                                                                    \
   EPIFUSE_KERNEL(activate_flat, variant, FlatParameters, __launch_bounds__(kElementwiseBlock)) { \
-    activate_flat<variant>(activations::All{}, p); \
+    activate_flat<variant>(activations::All{}, p);                                               \
   }
 
 EPIFUSE_VARIANTS_16(EPIFUSE_FLAT)

@@ -168,13 +168,13 @@ __device__ __forceinline__ void backward(const ElementwiseParameters& p) {
   if constexpr (kGated) leave_sums(p.partial, std::int64_t{p.threads} + thread, cursor.spans_channels(), value_sums);
 }
 
-#define EPIFUSE_ELEMENTWISE(variant, width, gated) \
+#define EPIFUSE_ELEMENTWISE(variant, width, gated)                                                               \
   EPIFUSE_KERNEL(elementwise_forward, variant, ElementwiseParameters, __launch_bounds__(kElementwiseBlock, 8)) { \
-    forward<Element, width, gated>(p); \
-  } \
-  EPIFUSE_KERNEL(elementwise_backward, variant, ElementwiseParameters, \
-                 __launch_bounds__(kElementwiseBlock, kBackwardBlocksPerProcessor)) { \
-    backward<Element, width, gated>(p); \
+    forward<Element, width, gated>(p);                                                                           \
+  }                                                                                                              \
+  EPIFUSE_KERNEL(elementwise_backward, variant, ElementwiseParameters,                                           \
+                 __launch_bounds__(kElementwiseBlock, kBackwardBlocksPerProcessor)) {                            \
+    backward<Element, width, gated>(p);                                                                          \
   }
 
 EPIFUSE_ELEMENTWISE(0, 1, false)

@@ -10,7 +10,8 @@ void launch_flat(const Walk& walk, const Context& context) {
   static Prebuilt kernel("elementwise/flat", "activate_flat");
   const FlatParameters p{walk.data[kX], walk.data[kOut], static_cast<unsigned>(walk.shape[0])};
   kernel.launch(walk.dtype, static_cast<int>(walk.epilogue.activation),
-                {{blocks_for(p.size, kElementwiseBlock * kVectorBytes / size_of(walk.dtype))}, {kElementwiseBlock}}, p, context);
+                {{blocks_for(p.size, kElementwiseBlock * kVectorBytes / size_of(walk.dtype))}, {kElementwiseBlock}}, p,
+                context);
 }
 
 }  // namespace
@@ -35,7 +36,8 @@ void elementwise(const Walk& walk, const ThreadPlan& plan, const Context& contex
     p.walk.strides[last][slot] *= plan.width;
     p.steps[slot] = lanes * p.walk.strides[plan.step_axis][slot];
   }
-  static Prebuilt forward("elementwise/gpu", "elementwise_forward"), backward("elementwise/gpu", "elementwise_backward");
+  static Prebuilt forward("elementwise/gpu", "elementwise_forward"),
+      backward("elementwise/gpu", "elementwise_backward");
   (walk.data[kGradOut] == nullptr ? forward : backward)
       .launch(walk.dtype, (walk.gated() ? 1 : 0) + (plan.width == 1 ? 0 : 2),
               {{blocks_for(plan.threads, kElementwiseBlock)}, {kElementwiseBlock}}, p, context);

@@ -47,8 +47,9 @@ void embed_on_cpu(const Sinusoid& sinusoid, const Context& context) {
   constexpr std::int64_t kRowsPerTask = 64;  // share each frequency, and stay in cache
   parallel_for(context, ceil_div(sinusoid.rows, kRowsPerTask), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin * kRowsPerTask; row < end * kRowsPerTask; row += kRowsPerTask) {
-      with_element(sinusoid.out.dtype,
-                   [&]<class T>(T) { vectorised([&] { embed_rows<T>(sinusoid, row, std::min(row + kRowsPerTask, sinusoid.rows)); }); });
+      with_element(sinusoid.out.dtype, [&]<class T>(T) {
+        vectorised([&] { embed_rows<T>(sinusoid, row, std::min(row + kRowsPerTask, sinusoid.rows)); });
+      });
     }
   });
 }
@@ -95,7 +96,8 @@ Status run(const TimestepEmbedding& call, const Context& context) {
     } else {
       static cuda::Prebuilt kernel("embedding/gpu", "timestep_embedding");
       const std::int64_t threads = sinusoid.rows * ceil_div(call.out.shape[1], 2);
-      kernel.launch(DType::float32, 0, {{cuda::blocks_for(threads, Sinusoid::kBlock)}, {Sinusoid::kBlock}}, sinusoid, context);
+      kernel.launch(DType::float32, 0, {{cuda::blocks_for(threads, Sinusoid::kBlock)}, {Sinusoid::kBlock}}, sinusoid,
+                    context);
     }
     count_launch(Kernel::timestep_embedding);
   });

@@ -37,7 +37,8 @@ struct Ampere {
       __syncwarp();
 #pragma unroll
       for (int block = 0; block < kWidth / 16; ++block) {
-        store_matrix(pairs + 4 * block, [&](int line, int half) { return buffer_ + swizzled<kCells>(line, 2 * block + half); });
+        store_matrix(pairs + 4 * block,
+                     [&](int line, int half) { return buffer_ + swizzled<kCells>(line, 2 * block + half); });
       }
       __syncwarp();
 #pragma unroll
@@ -96,7 +97,8 @@ class Copier {
 
   __device__ __forceinline__ void land(int stage_at) const {
 #pragma unroll
-    for (int pass = 0; pass < kPasses && !kIsAsync; ++pass) *reinterpret_cast<uint4*>(place(stage_at, pass)) = held_[pass];
+    for (int pass = 0; pass < kPasses && !kIsAsync; ++pass)
+      *reinterpret_cast<uint4*>(place(stage_at, pass)) = held_[pass];
   }
 
  private:
@@ -111,25 +113,31 @@ template <bool kTransposed>
 __device__ __forceinline__ void load_matrices(unsigned (&to)[4], unsigned from) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
   }
 }
 
 // 16 x 16 times 16 x 8.
 __device__ __forceinline__ void multiply_add(float* sums, const unsigned (&a)[4], const unsigned* b) {
 #define EPIFUSE_SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-#define EPIFUSE_MMA(type) \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+#define EPIFUSE_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : EPIFUSE_SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+               : EPIFUSE_SUMS                                                         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 #if __CUDA_ARCH__ < 800
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-                 : EPIFUSE_SUMS : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+                 : EPIFUSE_SUMS
+                 : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
   }
 #else
   if constexpr (std::is_same_v<Element, Half>) {
@@ -233,7 +241,8 @@ class AmperePipeline {
   // In a swizzled row, 16 values on are 32 bytes on by exclusive or.
   __device__ __forceinline__ void read_x(unsigned (&to)[Loop::kSlabs][4], int stage_at, int slice, int down) const {
     const int lane = threadIdx.x % 32;
-    const unsigned from = shared_ + stage_at + (swizzled<kXCells>(Loop::row_of(down, 0) + lane % 16, lane / 16) ^ 32 * slice);
+    const unsigned from =
+        shared_ + stage_at + (swizzled<kXCells>(Loop::row_of(down, 0) + lane % 16, lane / 16) ^ 32 * slice);
 #pragma unroll
     for (int slab = 0; slab < Loop::kSlabs; ++slab) load_matrices<false>(to[slab], from + slab * 16 * 16 * kXCells);
   }
@@ -241,8 +250,9 @@ class AmperePipeline {
   __device__ __forceinline__ void read_weights(unsigned (&to)[kBlocks][4], int stage_at, int turn, int across) const {
     constexpr int kSixteenRows = 16 * 16 * kWeightCells;
     const int lane = threadIdx.x % 32, slice = turn / kGroups;
-    const int first = kByRows ? swizzled<kWeightCells>(lane % 16, lane / 16)
-                              : swizzled<kWeightCells>(across * Loop::kColumns + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const int first = kByRows
+                          ? swizzled<kWeightCells>(lane % 16, lane / 16)
+                          : swizzled<kWeightCells>(across * Loop::kColumns + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const int block = turn % kGroups * kBlocks + i, along = kByRows ? block : slice;
@@ -252,7 +262,8 @@ class AmperePipeline {
   }
 
   static __device__ __forceinline__ void accumulate(float (&sums)[Loop::kSlabs][kPanel], int group,
-                                                    const unsigned (&x)[Loop::kSlabs][4], const unsigned (&weights)[kBlocks][4]) {
+                                                    const unsigned (&x)[Loop::kSlabs][4],
+                                                    const unsigned (&weights)[kBlocks][4]) {
 #pragma unroll
     for (int eighth = 0; eighth < 2 * kBlocks; ++eighth) {
 #pragma unroll
@@ -281,7 +292,8 @@ __device__ __forceinline__ void run_on_ampere(const Job& job) {
   typename Job::Epilogue epilogue(job, shared + warp * Job::kScratchBytes, down);
   float sums[Loop::kSlabs][Loop::kColumns / 2] = {};
   if constexpr (!Job::kWeightsByRows) epilogue.prepare(at);
-  if (!Job::kWeightsByRows || job.schedule.steps > 0) AmperePipeline<Job>(job, shared, block).multiply(down, across, sums);
+  if (!Job::kWeightsByRows || job.schedule.steps > 0)
+    AmperePipeline<Job>(job, shared, block).multiply(down, across, sums);
   if constexpr (Job::kWeightsByRows) epilogue.prepare(at);  // there are no registers for it until now
   epilogue.finish(at, sums);
 }

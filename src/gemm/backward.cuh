@@ -81,7 +81,8 @@ struct Backward : BackwardJob<typename L::Source> {
       if (job_.partial == nullptr || at.row >= job_.gates.rows) return;
       const int partial_row = at.row / kRows * kPartialRowsPerTile + warp_;
       leave(gate_sums, partial_row, column);
-      if constexpr (kGated) leave(value_sums, ceil_div(job_.gates.rows, kRows) * kPartialRowsPerTile + partial_row, column);
+      if constexpr (kGated)
+        leave(value_sums, ceil_div(job_.gates.rows, kRows) * kPartialRowsPerTile + partial_row, column);
     }
 
     __device__ void drain() const {}
@@ -111,7 +112,8 @@ struct Backward : BackwardJob<typename L::Source> {
 #pragma unroll
           for (int first = 0; first < kWarpRows; first += 2) {
             const int line = first + half(), row = min(row_of(at, line), job_.x.rows - 1);
-            *reinterpret_cast<uint4*>(cell(line, threadIdx.x % 16)) = __ldcs(reinterpret_cast<const uint4*>(entry(job_.x, row, column)));
+            *reinterpret_cast<uint4*>(cell(line, threadIdx.x % 16)) =
+                __ldcs(reinterpret_cast<const uint4*>(entry(job_.x, row, column)));
           }
           return;
         }
@@ -166,12 +168,12 @@ struct Backward : BackwardJob<typename L::Source> {
       float total[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        total[i] = (half() == 0 ? sums[i] : sums[4 + i]) +
-                   __shfl_xor_sync(kAllLanes, half() == 0 ? sums[4 + i] : sums[i], 16);
+        total[i] =
+            (half() == 0 ? sums[i] : sums[4 + i]) + __shfl_xor_sync(kAllLanes, half() == 0 ? sums[4 + i] : sums[i], 16);
       }
       if (column >= job_.gates.columns) return;
-      *reinterpret_cast<float4*>(job_.partial + partial_row * job_.gates.columns + column + 4 * half()) = {total[0], total[1],
-                                                                                               total[2], total[3]};
+      *reinterpret_cast<float4*>(job_.partial + partial_row * job_.gates.columns + column + 4 * half()) = {
+          total[0], total[1], total[2], total[3]};
     }
 
     const Backward& job_;

@@ -38,7 +38,8 @@ void require_projection(const Projection& layer, const View& x, std::int64_t n) 
 Choice resolve(Choice choice, const Shape& shape, bool backward, const Context& context) {
   const Gpu gpu = gpu_of(context);
   if (choice.tiling == Choice::kAny) return {choice.loop, choose_tiling(choice.loop, shape, backward, gpu)};
-  require(std::ranges::count(tilings_of(choice.loop, backward, gpu), choice.tiling) == 1, "this GPU has no tiling %d", choice.tiling);
+  require(std::ranges::count(tilings_of(choice.loop, backward, gpu), choice.tiling) == 1, "this GPU has no tiling %d",
+          choice.tiling);
   return choice;
 }
 
@@ -180,7 +181,8 @@ Shape shape_of(const MultiLinear& call) {
 Status run(const Linear& call, const Context& context, Choice choice) {
   return answer([&] {
     check(call, context, choice.loop);
-    const Shape shape{call.x.shape[0], call.x.shape[1], call.out.shape[1], call.value.weight ? Mode::gated : Mode::plain};
+    const Shape shape{call.x.shape[0], call.x.shape[1], call.out.shape[1],
+                      call.value.weight ? Mode::gated : Mode::plain};
     launch(call, resolve(choice, shape, false, context), context);
     count_product(Kernel::linear, choice.loop);
   });
@@ -227,7 +229,9 @@ Support query(const MultiLinear& call, const Context& context) {
   return {answer([&] { gemm::check(call, context, gemm::loop_in(context)); })};
 }
 
-Status run(const MultiLinear& call, const Context& context) { return gemm::run(call, context, {gemm::loop_in(context)}); }
+Status run(const MultiLinear& call, const Context& context) {
+  return gemm::run(call, context, {gemm::loop_in(context)});
+}
 
 Support query(const LinearBackward& call, const Context& context) {
   return gemm::query(call, context, gemm::loop_in(context));

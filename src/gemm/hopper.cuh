@@ -44,7 +44,8 @@ struct Hopper {
     __device__ explicit Store(char* buffers) : buffers_(buffers) {}
 
     template <class Pair>
-    __device__ __forceinline__ void operator()(const TensorMap& to, const Pair (&pairs)[kWidth / 4], int row, int column) {
+    __device__ __forceinline__ void operator()(const TensorMap& to, const Pair (&pairs)[kWidth / 4], int row,
+                                               int column) {
       const int lane = threadIdx.x % 32;
       char* buffer = buffers_ + next_ * kChunkBytes;
       next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
@@ -52,7 +53,8 @@ struct Hopper {
       __syncwarp();
 #pragma unroll
       for (int block = 0; block < kWidth / 16; ++block) {
-        store_matrix(pairs + 4 * block, [&](int line, int half) { return buffer + swizzled<kWidth / 8>(line, 2 * block + half); });
+        store_matrix(pairs + 4 * block,
+                     [&](int line, int half) { return buffer + swizzled<kWidth / 8>(line, 2 * block + half); });
       }
       cute::tma_store_fence();
       __syncwarp();

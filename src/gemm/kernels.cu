@@ -12,10 +12,11 @@
 namespace epifuse::gemm {
 
 #if defined(EPIFUSE_HOPPER)
-#define EPIFUSE_GEMM(name, variant, ...) \
-  using Job_##name##variant = __VA_ARGS__; \
-  EPIFUSE_KERNEL(hopper_##name, variant, Job_##name##variant, __cluster_dims__(2, 1, 1) __launch_bounds__(kHopperThreads, 1)) { \
-    run_on_hopper(p); \
+#define EPIFUSE_GEMM(name, variant, ...)                                           \
+  using Job_##name##variant = __VA_ARGS__;                                         \
+  EPIFUSE_KERNEL(hopper_##name, variant, Job_##name##variant,                      \
+                 __cluster_dims__(2, 1, 1) __launch_bounds__(kHopperThreads, 1)) { \
+    run_on_hopper(p);                                                              \
   }
 template <int kIndex, bool kBackward>
 using MainLoop = Hopper<kIndex, kBackward>;
@@ -26,10 +27,11 @@ __device__ __forceinline__ void run_if_built(const Job& job) {
   if constexpr (Job::Loop::kTiling.suits(__CUDA_ARCH__ / 10)) run_on_ampere(job);
 }
 
-#define EPIFUSE_GEMM(name, variant, ...) \
-  using Job_##name##variant = __VA_ARGS__; \
-  EPIFUSE_KERNEL(ampere_##name, variant, Job_##name##variant, __launch_bounds__(Job_##name##variant::Loop::kThreads, Job_##name##variant::Loop::kBlocks)) { \
-    run_if_built(p); \
+#define EPIFUSE_GEMM(name, variant, ...)                                                                       \
+  using Job_##name##variant = __VA_ARGS__;                                                                     \
+  EPIFUSE_KERNEL(ampere_##name, variant, Job_##name##variant,                                                  \
+                 __launch_bounds__(Job_##name##variant::Loop::kThreads, Job_##name##variant::Loop::kBlocks)) { \
+    run_if_built(p);                                                                                           \
   }
 template <int kIndex, bool kBackward>
 using MainLoop = Ampere<kIndex, kBackward>;
@@ -40,7 +42,7 @@ using MainLoop = Ampere<kIndex, kBackward>;
 static_assert(kTilings.size() == 8 && kWarpTilings.size() == 8);
 EPIFUSE_VARIANTS_8(EPIFUSE_FORWARD)
 #else
-#define EPIFUSE_BACKWARD(variant) \
+#define EPIFUSE_BACKWARD(variant)                                           \
   EPIFUSE_GEMM(backward, variant, Backward<MainLoop<variant, true>, false>) \
   EPIFUSE_GEMM(gated_backward, variant, Backward<MainLoop<variant, true>, true>)
 EPIFUSE_BACKWARD(0)

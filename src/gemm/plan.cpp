@@ -105,7 +105,7 @@ int choose_tiling(Loop loop, const Shape& shape, bool backward, const Gpu& gpu) 
     const WarpTiling tiling = warp_tiling(index, backward);
     const int area = tiling.tile_rows() * tiling.tile_columns();
     const bool is_paired = 2 * tiling.shared_bytes() <= shared_bytes_of(gpu.capability);
-    return std::pair(m * columns < static_cast<double>(area) * gpu.processors ? area : 0, !is_paired);
+    return std::pair(m * columns < 0.75 * area * gpu.processors ? area : 0, !is_paired);
   };
   return std::ranges::min(tilings_of(loop, backward, gpu), {}, rank);
 }
@@ -140,8 +140,10 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t m, std::int64_t k, std
   return schedule;
 }
 
-Schedule plan_schedule(const WarpTiling& tiling, std::int64_t m, std::int64_t k, std::int64_t panels, const Gpu& /*gpu*/) {
-  Schedule schedule = schedule_of(m, k, panels * tiling.panel(), tiling.tile_rows(), tiling.tile_columns(), tiling.depth);
+Schedule plan_schedule(const WarpTiling& tiling, std::int64_t m, std::int64_t k, std::int64_t panels,
+                       const Gpu& /*gpu*/) {
+  Schedule schedule =
+      schedule_of(m, k, panels * tiling.panel(), tiling.tile_rows(), tiling.tile_columns(), tiling.depth);
   schedule.blocks = static_cast<int>(std::int64_t{schedule.down} * schedule.across);
   return schedule;
 }

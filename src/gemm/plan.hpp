@@ -21,8 +21,9 @@ struct Choice {
 inline constexpr int kHopperThreads = 384;
 inline constexpr int kDepth = 64;  // K per stage of the Hopper loop: one 128-byte swizzled row
 
-// Of the Hopper loop. A block has two teams of four warps, each with a rows x columns accumulator. In pingpong they own alternate tiles,
-// so that one's epilogue hides behind the other's products. Otherwise they share a tile of twice the rows.
+// Of the Hopper loop. A block has two teams of four warps, each with a rows x columns accumulator. In pingpong they own
+// alternate tiles, so that one's epilogue hides behind the other's products. Otherwise they share a tile of twice the
+// rows.
 struct Tiling {
   int rows, columns;
   bool pingpong;

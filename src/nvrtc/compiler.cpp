@@ -6,10 +6,10 @@
 #include <mutex>
 #include <vector>
 
+#include "core/cache.hpp"
+#include "core/device.hpp"
 #include "core/errors.hpp"
 #include "core/launches.hpp"
-#include "core/device.hpp"
-#include "core/cache.hpp"
 #include "driver/driver.hpp"
 #include "generate/kernel.hpp"
 

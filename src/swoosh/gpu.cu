@@ -102,7 +102,8 @@ EPIFUSE_KERNEL(k2_swoosh, 0, SwooshParameters, __launch_bounds__(kBlock)) {
 }
 
 EPIFUSE_KERNEL(k2_swoosh, 1, SwooshParameters, __launch_bounds__(kBlock)) {
-  blockIdx.x < p.whole_blocks ? backward<Element>(p, Access<true>{p.size}) : backward<Element>(p, Access<false>{p.size});
+  blockIdx.x < p.whole_blocks ? backward<Element>(p, Access<true>{p.size})
+                              : backward<Element>(p, Access<false>{p.size});
 }
 
 }  // namespace epifuse::cuda

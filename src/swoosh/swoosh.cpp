@@ -72,7 +72,9 @@ void launch(const SwooshParameters& p, DType dtype, Kernel kernel, const Context
     parallel_for(context, ceil_div(p.size, kPerTask), [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t first = begin * kPerTask; first < std::min(end * kPerTask, p.size); first += kBatch) {
         const auto length = static_cast<int>(std::min<std::int64_t>(kBatch, p.size - first));
-        with_element(dtype, [&]<class T>(T) { vectorised([&] { back ? backward<T>(p, first, length) : forward<T>(p, first, length); }); });
+        with_element(dtype, [&]<class T>(T) {
+          vectorised([&] { back ? backward<T>(p, first, length) : forward<T>(p, first, length); });
+        });
       }
     });
   } else {
@@ -91,8 +93,8 @@ Element* contiguous(Operand operand, DType dtype, std::int64_t size) {
 SwooshRule rule_for(bool right, float dropout) {
   using activations::SwooshL, activations::SwooshR;
   require(dropout >= 0 && dropout <= 1, "dropout_prob is %g, but must be in [0, 1]", static_cast<double>(dropout));
-  return {right ? SwooshR::kShift : SwooshL::kShift, right ? SwooshR::kOffset : SwooshL::kOffset, dropout < 1 ? 1 / (1 - dropout) : 0,
-          static_cast<std::uint32_t>(std::lround(dropout * 0x1p16F))};
+  return {right ? SwooshR::kShift : SwooshL::kShift, right ? SwooshR::kOffset : SwooshL::kOffset,
+          dropout < 1 ? 1 / (1 - dropout) : 0, static_cast<std::uint32_t>(std::lround(dropout * 0x1p16F))};
 }
 
 }  // namespace

@@ -118,7 +118,8 @@ Tensor Call::empty(DType dtype, std::span<const std::int64_t> shape, const Axes&
                                cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), context_.device,
                                &handle) != AOTI_TORCH_SUCCESS) {
     // Python knows these words, and asks for as much itself, to raise PyTorch's own error.
-    refuse(Code::device_error, "out of memory on %s for %.0f bytes", device_name(context_.device).c_str(), elements * size_of(dtype));
+    refuse(Code::device_error, "out of memory on %s for %.0f bytes", device_name(context_.device).c_str(),
+           elements * size_of(dtype));
   }
   return ready(Tensor(handle));
 }
@@ -141,7 +142,8 @@ Tensor Call::empty_like(const Tensor& tensor, const View& part) const {
 Tensor Call::contiguous(const Tensor& tensor) const {
   if (tensor.is_contiguous()) return tensor;
   const View from = view("x", tensor);
-  if (context_.device != kCpu && from.rank == 3 && from.strides[1] == 1 && size_of(from.dtype) == 2 && count(from) > 0) {
+  if (context_.device != kCpu && from.rank == 3 && from.strides[1] == 1 && size_of(from.dtype) == 2 &&
+      count(from) > 0) {
     Tensor result = empty(from);
     cuda::untranspose(from, result.data_ptr(), context_);
     return result;

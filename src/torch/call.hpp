@@ -95,7 +95,8 @@ class Call {
 
   template <class Operation>
   void run_with_workspace(const Operation& operation) const {
-    with_workspace(query(operation, context_), [&](const Context& context) { return epifuse::run(operation, context); });
+    with_workspace(query(operation, context_),
+                   [&](const Context& context) { return epifuse::run(operation, context); });
   }
 
   [[nodiscard]] const Context& context() const { return context_; }
@@ -111,6 +112,6 @@ class Call {
 }  // namespace epifuse::binding
 
 // Every operator serves both devices, or says itself why it cannot.
-#define EPIFUSE_IMPLEMENT(registrations) \
+#define EPIFUSE_IMPLEMENT(registrations)                                              \
   STABLE_TORCH_LIBRARY_IMPL(epifuse_native, CPU, library) { registrations(library); } \
   STABLE_TORCH_LIBRARY_IMPL(epifuse_native, CUDA, library) { registrations(library); }

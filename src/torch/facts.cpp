@@ -51,7 +51,9 @@ EPIFUSE_EXPORT const char* epifuse_gemm_obstacle(bool ampere, int capability) {
   return gemm::obstacle(loop_of(ampere), {capability}, DType::float16);
 }
 
-EPIFUSE_EXPORT void epifuse_set_conditions(const char* name, bool are_verified) { binding::set_conditions(name, are_verified); }
+EPIFUSE_EXPORT void epifuse_set_conditions(const char* name, bool are_verified) {
+  binding::set_conditions(name, are_verified);
+}
 
 // Whether our GEMM takes this shape with no trial, on the current device.
 EPIFUSE_EXPORT bool epifuse_is_known_exact(int device, int m, int k, int n) {

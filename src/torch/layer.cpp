@@ -11,7 +11,8 @@ View rows_in(const View& slice) {
   return rows;
 }
 
-Tensors run_in_one_kernel(const Call& call, Input& input, const Layer& layer, gemm::Choice choice, const Request& request) {
+Tensors run_in_one_kernel(const Call& call, Input& input, const Layer& layer, gemm::Choice choice,
+                          const Request& request) {
   Tensors results;
   input.gather();
   const View out = request.out ? rows_in(request.out) : input.allocate(layer.width(), results);
@@ -60,9 +61,13 @@ Results run_layer(const Call& call, const Tensor& x, const Layer& layer, const R
   route.consider(request.out ? rows_in(request.out) : dense(nullptr, input.matrix.dtype, {shape.m, shape.n}));
   route.consider(gemm::obstacle(form.epilogue));
   const auto attempt = [&](int tiling) {
-    tiling == kWithCublas ? run_portably(call, x, layer, request) : run_in_one_kernel(call, input, layer, {route.loop(), tiling}, request);
+    tiling == kWithCublas ? run_portably(call, x, layer, request)
+                          : run_in_one_kernel(call, input, layer, {route.loop(), tiling}, request);
   };
-  const auto choice = route.choose({.shape = shape, .saves = request.saves, .pays = form.is_identity() ? gemm::plain_pays : gemm::forward_pays, .attempt = std::cref(attempt)});
+  const auto choice = route.choose({.shape = shape,
+                                    .saves = request.saves,
+                                    .pays = form.is_identity() ? gemm::plain_pays : gemm::forward_pays,
+                                    .attempt = std::cref(attempt)});
   if (choice) return {run_in_one_kernel(call, input, layer, *choice, request), true};
   return {run_portably(call, x, layer, request)};
 }

@@ -78,9 +78,13 @@ bool through_product(const Call& call, const LinearBackward& fused, std::int64_t
       return gemm::run(fused, context, {route.loop(), tiling}, call.view("grad", given));
     });
   };
-  const auto attempt = [&](int tiling) { tiling == kWithCublas ? run(gemm::Choice::kAny, product()) : run(tiling, {}); };
-  const gemm::Shape shape{x.shape[0], fused.next_weight.shape[0], x.shape[1], value && is_timed ? gemm::Mode::gated : gemm::Mode::plain};
-  const auto choice = route.choose({.shape = shape, .is_backward = true, .pays = gemm::backward_pays, .attempt = std::cref(attempt)});
+  const auto attempt = [&](int tiling) {
+    tiling == kWithCublas ? run(gemm::Choice::kAny, product()) : run(tiling, {});
+  };
+  const gemm::Shape shape{x.shape[0], fused.next_weight.shape[0], x.shape[1],
+                          value && is_timed ? gemm::Mode::gated : gemm::Mode::plain};
+  const auto choice =
+      route.choose({.shape = shape, .is_backward = true, .pays = gemm::backward_pays, .attempt = std::cref(attempt)});
   if (choice) {
     run(choice->tiling, {});
   } else if (is_timed) {

@@ -32,7 +32,8 @@ Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<
     return results;
   };
   const auto attempt = [&](int tiling) { tiling == kWithCublas ? run({}) : run({{route.loop(), tiling}}); };
-  return run(route.choose({.shape = gemm::shape_of({input.matrix, layers}), .pays = gemm::forward_pays, .attempt = std::cref(attempt)}));
+  return run(route.choose(
+      {.shape = gemm::shape_of({input.matrix, layers}), .pays = gemm::forward_pays, .attempt = std::cref(attempt)}));
 }
 
 namespace {

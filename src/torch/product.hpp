@@ -29,7 +29,7 @@ class Input {
   View allocate(std::int64_t width, Tensors& results) const;
 
   View matrix;
-  bool late_bias;  // unless x is a matrix or contiguous, eager rounds the product before it adds the bias
+  bool late_bias;           // unless x is a matrix or contiguous, eager rounds the product before it adds the bias
   bool is_batched = false;  // eager takes it as one matrix only if the weight needs a gradient
 
  private:

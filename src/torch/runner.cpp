@@ -124,7 +124,8 @@ Tensors Runner::launch(const Prepared& prepared, Tensors buffers) const {
       for (void*& pointer : data) arguments.push_back(static_cast<void*>(&pointer));
       arguments.push_back(const_cast<std::uint32_t*>(prepared.numbers[at].data()));
       const cuda::Extent threads{static_cast<unsigned>(kernel.lanes), static_cast<unsigned>(kernel.teams)};
-      cuda::launch(prepared.verdict->functions[at], {{static_cast<unsigned>(kernel.blocks)}, threads}, arguments.data(), context);
+      cuda::launch(prepared.verdict->functions[at], {{static_cast<unsigned>(kernel.blocks)}, threads}, arguments.data(),
+                   context);
     }
     count_launch(program.is_backward ? Kernel::generated_backward : Kernel::generated);
   }

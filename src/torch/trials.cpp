@@ -92,8 +92,16 @@ bool is_verified(const Gpu& gpu) { return has_verified_software && gemm::is_meas
 
 bool has_matched(const Call& call, gemm::Loop loop, const Product& product) {
   const auto& [x, weight, has_bias, by_rows] = product;
-  const Key key{call.context().device, static_cast<int>(x.dtype), static_cast<int>(loop), x.shape[0], x.shape[1],
-                weight.shape[by_rows ? 1 : 0], x.strides[0], weight.strides[0], has_bias ? 1 : 0, by_rows ? 1 : 0};
+  const Key key{call.context().device,
+                static_cast<int>(x.dtype),
+                static_cast<int>(loop),
+                x.shape[0],
+                x.shape[1],
+                weight.shape[by_rows ? 1 : 0],
+                x.strides[0],
+                weight.strides[0],
+                has_bias ? 1 : 0,
+                by_rows ? 1 : 0};
   const auto compare = [&]() -> std::optional<int> {
     const std::vector<std::int64_t> question(key.begin(), key.end() - 1);
     const auto answer = eager::dispatch<std::int64_t>("epifuse_native::matches_cublas", "", question);
@@ -105,7 +113,14 @@ bool has_matched(const Call& call, gemm::Loop loop, const Product& product) {
 int fastest(const Call& call, gemm::Loop loop, const gemm::Shape& shape, std::int64_t job,
             const std::function<std::vector<int>()>& tilings, const Attempt& attempt) {
   const int device = call.context().device;
-  const Key key{device, pretended, static_cast<int>(loop), job, static_cast<int>(shape.mode), shape.layers, shape.n, shape.k,
+  const Key key{device,
+                pretended,
+                static_cast<int>(loop),
+                job,
+                static_cast<int>(shape.mode),
+                shape.layers,
+                shape.n,
+                shape.k,
                 static_cast<int>(std::bit_width(static_cast<std::uint64_t>(shape.m - 1)))};
   const auto find = [&](const std::string& name) -> std::optional<int> {
     std::ostringstream question;

@@ -1,4 +1,5 @@
-// What is found out on the user's own GPU: which way of running a product is fastest, and whether ours has cuBLAS's bits.
+// What is found out on the user's own GPU: which way of running a product is fastest, and whether ours has cuBLAS's
+// bits.
 #pragma once
 
 #include "gemm/plan.hpp"

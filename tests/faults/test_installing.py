@@ -1,4 +1,6 @@
+import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -53,3 +55,28 @@ print(len(ran))
 """
     assert run_python(program, EPIFUSE_ROUTE="reference").stdout.strip() == "0"
     assert "EPIFUSE_ROUTE is 'fast'" in run_python(program, check=False, EPIFUSE_ROUTE="fast").stderr
+
+
+@pytest.mark.skipif(not shutil.which("cmake") or os.name == "nt", reason="needs CMake and a shell")
+@pytest.mark.parametrize(
+    ("nvcc", "cause"),
+    [
+        ("exit 1", "no nvcc was found"),
+        ("echo release 11.8", "older than 12.8"),
+        ('[ "$1" = --version ] && echo release 13.0', "cannot compile"),
+    ],
+)
+def test_a_build_beside_a_driver_does_not_silently_leave_cuda_out(tmp_path, nvcc, cause):
+    for name, script in {"nvidia-smi": "", "nvcc": nvcc}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def configure(*options):
+        command = ["cmake", "-S", Path(__file__).parents[2], "-B", tmp_path / "build", *options]
+        environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDACXX": str(tmp_path / "nvcc")}
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    failed = configure()
+    assert failed.returncode != 0
+    assert all(words in " ".join(failed.stderr.split()) for words in (cause, "Install a wheel", "EPIFUSE_CUDA=OFF"))
+    assert configure("-DEPIFUSE_CUDA=OFF").returncode == 0

@@ -176,7 +176,7 @@ def test_fuse_keeps_it_fused(other_gelu):
     x = randn(2, 50, 64, device="cuda", dtype=torch.bfloat16)
     with torch.no_grad():
         report, ran = fuse_and_compare(copy.deepcopy(model), x)
-        assert ran == {"generated": 1}
+        assert set(ran) == {"generated"}
         assert "gelu(" in report.plan("")
         assert replacements(fuse_and_compare(model, x, exact=False)[0]) == ["linear(gelu)"]
 

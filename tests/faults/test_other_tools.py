@@ -21,7 +21,6 @@ from epifuse._program import evaluating_on_the_cpu
 from models import ByFunctions, assert_near, assert_same, by_backend, by_fuse, results, sequential
 from support import run_python, runs
 
-
 every_way = pytest.mark.parametrize("way", [by_fuse, by_backend, ByFunctions])
 
 
@@ -80,7 +79,9 @@ def test_a_weight_is_cast_once_in_an_autocast_region(device, way):
 def test_weights_go_with_the_model(device, way, generates, trains):
     model = nn.Sequential(nn.Linear(32, 48 + 8 * generates + 16 * trains), nn.GELU())
     model = model.append(nn.Linear(model[0].out_features, 32)).to(device)
-    model = way(nn.Sequential(*model, nn.LayerNorm(32), nn.Tanh()).to(device) if generates and way is by_fuse else model)
+    model = way(
+        nn.Sequential(*model, nn.LayerNorm(32), nn.Tanh()).to(device) if generates and way is by_fuse else model
+    )
     x = torch.randn(40, 32, device=device)
     alive = [weakref.ref(each) for each in (*model.parameters(), x)]
     gc.collect()
@@ -169,7 +170,15 @@ def test_any_other_mode_sees_every_operator_of_a_fused_model():
 
 @pytest.mark.slow
 def test_a_split_backward(device, tmp_path):
-    assert run_python(str(Path(__file__).with_name("pipeline_stages.py")), device, str(tmp_path / "store"), PYTHONPATH=os.pathsep.join(sys.path)).stdout == "passed\n"
+    assert (
+        run_python(
+            str(Path(__file__).with_name("pipeline_stages.py")),
+            device,
+            str(tmp_path / "store"),
+            PYTHONPATH=os.pathsep.join(sys.path),
+        ).stdout
+        == "passed\n"
+    )
 
 
 @pytest.mark.slow

@@ -209,7 +209,7 @@ def test_a_lora_on_stored_weights(device, tool):
 
 
 def test_a_lora_trains_on_float8_weights(device):
-    model, inputs, lists = small(flux, device)
+    model, inputs, lists = placed(flux, device, torch.float32)  # in which gradients can be compared closely
     original = copy.deepcopy(model)
     for each in (model, original):
         in_float8(each, device)

@@ -18,7 +18,17 @@ from epifuse import _pipeline
 from epifuse._fuse import graphs, patch
 from epifuse._ops.chain import run_chain
 from epifuse._patterns import linears
-from models import GatedMLP, Quantised, assert_same, fuse_and_compare, module_of, reasons, replacements, results, sequential
+from models import (
+    GatedMLP,
+    Quantised,
+    assert_same,
+    fuse_and_compare,
+    module_of,
+    reasons,
+    replacements,
+    results,
+    sequential,
+)
 from support import assert_exact, run_python, runs
 
 X = torch.randn(7, 32)

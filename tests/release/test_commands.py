@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from epifuse._cli import main, verify
+from epifuse._cli import demo, main, verify
+from epifuse._ops import proofs
+from epifuse._patterns import linears
 from support import run_python
 
 ROOT = Path(__file__).parents[2]
@@ -28,10 +30,18 @@ def test_the_examples_run():
     assert "last loss" in result.stdout
 
 
+def test_the_demo_ends_with_the_report_of_a_real_model(capsys):
+    demo.show_a_real_model("cpu")
+    assert "model.layers.1  " in capsys.readouterr().out.partition("mlp(silu gate, plain)")[2]
+
+
 def test_bench_writes_json(tmp_path):
     path = tmp_path / "bench.json"
     assert main(["bench", "--suite", "cpu", "--match", "Swoosh, torch.bfloat16", "--json", str(path)]) == 0
-    (row,) = json.loads(path.read_text())["rows"]
+    report = json.loads(path.read_text())
+    assert {"epifuse", "Python", "PyTorch", "built for"} <= report["system"].keys()
+    assert str(Path.home()) not in path.read_text()
+    (row,) = report["rows"]
     assert (row["kernels"], set(row["microseconds"])) == (["elementwise"], {"epifuse", "eager"})
 
 
@@ -43,6 +53,8 @@ def test_verify_with_no_gpu_does_not_pass(monkeypatch, capsys):
 
 @pytest.mark.gpu
 def test_verify_names_the_first_differing_input(monkeypatch, capsys):
+    monkeypatch.setattr(proofs, "has_eagers_bits", lambda *_: True)  # else it would be left to PyTorch
+    monkeypatch.setattr(linears, "has_eagers_bits", lambda *_: True)
     monkeypatch.setitem(verify.ACTIVATIONS, "relu", lambda x: torch.where(x == 3, 4, x.relu()))
     assert main(["verify"]) == 1
     assert "for the input 3.0 got 3.0, but eager gives 4.0" in capsys.readouterr().out

@@ -25,7 +25,7 @@ def _wants_cuda() -> bool:
 
 
 def _has_toolkit() -> bool:
-    return bool(os.environ.get("CUDACXX") or shutil.which("nvcc"))
+    return bool(os.environ.get("CUDACXX") or os.environ.get("CUDA_PATH") or shutil.which("nvcc"))
 
 
 def _needs_compiler() -> bool:
@@ -49,8 +49,6 @@ def build_wheel(wheel_directory: str, config_settings: Any = None, metadata_dire
         nvcc = shutil.which("nvcc", path=Path(folder, "cu13", "bin"))
         if nvcc:
             os.environ["CUDACXX"] = nvcc
-            # These packages keep in lib what nvcc looks for in lib64.
-            os.environ["CUDAFLAGS"] = f'{os.environ.get("CUDAFLAGS", "")} -L"{Path(folder, "cu13", "lib")}"'
     return _scikit.build_wheel(wheel_directory, config_settings, metadata_directory)
 
 

@@ -84,7 +84,11 @@ class Calls:
         path, treatment, loosens = self._special[id(module)]
         if isinstance(treatment, Opaque):
             constants = self._describe_opaque(translator, module, path, treatment, [*args, *kwargs.values()])
-            return SourcelessBuilder.create(translator, call_child), [args[0], *map(ConstantVariable.create, constants)], {}
+            return (
+                SourcelessBuilder.create(translator, call_child),
+                [args[0], *map(ConstantVariable.create, constants)],
+                {},
+            )
         loan = treatment and self._describe_loan(path, treatment, [*args, *kwargs.values()])
         self._edited_by_us.update(map(id, (module, vars(module), module._parameters, module._buffers)))  # type: ignore[union-attr]
         constants = [SourcelessBuilder.create(translator, each) for each in (path, loan, loosens)]
@@ -103,9 +107,13 @@ class Calls:
         if not opaque.is_pure:
             self.impure = cause
             others = (each for key, each in effects.id_to_variable.items() if key not in self._edited_by_us)
-            if any(effects.is_modified(each) for each in others if _is_in_reach(each)):  # which Dynamo puts off until the end
+            if any(
+                effects.is_modified(each) for each in others if _is_in_reach(each)
+            ):  # which Dynamo puts off until the end
                 raise Uncapturable(f"{cause}, and may read what the block has just set")
         dtype = _probe(module, x).dtype if opaque.is_pure else autocast.dtype_for(x) or x.dtype
         # A hook may bring in a tensor that trains, as a pruned or normalised weight's does.
-        needs_grad = torch.is_grad_enabled() and (x.requires_grad or not opaque.is_pure or any(each.requires_grad for each in module.parameters()))
+        needs_grad = torch.is_grad_enabled() and (
+            x.requires_grad or not opaque.is_pure or any(each.requires_grad for each in module.parameters())
+        )
         return path, module.out_features, dtype, needs_grad, opaque.is_pure

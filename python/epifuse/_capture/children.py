@@ -55,7 +55,12 @@ def treatment_of(module: nn.Module | None) -> Loan | Opaque | None:
         loan = None if state.get("_compiled_call_impl") else loan_of(module)
         return loan or Opaque("a wrapper round its forward", False, _is_linear(module))
     for weight in (*module._parameters.values(), *module._buffers.values()):
-        if weight is not None and type(weight) not in PLAIN_TYPES and _is_linear(module) and not nn.parameter.is_lazy(weight):
+        if (
+            weight is not None
+            and type(weight) not in PLAIN_TYPES
+            and _is_linear(module)
+            and not nn.parameter.is_lazy(weight)
+        ):
             return Opaque(f"a {type(weight).__name__} for a weight", True, True)
     return None
 
@@ -78,7 +83,9 @@ def with_foreign_linears(block: nn.Module) -> Children:
     """For a block that could not be captured. Quantised layers often call kernels of their own."""
 
     def treat(module: nn.Module) -> Loan | Opaque | None:
-        is_foreign = type(module).forward is not nn.Linear.forward and [*filter(_is_linear, module.modules())] == [module]
+        is_foreign = type(module).forward is not nn.Linear.forward and [*filter(_is_linear, module.modules())] == [
+            module
+        ]
         return Opaque("a forward of its own", False, True) if is_foreign else treatment_of(module)
 
     return _outermost(block, treat)

@@ -234,7 +234,9 @@ class Capture:
             self.fires_hooks = bool(calls.impure)
             if calls.impure:
                 if not self.optimised.is_pure or self.optimised.draws:  # so that it could not start again
-                    raise Uncapturable(f"{calls.impure}, and the block edits a tensor, changes a mode or draws at random")
+                    raise Uncapturable(
+                        f"{calls.impure}, and the block edits a tensor, changes a mode or draws at random"
+                    )
                 self._inputs = _reader_of_inputs(output)
             return run
 

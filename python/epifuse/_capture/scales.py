@@ -60,7 +60,10 @@ def take_scales_in(graph: fx.Graph) -> bool:
     if len(devices) > 1:
         return False
     if products:
-        used, start = list(dict.fromkeys(each[2] for each in products)), next(n for n in graph.nodes if n.op != "placeholder")
+        used, start = (
+            list(dict.fromkeys(each[2] for each in products)),
+            next(n for n in graph.nodes if n.op != "placeholder"),
+        )
         examples = tuple(example_of(products[0][1]).new_empty((), dtype=torch.float32) for _ in used)  # type: ignore[union-attr]
         scales = insert(start, _read_scales, devices.pop(), [each.args for each in used], example=examples)
         scales.meta["epifuse_comes_first"] = True

@@ -22,7 +22,9 @@ class Loan(NamedTuple):
     """What a module's own forward sees under its wrappers."""
 
     device: torch.device | None  # to which its arguments are sent
-    tensors: tuple[tuple[str, str, tuple[int, ...], torch.dtype, torch.device, bool], ...]  # table, name, ..., needs grad
+    tensors: tuple[
+        tuple[str, str, tuple[int, ...], torch.dtype, torch.device, bool], ...
+    ]  # table, name, ..., needs grad
     has_hooks: bool  # to run
     stops_casting: bool  # peft's, of a layer's input
 
@@ -137,7 +139,11 @@ def redirect(module: nn.Module, old: Callable[..., Any], new: Callable[..., Any]
         if value is old or (inspect.ismethod(value) and value.__self__ is module and value.__func__ is old):
             places.append(value)
             return new if value is old else types.MethodType(new, module)
-        if depth < _MOST_DEPTH and id(value) not in seen and not isinstance(value, (type, types.ModuleType, nn.Module, Tensor)):
+        if (
+            depth < _MOST_DEPTH
+            and id(value) not in seen
+            and not isinstance(value, (type, types.ModuleType, nn.Module, Tensor))
+        ):
             seen.add(id(value))
             look_into(value, depth + 1)
         return value

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import importlib.util
 import statistics
 import time
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -98,6 +100,28 @@ def _column(run: Run, eager: Run, size: Size) -> dict[str, str]:
     }
 
 
+def show_a_real_model(device: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        print("\nWith transformers installed, the demo ends with the report of one of its models.")
+        return
+    import transformers
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    model: Any = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes, num_hidden_layers=2, vocab_size=1000))
+    model, tokens = model.to(device, torch.float16 if device == "cuda" else None).eval(), torch.randint(1000, (2, 256))
+    with torch.no_grad():
+        expected = model(tokens.to(device)).logits
+        report = epifuse.fuse(model)
+        logits = model(tokens.to(device)).logits
+    outcome = (
+        "has eager's bits"
+        if inexactness(logits, expected) is None
+        else f"is within {(logits - expected).abs().max():.0e} of eager's"
+    )
+    print(f"\nTwo layers of transformers' Qwen3 0.6B, with random weights, after `fuse`. Its output {outcome}.\n")
+    print(report)
+
+
 def demo(steps: int | None) -> int:
     size = SMALL
     if torch.cuda.is_available():
@@ -122,4 +146,5 @@ def demo(steps: int | None) -> int:
         print("Two of the CPU kernels, on 16 million elements:")
         for case in cpu(only=("Swoosh", "bias + GLU, planar")):
             print(describe(measure(case)), flush=True)
+    show_a_real_model(size.device)
     return 0

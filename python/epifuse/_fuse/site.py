@@ -71,7 +71,9 @@ def _watcher() -> str | None:
     ):
         return "there are global hooks"
     modes = torch._C._len_torch_function_stack() and torch.overrides._get_current_function_mode_stack()
-    is_watched = torch._C._len_torch_dispatch_stack() and not all(type(mode) in _CHECKPOINT_MODES for mode in _get_current_dispatch_mode_stack())
+    is_watched = torch._C._len_torch_dispatch_stack() and not all(
+        type(mode) in _CHECKPOINT_MODES for mode in _get_current_dispatch_mode_stack()
+    )
     if is_watched or (modes and not all(type(mode) is DeviceContext for mode in modes)):
         return "a mode is watching PyTorch's operators"
     return None
@@ -179,9 +181,16 @@ class Site:
         """The block's own forward takes over, and no hook fires twice."""
         self._surprises[capture] = str(error)
         if not capture.optimised.is_pure or capture.optimised.draws:
-            raise RuntimeError(f"{error}. The block edits a tensor or draws at random, so it cannot start again") from None
+            raise RuntimeError(
+                f"{error}. The block edits a tensor or draws at random, so it cannot start again"
+            ) from None
         with run.replaying():
-            return self._run_own(Refusal(str(error)), scope["forward"], scope["module"], *kv_cache.widened(scope["args"], scope["kwargs"]))
+            return self._run_own(
+                Refusal(str(error)),
+                scope["forward"],
+                scope["module"],
+                *kv_cache.widened(scope["args"], scope["kwargs"]),
+            )
 
     def _run_own(self, refusal: Refusal, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         self.last = refusal

@@ -20,7 +20,8 @@ def saving_plainly() -> contextlib.AbstractContextManager[None]:
 def apply(function: Any, *arguments: Any) -> Any:
     """`function.apply`. Given one tensor twice, Dynamo drops a gradient in PyTorch 2.11, and later breaks the graph."""
     if not is_dynamo_compiling():
-        return function.apply(*arguments)
+        # Past its Python half, which only sees to function transforms. Those never get here.
+        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
     distinct: list[Any] = []
     for each in arguments:
         is_repeat = isinstance(each, Tensor) and any(each is earlier for earlier in distinct)

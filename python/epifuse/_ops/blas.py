@@ -15,7 +15,9 @@ from epifuse._ops.cache import builds, open_cache
 # By their names, since releases add to them.
 _NAMES = "_get_cublas_allow_.*_reduction|_get_blas_preferred_backend|_get_sm_carveout.*|_cuda_getCublas.*WorkspaceSize"
 _SETTINGS = {
-    name: getattr(torch._C, name) for name in dir(torch._C) if re.fullmatch(f"{_NAMES}|_cuda_tunableop_is_enabled", name)
+    name: getattr(torch._C, name)
+    for name in dir(torch._C)
+    if re.fullmatch(f"{_NAMES}|_cuda_tunableop_is_enabled", name)
 }
 _VARIABLES = re.compile("CUBLAS.*|TORCH_CUBLAS.*|DISABLE_ADDMM_CUDA_LT")
 _VERIFIED_CUBLAS = 130100

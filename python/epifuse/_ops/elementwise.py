@@ -61,9 +61,17 @@ def run_elementwise(
 
     if not native:
         operands = x, gate, bias, gate_bias, dim, form
-        result = definitions.elementwise(*operands) if is_proved else in_generated_kernels(definitions.elementwise, *operands)
+        result = (
+            definitions.elementwise(*operands)
+            if is_proved
+            else in_generated_kernels(definitions.elementwise, *operands)
+        )
         return result if out is None else out.copy_(result)
-    if trains and is_pipelined() and (bias is not None or gate_bias is not None or x.is_leaf or (gate is not None and gate.is_leaf)):
+    if (
+        trains
+        and is_pipelined()
+        and (bias is not None or gate_bias is not None or x.is_leaf or (gate is not None and gate.is_leaf))
+    ):
         return definitions.elementwise(x, gate, bias, gate_bias, dim, form)
     if trains:
         return apply(_Elementwise, x, gate, bias, gate_bias, dim, form)

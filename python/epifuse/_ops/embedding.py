@@ -34,7 +34,12 @@ def timestep_embedding(
         raise TypeError(f"dtype is {dtype}, but must be a floating dtype")
 
     options = (dim, bool(flip_sin_to_cos), downscale_freq_shift, scale, max_period, dtype)
-    if dtype not in FLOATS or not is_native(t, dtypes=_TIME_DTYPES) or needs_grad(t) or not has_eagers_bits(EMBEDDING, torch.float32, t.get_device()):
+    if (
+        dtype not in FLOATS
+        or not is_native(t, dtypes=_TIME_DTYPES)
+        or needs_grad(t)
+        or not has_eagers_bits(EMBEDDING, torch.float32, t.get_device())
+    ):
         return definitions.timestep_embedding(t, *options)
     if t.dim() == 1:
         return call(operators.timestep_embedding, t, *options)

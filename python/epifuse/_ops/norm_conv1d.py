@@ -44,7 +44,12 @@ def run_norm_conv1d(
     """Returns the result and x. With `with_residual`, what reaches that x in backward is added inside our kernel."""
     cast_to = autocast.dtype_for(x)
     parameters = (weight, bias, norm_weight, norm_bias)
-    has_kernel = is_native(x, *parameters) and x.is_cuda and not is_watched() and _suits_the_kernel(x, parameters, norm, cast_to is not None)
+    has_kernel = (
+        is_native(x, *parameters)
+        and x.is_cuda
+        and not is_watched()
+        and _suits_the_kernel(x, parameters, norm, cast_to is not None)
+    )
     if not has_kernel:
         _check(x, *parameters, norm, cast_to is not None)
         return definitions.norm_conv1d(x, *parameters, norm, eps, cast_to or x.dtype), x

@@ -34,7 +34,10 @@ def _compare(name: str, dtype: torch.dtype, device: torch.device) -> bool | None
         if torch.cuda.is_current_stream_capturing():
             return None
         if name == EMBEDDING:
-            t, options = torch.arange(4096, dtype=torch.float32, device=device) * 0.37, (320, False, 1.0, 1.0, 1e4, dtype)
+            t, options = (
+                torch.arange(4096, dtype=torch.float32, device=device) * 0.37,
+                (320, False, 1.0, 1.0, 1e4, dtype),
+            )
             pair = call(operators.timestep_embedding, t, *options), definitions.timestep_embedding(t, *options)
         else:
             x, form = hard_values(dtype, device), form_of(name)
@@ -64,7 +67,9 @@ def are_proved(forms: Sequence[Form], x: Tensor, dtype: torch.dtype | None = Non
     dtype, index = dtype or x.dtype, x.get_device()
     for form in forms:
         for name in form.activation, form.value_activation:
-            is_known = name == "identity" or (not torch.compiler.is_dynamo_compiling() and _verdicts.get((name, dtype, index)))
+            is_known = name == "identity" or (
+                not torch.compiler.is_dynamo_compiling() and _verdicts.get((name, dtype, index))
+            )
             if not is_known and is_native(x) and not has_eagers_bits(name, dtype, index):
                 return False
     return True

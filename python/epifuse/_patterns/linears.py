@@ -115,7 +115,10 @@ def rewrite_epilogues(editor: Editor) -> None:
         if not found or example is None or example.dtype not in FLOATS:
             continue
         activations = found.form.activation, found.form.value_activation
-        if not all(has_eagers_bits(each, example.dtype, example.device.index if example.is_cuda else -1) for each in activations):
+        if not all(
+            has_eagers_bits(each, example.dtype, example.device.index if example.is_cuda else -1)
+            for each in activations
+        ):
             found = found._replace(exact=False)  # a generated kernel has PyTorch's own math library
         if _with_linear(editor, found) or editor.sequel is Sequel.INFERENCE or _with_bias(editor, found):
             continue

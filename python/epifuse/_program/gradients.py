@@ -9,7 +9,7 @@ from torch import Tensor
 
 from epifuse import _native
 from epifuse._ops import autocast
-from epifuse._ops.autograd import Gradients, spread
+from epifuse._ops.autograd import Gradients, apply, spread
 from epifuse._ops.routing import needs_grad
 from epifuse._patterns.spelling import function_of
 from epifuse._program import proof
@@ -98,7 +98,7 @@ class Chain(Program):
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         sizes, inputs = self.sizes_of(*arguments[: self.symbols]), arguments[self.symbols :]
         if needs_grad(*inputs):
-            return _ChainFunction.apply(self, sizes, *inputs)
+            return apply(_ChainFunction, self, sizes, *inputs)
         return self.launch(inputs, sizes) + [inputs[place] for place in self.passed]
 
     def describe(self, source: bool = False) -> str:

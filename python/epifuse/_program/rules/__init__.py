@@ -5,4 +5,15 @@ from epifuse._program.rules.arithmetic import complex_product, times
 from epifuse._program.rules.copies import assigned, folded, restrided
 from epifuse._program.rules.table import FRESH, RULES, SPLITS, VIEWS, translate
 
-__all__ = ["FRESH", "RULES", "SPLITS", "VIEWS", "assigned", "complex_product", "folded", "restrided", "times", "translate"]
+__all__ = [
+    "FRESH",
+    "RULES",
+    "SPLITS",
+    "VIEWS",
+    "assigned",
+    "complex_product",
+    "folded",
+    "restrided",
+    "times",
+    "translate",
+]
