@@ -18,10 +18,10 @@ import epifuse
 def small_pipeline(device: str) -> Any:
     torch.manual_seed(0)
     tokenizer = transformers.ByT5Tokenizer(model_max_length=32)
-    clip = transformers.CLIPTextConfig(
+    clip: Any = transformers.CLIPTextConfig(
         hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2, vocab_size=384
     )
-    t5 = transformers.T5Config(d_model=64, d_ff=128, num_layers=2, num_heads=2, vocab_size=384)
+    t5: Any = transformers.T5Config(d_model=64, d_ff=128, num_layers=2, num_heads=2, vocab_size=384)
     transformer = diffusers.FluxTransformer2DModel(
         in_channels=16,
         num_layers=2,
@@ -33,12 +33,10 @@ def small_pipeline(device: str) -> Any:
         axes_dims_rope=(8, 12, 12),
     )
     vae = diffusers.AutoencoderKL(block_out_channels=(32,), norm_num_groups=8, shift_factor=0.1)
-    encoders = [transformers.CLIPTextModel(clip), transformers.T5EncoderModel(t5)]
-    pipeline = diffusers.FluxPipeline(
-        diffusers.FlowMatchEulerDiscreteScheduler(), vae, encoders[0], tokenizer, encoders[1], tokenizer, transformer
-    )
-    for module in (*encoders, transformer, vae):
-        module.eval()
+    parts: list[Any] = [transformers.CLIPTextModel(clip), transformers.T5EncoderModel(t5), transformer, vae]
+    clip, t5, transformer, vae = (part.eval() for part in parts)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline: Any = diffusers.FluxPipeline(scheduler, vae, clip, tokenizer, t5, tokenizer, transformer)
     return pipeline.to(device, torch.bfloat16 if device == "cuda" else torch.float32)
 
 

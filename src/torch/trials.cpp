@@ -14,7 +14,7 @@
 namespace epifuse::binding {
 namespace {
 
-using Key = std::array<std::int64_t, 11>;
+using Key = std::array<std::int64_t, 10>;
 
 std::mutex mutex;  // never held across a trial
 std::string conditions;
@@ -36,16 +36,17 @@ std::optional<int> remembered(std::map<Key, int>& memory, const Key& key, Find f
   return answer;
 }
 
-// Its kernels are not counted as the call's. A failure, such as for want of memory, leaves the question open.
+// Its kernels are not counted as the call's. A graph capture leaves the question open. A trial that fails, as for want
+// of memory, gives `otherwise`, and is not made again at every call.
 template <class Body>
-std::optional<int> as_trial(const Call& call, Body body) {
+std::optional<int> as_trial(const Call& call, int otherwise, Body body) {
   if (cuda::is_capturing(call.context())) return {};
-  std::optional<int> answer;
+  int answer = 0;
   is_in_trial = true;
   try {
     answer = body();
   } catch (const std::exception&) {
-    answer.reset();
+    answer = otherwise;
   }
   is_in_trial = false;
   return answer;
@@ -102,12 +103,11 @@ bool has_matched(const Call& call, gemm::Loop loop, const Product& product) {
                 weight.strides[0],
                 has_bias ? 1 : 0,
                 by_rows ? 1 : 0};
-  const auto compare = [&]() -> std::optional<int> {
-    const std::vector<std::int64_t> question(key.begin(), key.end() - 1);
-    const auto answer = eager::dispatch<std::int64_t>("epifuse_native::matches_cublas", "", question);
-    return answer < 0 ? std::nullopt : std::optional(static_cast<int>(answer));
+  const auto compare = [&] {
+    const std::vector<std::int64_t> question(key.begin(), key.end());
+    return eager::dispatch<bool>("epifuse_native::matches_cublas", "", question) ? 1 : 0;
   };
-  return remembered(verdicts, key, [&](const std::string&) { return as_trial(call, compare); }) == 1;
+  return remembered(verdicts, key, [&](const std::string&) { return as_trial(call, 0, compare); }) == 1;
 }
 
 int fastest(const Call& call, gemm::Loop loop, const gemm::Shape& shape, std::int64_t job,
@@ -133,9 +133,11 @@ int fastest(const Call& call, gemm::Loop loop, const gemm::Shape& shape, std::in
     for (const int candidate : candidates) {
       if (cached == std::to_string(candidate)) return candidate;
     }
-    const std::optional<int> winner = as_trial(call, [&] { return race(call, candidates, attempt); });
-    if (winner) write_cached(text, std::to_string(*winner));
-    return winner;
+    return as_trial(call, kWithCublas, [&] {
+      const int winner = race(call, candidates, attempt);
+      write_cached(text, std::to_string(winner));
+      return winner;
+    });
   };
   return remembered(choices, key, find).value_or(kWithCublas);
 }

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -89,11 +90,21 @@ def test_other_conditions_try_each_shape_once(cache, products, monkeypatch, requ
     assert products == [(5000, 512, 1024), (5003, 512, 1024)]
 
 
+def test_a_trial_that_runs_out_of_memory_is_not_made_again(cache, monkeypatch):
+    monkeypatch.setattr(blas, "cublas_version", lambda: 1)
+    monkeypatch.setattr(proofs, "_repeated", failing := mock.Mock(side_effect=torch.OutOfMemoryError))
+    call = gated(5000)
+    for _ in range(2):
+        with runs("elementwise", never=["linear"]):
+            assert_exact(call(), eager(call))
+    assert failing.call_count == 1
+
+
 def test_a_trial_sees_where_cublas_really_splits_k():
     def matches(m, k, n):
         return proofs._matches_cublas([0, 2, 1, m, k, n, k, k, 0, 0])
 
-    assert [matches(512, 3072, 3072), matches(2048, 3072, 56), matches(96, 8192, 1024)] == [1, 0, 0]
+    assert [matches(512, 3072, 3072), matches(2048, 3072, 56), matches(96, 8192, 1024)] == [True, False, False]
 
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 120])

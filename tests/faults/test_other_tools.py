@@ -1,4 +1,4 @@
-"""Autocast's cache, the life of weights, and PyTorch's own tools. Each runs through `fuse`, the backend and the functions."""
+"""Autocast's cache, the life of weights, and PyTorch's own tools, for `fuse`, the backend and the functions."""
 
 import copy
 import gc

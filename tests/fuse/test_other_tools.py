@@ -1,4 +1,4 @@
-"""Real models under the tools that people with small cards run. On the CPU an interpreter runs the generated kernels."""
+"""Real models under the tools for small cards. On the CPU an interpreter runs the generated kernels."""
 
 import contextlib
 import copy

@@ -145,3 +145,21 @@ def test_a_hooked_layer_that_is_not_linear_is_named():
     report = epifuse.fuse(model)
     assert_same(results(model, x), results(original, x))
     assert "act has hooks" in reasons(report)
+
+
+@pytest.mark.parametrize("is_capturable", [True, False])
+def test_weights_can_be_swapped_after_a_capture(is_capturable):
+    """As `Module.to` and offloading do to a tensor subclass."""
+
+    def forward(self, x):
+        y = F.silu(self.a(x)) * self.b(x)
+        return y if is_capturable else y * y.sum().item()
+
+    model, x = module_of(forward), torch.randn(7, 32)
+    report = epifuse.fuse(model)
+    with torch.no_grad():
+        model(x)
+        assert bool(report.fused) == is_capturable
+        for weight in model.parameters():
+            torch.utils.swap_tensors(weight, nn.Parameter(weight * 2))
+        assert_same([model(x)], [forward(model, x)])

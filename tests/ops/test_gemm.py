@@ -1,4 +1,4 @@
-"""Our GEMM, forced, on each loop and with each tiling. Hopper can run them all, and has the cuBLAS whose bits they give."""
+"""Our GEMM, forced, on each loop and with each tiling. Hopper runs them all, and its cuBLAS has their bits."""
 
 import pytest
 import torch

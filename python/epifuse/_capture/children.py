@@ -96,14 +96,15 @@ class Run:
 
     def __init__(self, block: nn.Module, state: Callable[[], Any]) -> None:
         self.block, self._state = block, state
+        self._before: Any = None
         self._results: dict[nn.Module, list[Any]] = {}
 
     def call(self, child: nn.Module, x: Tensor) -> tuple[Any, bool]:
         """Its result, and whether all that the graph has read is as it was."""
-        before, version = self._state(), version_of(x)
+        self._before, version = self._before or self._state(), version_of(x)
         y = child(x)
         self._results.setdefault(child, []).append((y, x if version_of(x) != version else None))
-        return y, bool(before) and before == self._state() and version_of(x) == version
+        return y, bool(self._before) and self._before == self._state() and version_of(x) == version
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:

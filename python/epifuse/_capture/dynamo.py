@@ -99,9 +99,16 @@ def _tracing_state() -> dict[Any, Any]:
     return {each: answer and False for each, answer in _dynamos_tracing_state().items()}
 
 
+def _weak_tables(context: Any) -> dict[int, Any]:
+    """Dynamo's weak references to the weights outlive a capture, and `swap_tensors` refuses a tensor that has one."""
+    describer = context.fake_mode.fake_tensor_converter.meta_converter.describer
+    return {id(each): each for each in (context.tensor_to_context, describer.lookup_tensor)}
+
+
 def _call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
     if not is_capturing():  # another thread's own torch.compile
         return _dynamos_call(translator, function, args, kwargs)
+    capture.weak_tables |= _weak_tables(translator.output.tracing_context)
     limit = None if torch.is_grad_enabled() else draws.rare_limit(translator, function)
     if limit is None:
         try:
@@ -122,7 +129,7 @@ def _stays_whole(kind: Any) -> bool:
 @contextlib.contextmanager
 def _capturing(calls: Calls) -> Iterator[None]:
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
-    capture.refusal = None
+    capture.refusal, capture.weak_tables = None, {}
     opaque = [rescaled_swiglu, *NODES, *filter(_stays_whole, function_classes())]
     with contextlib.ExitStack() as stack:
         for context in (
@@ -139,6 +146,7 @@ def _capturing(calls: Calls) -> Iterator[None]:
         ):
             stack.enter_context(context)
         warnings.simplefilter("ignore")
+        stack.callback(lambda: [table.clear() for table in capture.weak_tables.values()])
         stack.callback(random.setstate, random.getstate())  # Dynamo's code draws before it reaches the graph
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)

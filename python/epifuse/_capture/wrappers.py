@@ -50,7 +50,8 @@ def _home_of(function: Any) -> str:
 
 def _hooks_of(module: nn.Module) -> list[Any] | None:
     """Outermost first, if every wrapper is accelerate's or diffusers'."""
-    hooks, forward = [], vars(module).get("forward")
+    hooks: list[Any] = []
+    forward = vars(module).get("forward")
     while not _is_own(forward, module):
         wrapper: Any = getattr(forward, "func", None)
         if _home_of(wrapper) == "accelerate.hooks" and not module._hf_hook.no_grad:  # type: ignore[union-attr]
@@ -104,7 +105,14 @@ def loan_of(module: nn.Module) -> Loan | None:
     if hooks is None or not all(type(each) in PLAIN_TYPES for *_, each in _own_tensors(module)):
         return None
     tensors = tuple(
-        (table, name, tuple(x.shape), x.is_floating_point() and dtype or x.dtype, device or x.device, x.requires_grad)
+        (
+            table,
+            name,
+            tuple(x.shape),
+            dtype if dtype and x.is_floating_point() else x.dtype,
+            device or x.device,
+            x.requires_grad,
+        )
         for table, name, x in (_own_tensors(module) if has_hooks else ())
     )
     return Loan(device, tensors, has_hooks, any(_kind_of(hook) == _STOPS_CASTING for hook in hooks))
@@ -120,9 +128,9 @@ def _held(x: Tensor) -> Tensor:
 def borrow(module: nn.Module) -> list[Tensor]:
     """The tensors of its loan. They take memory only until their last use, as in eager."""
     hooks, tensors = _hooks_of(module) or [], [each for *_, each in _own_tensors(module)]
-    if [*map(_kind_of, hooks)] == [_CASTS] and not needs_grad(*tensors):
-        if all(each.dtype == hooks[0].storage_dtype for each in tensors):  # so that casting back would change nothing
-            return [each.to(hooks[0].compute_dtype).requires_grad_(each.requires_grad) for each in tensors]
+    only_casts = [*map(_kind_of, hooks)] == [_CASTS] and not needs_grad(*tensors)
+    if only_casts and all(each.dtype == hooks[0].storage_dtype for each in tensors):  # so that none need be cast back
+        return [each.to(hooks[0].compute_dtype).requires_grad_(each.requires_grad) for each in tensors]
     for hook in hooks:
         hook.pre_forward(module)
     tensors = [_held(each) for *_, each in _own_tensors(module)]
@@ -156,7 +164,7 @@ def redirect(module: nn.Module, old: Callable[..., Any], new: Callable[..., Any]
         for cell in (holder.__closure__ or ()) if inspect.isfunction(holder) else ():
             with contextlib.suppress(ValueError):  # an empty cell
                 cell.cell_contents = replacement(cell.cell_contents, depth)
-        state = getattr(holder, "__dict__", None)
+        state: Any = getattr(holder, "__dict__", None)
         for name in list(state) if type(state) is dict else ():
             if holder is not module or name.endswith("forward"):
                 state[name] = replacement(state[name], depth)

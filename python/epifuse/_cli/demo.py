@@ -106,7 +106,7 @@ def show_a_real_model(device: str) -> None:
         return
     import transformers
 
-    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    sizes: Any = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
     model: Any = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes, num_hidden_layers=2, vocab_size=1000))
     model, tokens = model.to(device, torch.float16 if device == "cuda" else None).eval(), torch.randint(1000, (2, 256))
     with torch.no_grad():

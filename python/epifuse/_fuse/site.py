@@ -231,7 +231,7 @@ class Site:
             return Refusal(problem)
         if problem := self._refusal(graphs, call, module):
             return Refusal(problem, is_lasting=True)
-        capture = graphs.find(call, scope)
+        capture: Capture | str | None = graphs.find(call, scope)
         if capture is None:
             call = (*call[:-1], children_of(module))
             capture = self._capture(call, scope)

@@ -15,7 +15,7 @@ from epifuse._ops import checks, definitions, failures
 from epifuse._ops.blas import tell_conditions
 from epifuse._ops.form import FIRST, FIRST_BIAS, GATED, SECOND, SECOND_BIAS, form_of, layers_of
 
-# Each operator is there twice. The native one leaves its failures as values. The one that graphs and modes see raises them.
+# Each operator is there twice. The native one leaves its failures as values, and the one in graphs raises them.
 _library, native_library = torch.library.Library("epifuse", "DEF"), torch.library.Library("epifuse_native", "DEF")
 _BelowAutograd, _call_boxed = torch._C._AutoDispatchBelowAutograd, torch._C._dispatch_call_boxed
 _count_modes = torch._C._len_torch_dispatch_stack

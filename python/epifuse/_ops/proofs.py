@@ -1,4 +1,4 @@
-"""Compares the prebuilt kernels with this PyTorch, on this GPU. Its formulas move, as do CUDA's math library and cuBLAS."""
+"""Compares the prebuilt kernels with this PyTorch, on this GPU. Its formulas, math library and cuBLAS all move."""
 
 import contextlib
 import functools
@@ -109,25 +109,21 @@ def _repeated(pattern: Tensor, rows: int, columns: int, pitch: int) -> Tensor:
     return whole if whole.stride(0) == pitch else whole.new_empty_strided(whole.shape, (pitch, 1)).copy_(whole)
 
 
-def _matches_cublas(question: list[int]) -> int:
-    """src/torch/trials.cpp asks. It takes one product of the real shape, and gives -1 if that cannot be had."""
+def _matches_cublas(question: list[int]) -> bool:
+    """src/torch/trials.cpp asks. It takes one product of the real shape."""
     device, type_, loop, m, k, n, x_pitch, weight_pitch, has_bias, by_rows = question
-    try:
-        with unobserved():
-            x, weight, bias, ours = _pattern(device, FLOATS[type_], (HOPPER, AMPERE)[loop], k, bool(has_bias))
-            x, bias = _repeated(x, m, k, x_pitch), bias.repeat(-(-n // _PERIOD))[:n] if has_bias else None
-            if by_rows:
-                theirs = x @ _repeated(weight.t(), k, n, weight_pitch)
-            else:
-                theirs = F.linear(x, _repeated(weight, n, k, weight_pitch), bias)
-            del x
-            band, whole = _repeated(ours, _PERIOD, n, n), m - m % _PERIOD
-            theirs[:whole].view(-1, _PERIOD, n).sub_(band)
-            theirs[whole:].sub_(band[: m - whole])
-            return int(not theirs.any())
-    except torch.OutOfMemoryError:
-        return -1
+    with unobserved():
+        x, weight, bias, ours = _pattern(device, FLOATS[type_], (HOPPER, AMPERE)[loop], k, bool(has_bias))
+        if by_rows:
+            theirs = _repeated(x, m, k, x_pitch) @ _repeated(weight.t(), k, n, weight_pitch)
+        else:
+            biases = bias.repeat(-(-n // _PERIOD))[:n] if has_bias else None
+            theirs = F.linear(_repeated(x, m, k, x_pitch), _repeated(weight, n, k, weight_pitch), biases)
+        band, whole = _repeated(ours, _PERIOD, n, n), m - m % _PERIOD
+        theirs[:whole].view(-1, _PERIOD, n).sub_(band)
+        theirs[whole:].sub_(band[: m - whole])
+        return not theirs.any()
 
 
-operators.native_library.define("matches_cublas(int[] question) -> int")
+operators.native_library.define("matches_cublas(int[] question) -> bool")
 operators.native_library.impl("matches_cublas", _matches_cublas, "CompositeImplicitAutograd")

@@ -145,7 +145,7 @@ def timestep_embedding(
     max_period: float = 10000,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """The result is float32, as SGLang's is. A t of another dtype than the three that it computes in is cast to `dtype`."""
+    """The result is float32, as SGLang's is. Unless t is float32 or 16-bit floats, it is first cast to `dtype`."""
     t = t.to(dtype) if isinstance(t, Tensor) and t.dtype not in FLOATS else t
     options = {"flip_sin_to_cos": flip_sin_to_cos, "downscale_freq_shift": downscale_freq_shift}
     return _run(epifuse.timestep_embedding, t, dim, scale=scale, max_period=max_period, **options)

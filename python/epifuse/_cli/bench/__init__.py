@@ -25,6 +25,7 @@ _CASES = {
     "elementwise": "elementwise",
     "scaling": "elementwise",
     "cpu": "elementwise",
+    "small_cards": "small_cards",
     "modules": "modules",
     "backend": "modules",
 }

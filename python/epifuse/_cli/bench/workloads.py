@@ -90,19 +90,23 @@ def _tokens(*shape: int) -> Tensor:
     return torch.randint(5, 30000, shape, device="cuda")
 
 
-def _flux(double: int = 2, single: int = 4) -> Workload:
+def flux(double: int = 2, single: int = 4) -> Workload:
     model = _diffusers("FluxTransformer2DModel", num_layers=double, num_single_layers=single)
     places = torch.randint(64, (4096, 3), device="cuda").float(), torch.zeros(512, 3, device="cuda")
     return _inference(model, randn(1, 4096, 64), randn(1, 512, 4096), randn(1, 768), _times(1) / 1000, *places)
 
 
-def _flux_lora() -> Workload:
+def with_lora(model: nn.Module) -> None:
     import peft
 
-    workload = _flux(1, 2)
     layers = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2", "proj_mlp"]
     settings = peft.LoraConfig(r=16, target_modules=layers, init_lora_weights=False)
-    peft.inject_adapter_in_model(settings, workload.model.requires_grad_(False))
+    peft.inject_adapter_in_model(settings, model.requires_grad_(False))
+
+
+def _flux_lora() -> Workload:
+    workload = flux(1, 2)
+    with_lora(workload.model)
     # cuDNN's attention crashes in this backward pass under plain PyTorch 2.11.
     without_cudnn = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
     return Workload(workload.model, without_cudnn(_training(workload).call))
@@ -202,7 +206,7 @@ def _text(name: str, *shape: int, **options: Any) -> Workload:
 Make = Callable[[Checkouts], Workload | None]
 
 MODELS: dict[str, Make] = {
-    "FLUX.1": lambda _: _flux(),
+    "FLUX.1": lambda _: flux(),
     "Wan 1.3B": lambda _: _wan(),
     "Sana 1.6B": lambda _: _sana(),
     "SDXL UNet": lambda _: _sdxl(),
