@@ -15,6 +15,7 @@ from epifuse import Layer, _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._ops import proofs
 from epifuse._ops.chain import run_chain_between
+from epifuse._ops.dropout import draw_mask
 from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
 from epifuse._ops.routing import FLOATS, HALVES
@@ -94,6 +95,7 @@ def others():
         with torch.autocast("cuda", dtype):  # for the casts
             epifuse.linear(randn(33, 72, device="cuda"), *layer(40, 72, "cuda", torch.float32), activation="relu")
         contiguous(randn(2, 72, 167, device="cuda", dtype=dtype).mT)
+        draw_mask(randn(167, 72, device="cuda", dtype=dtype), 0.1)
 
 
 def generated():

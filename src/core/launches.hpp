@@ -18,6 +18,7 @@ enum class Kernel : std::uint8_t {
   timestep_embedding,
   swoosh,
   swoosh_backward,
+  dropout_mask,
   generated,
   generated_backward,
   ampere,  // as well as its own kernel, for each launch of that loop
@@ -33,6 +34,7 @@ inline constexpr std::array kKernelNames = {"elementwise",
                                             "timestep_embedding",
                                             "swoosh",
                                             "swoosh_backward",
+                                            "dropout_mask",
                                             "generated",
                                             "generated_backward",
                                             "ampere"};

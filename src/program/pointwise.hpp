@@ -19,6 +19,7 @@
   ROW(div, 2, 2, a / b, g / b, -g * (a / b / b))                                                                       \
   ROW(add_scaled, 3, 2, fma(c, b, a), g, g * c)                                                                        \
   ROW(addcmul, 3, 3, fma(b, c, a), g, g * c, g * b)                                                                    \
+  ROW(dropped, 3, 1, a * b * c, g * b * c)                                                                             \
   ROW(neg, 1, 1, -a, -g)                                                                                               \
   ROW(abs, 1, 1, fabs(a), g * (T(a > 0) - T(a < 0)))                                                                   \
   ROW(square, 1, 1, a * a, g * (a + a))                                                                                \

@@ -1,6 +1,6 @@
 // The GPU kernels of k2's Swoosh. They work on quads, since four elements fill a float32 access.
 #include "core/kernel.cuh"
-#include "swoosh/philox.hpp"
+#include "core/philox.hpp"
 #include "swoosh/swoosh.hpp"
 
 namespace epifuse::cuda {

@@ -7,8 +7,8 @@
 #include "core/checks.hpp"
 #include "core/device.hpp"
 #include "core/launches.hpp"
+#include "core/philox.hpp"
 #include "driver/prebuilt.hpp"
-#include "swoosh/philox.hpp"
 
 namespace epifuse {
 namespace {

@@ -12,6 +12,7 @@ add_library(
   calls.cpp
   concatenation.cpp
   contiguous.cpp
+  dropout.cpp
   eager.cpp
   elementwise.cpp
   facts.cpp

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "activations/epilogue.hpp"
-#include "swoosh/philox.hpp"
+#include "core/philox.hpp"
 
 namespace epifuse {
 namespace {

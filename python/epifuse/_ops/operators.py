@@ -232,3 +232,8 @@ def k2_swoosh(x: Tensor, seed: Tensor | None, right: bool, dropout: float, with_
 @_define("(Tensor grad, Tensor codes, float dropout, ScalarType dtype) -> Tensor")
 def k2_swoosh_backward(grad: Tensor, codes: Tensor, dropout: float, dtype: torch.dtype) -> Tensor:
     return grad.new_empty(grad.shape, dtype=dtype)
+
+
+@_define("(Tensor x, float keep, int seed, int offset, int threads) -> Tensor")
+def dropout_mask(x: Tensor, *arguments: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=torch.uint8)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+LARGE = 2**18  # elements, which keep a GPU busy
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

@@ -16,11 +16,11 @@ from epifuse._program.gradients import READ, Chain, Derivative
 from epifuse._program.nodes import fits, put_call
 from epifuse._program.rules import SPLITS, VIEWS, assigned, restrided, translate
 from epifuse._program.runner import SUMS
-from epifuse._program.symbols import Symbols, elements_of, value_of
+from epifuse._program.symbols import LARGE, Symbols, elements_of, value_of
 
 _NO_DERIVATIVE = {"pad", "group_norm"}
-# A node of ours costs the host about what this many of PyTorch's do. Two pay on a tensor that keeps a GPU busy.
-_HOSTS_WORTH, _LARGE = 5, 2**18
+# A node of ours costs the host about what this many of PyTorch's do. Two pay on a large tensor.
+_HOSTS_WORTH = 5
 
 
 def _splits(node: fx.Node) -> bool:
@@ -45,7 +45,7 @@ def _is_watched(node: fx.Node) -> bool:
 def _goes_into_more(node: fx.Node, elements: int, among: Collection[fx.Node]) -> bool:
     """Whether it leads, at its full size, to a part of a concatenation. Keeping it would take a kernel of its own."""
     users = (user for user in node.users if user in among)
-    return elements >= _LARGE and any(
+    return elements >= LARGE and any(
         name_of(user) == "cat" if elements_of(user) > elements else _goes_into_more(user, elements, among)
         for user in users
     )
@@ -140,7 +140,7 @@ class Chainer:
 
     def _is_worth_it(self, nodes: Collection[fx.Node]) -> bool:
         launches = sum(2 if name_of(node) in SUMS else not _is_view(node) for node in nodes)
-        is_large = self.at_any_size or max(map(elements_of, nodes), default=0) >= _LARGE
+        is_large = self.at_any_size or max(map(elements_of, nodes), default=0) >= LARGE
         # These two stand for edits in place, and in PyTorch would be copies more.
         return launches >= (2 if is_large else _HOSTS_WORTH) or any(
             node.target in (assigned, restrided) for node in nodes

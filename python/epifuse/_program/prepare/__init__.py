@@ -1,4 +1,4 @@
-"""Spells out what eager does out of sight, so that a program can take it in: casts, edits in place and biases."""
+"""Spells out what eager does out of sight, so that a program can take it in: casts, edits, biases and masks."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from epifuse._program.prepare import casts, edits, products
+from epifuse._program.prepare import casts, dropout, edits, products
 from epifuse._program.symbols import Symbols
 
 
@@ -24,7 +24,9 @@ def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
         for_each_node(edits.copy_instead_of_editing)
     for_each_node(products.as_real_product, casts.dissolve_region)
     casts.cast_operands(graph)
-    if not trains:
+    if trains:
+        for_each_node(dropout.part_dropout)
+    else:
         casts.cast_all_weights(graph)
         parts = (products.part_linear, products.part_convolution, products.as_batches)
         for_each_node(products.pack_sequence, *(functools.partial(step, symbols) for step in parts))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from epifuse._ops.dropout import dropped
 from epifuse._ops.proofs import unobserved
 from epifuse._program.builder import COMPUTED, Builder, need
 from epifuse._program.rules.table import Rule, rule_for
@@ -86,6 +87,11 @@ def _div(b: Builder, input: fx.Node, other: Any) -> int:
 def _addcmul(b: Builder, input: fx.Node, tensor1: fx.Node, tensor2: fx.Node, *, value: Any = 1) -> int:
     need(value == 1)
     return b.add("addcmul", [b.tensor(each) for each in (input, tensor1, tensor2)])
+
+
+@rule_for(dropped)
+def _dropped(b: Builder, x: fx.Node, mask: fx.Node, scale: float) -> int:
+    return b.add("dropped", [b.tensor(x), b.tensor(mask), b.constant(scale)])
 
 
 @rule_for("pow")

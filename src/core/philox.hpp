@@ -15,12 +15,12 @@ struct RandomWords {
   }
 };
 
-EPIFUSE_INLINE RandomWords philox(std::uint64_t key, std::uint64_t counter) {
+EPIFUSE_INLINE RandomWords philox(std::uint64_t key, std::uint64_t counter, std::uint32_t sequence = 0) {
   auto key_low = static_cast<std::uint32_t>(key);
   auto key_high = static_cast<std::uint32_t>(key >> 32);
   auto a = static_cast<std::uint32_t>(counter);
   auto b = static_cast<std::uint32_t>(counter >> 32);
-  std::uint32_t c = 0;
+  std::uint32_t c = sequence;
   std::uint32_t d = 0;
   EPIFUSE_UNROLL
   for (int round = 0; round < 10; ++round) {
