@@ -129,6 +129,13 @@ def check(function, inputs, *kernels, exact=True, never=()):
         assert_exact(function(*leaves), results)
 
 
+def downloaded(kind, name):
+    try:
+        return kind.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+
+
 def run_python(*program, cwd=None, check=True, **environment):
     """Runs code, or with several arguments a command line, in a new process."""
     arguments = ["-c", *program] if len(program) == 1 else program

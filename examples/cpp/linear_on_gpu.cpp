@@ -1,4 +1,4 @@
-// A linear layer and its SiLU gate in one kernel, on a Hopper GPU.
+// A linear layer and its SiLU gate in one kernel, on a GPU.
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 

@@ -27,7 +27,7 @@ from real_models import (
     whisper,
     zipvoice,
 )
-from support import assert_exact, runs
+from support import assert_exact, downloaded, runs
 
 pytestmark = pytest.mark.slow
 
@@ -66,10 +66,7 @@ def test_every_block_is_fused(device, build):
     ],
 )
 def test_trained_weights(device, name, lists):
-    try:
-        model = transformers.AutoModel.from_pretrained(name)
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
+    model = downloaded(transformers.AutoModel, name)
     model = model.encoder if model.config.is_encoder_decoder else model
     dtype, length = (torch.bfloat16, 200) if device == "cuda" else (torch.float32, 6)
     model = copy.deepcopy(model)  # weights mapped from a file need not be aligned

@@ -7,7 +7,7 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
-from epifuse._ops import dropout
+from epifuse._ops import blas, dropout
 from epifuse._program import evaluating_on_the_cpu
 from programs import Generated, assert_like_eager
 from support import assert_exact, every_float, misaligned, randn, runs
@@ -44,9 +44,8 @@ def operands(device, dtype=torch.float32, shape=(8, 300, 128)):
 
 
 def skip_unless_ours(device, dtype=torch.float32):
-    if device == "cuda" and not epifuse._ops.blas.is_verified_pytorch():
-        if not dropout.has_eagers_masks(dtype, torch.device("cuda", 0)):
-            pytest.skip("this PyTorch draws its masks in another way")
+    if not (device == "cpu" or blas.is_verified_pytorch() or dropout.has_eagers_masks(dtype, torch.device("cuda", 0))):
+        pytest.skip("this PyTorch draws its masks in another way")
 
 
 @every_float

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from epifuse._cli import demo, main, verify
 from epifuse._ops import proofs
 from epifuse._patterns import linears
-from support import run_python
+from support import downloaded, run_python
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
@@ -18,6 +19,8 @@ pytestmark = pytest.mark.slow
 def test_the_code_samples_run(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert samples
+    for name in re.findall(r'pipeline\("[^"]+", "([^"]+)"', "".join(samples)):
+        downloaded(transformers.AutoConfig, name)
     run_python("\n".join(samples))
 
 
