@@ -63,6 +63,7 @@ def samples(t):
         "norm_conv1d": [(t(2, 8, 9).mT, *parameters, 1, 1e-5, torch.bfloat16)],
         "norm_conv1d_backward": [(t(2, 9, 8), None, t(2, 9, 2).float(), t(2, 9, 8), *parameters, 1, 15)],
         "timestep_embedding": [(t(5), 7, True, 0.0, 1.0, 10000.0, torch.float16)],
+        "dropout_mask": [(t(3, 8), 0.9, -5, 8, 1)],
         "k2_swoosh": [(t(3, 5).t(), t(1).long(), True, 0.1, True)],
         "k2_swoosh_backward": [(t(3, 5).float(), t(3, 5).abs().byte(), 0.1, torch.bfloat16)],
     }
@@ -72,7 +73,7 @@ def samples(t):
     "name", [name[9:] for name in sorted(torch._C._dispatch_get_all_op_names()) if name.startswith("epifuse::")]
 )
 def test_opcheck(device, name):
-    if device == "cpu" and name.startswith("norm_conv1d"):
+    if device == "cpu" and name.startswith(("norm_conv1d", "dropout_mask")):
         pytest.skip("needs a CUDA GPU")
     for arguments in samples(lambda *shape: randn(*shape, device=device, dtype=torch.bfloat16))[name]:
         operator = getattr(torch.ops.epifuse, name).default

@@ -2,6 +2,7 @@
 
 #include "activations/epilogue.hpp"
 #include "core/philox.hpp"
+#include "dropout/mask.hpp"
 
 namespace epifuse {
 namespace {
@@ -57,6 +58,12 @@ TEST(HostMath, IsWithinTwoUlpsOfTheTrueValue) {
     expect_near("sin", x, host::sine(x, 0), std::sin(wide));
     expect_near("cos", x, host::sine(x, 0.5), std::cos(wide));
   }
+}
+
+TEST(Dropout, DropsFromTheFirstWordThatRoundsToTheChanceOfKeeping) {
+  EXPECT_EQ(cuda::first_dropped(0), 0U);
+  EXPECT_EQ(cuda::first_dropped(0.5F), 0x80000000U - 64);
+  EXPECT_EQ(cuda::first_dropped(1), 0xffffff80U);
 }
 
 TEST(Philox, GivesThePublishedAnswer) {

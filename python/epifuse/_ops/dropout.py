@@ -14,9 +14,9 @@ _BLOCK, _VECTOR_BYTES = 256, 16  # of eager's kernel
 
 
 @functools.cache
-def _most_threads(device: torch.device) -> int:
+def _most_blocks(device: torch.device) -> int:
     gpu = torch.cuda.get_device_properties(device)
-    return gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // _BLOCK) * _BLOCK
+    return gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // _BLOCK)
 
 
 def draw_mask(x: Tensor, p: float) -> Tensor:
@@ -28,10 +28,10 @@ def draw_mask(x: Tensor, p: float) -> Tensor:
         return torch.native_dropout(x.detach(), p, True)[1]
     generator = torch.cuda.default_generators[x.get_device()]
     seed, offset = generator.initial_seed(), generator.get_offset()
-    threads = min(-(-size // _BLOCK) * _BLOCK, _most_threads(x.device))
-    generator.set_offset(offset + 4 * -(-size // (4 * threads)))
+    blocks = min(-(-size // _BLOCK), _most_blocks(x.device))
+    generator.set_offset(offset + 4 * -(-size // (4 * _BLOCK * blocks)))
     signed_seed = seed - 2**64 * (seed >= 2**63)
-    return operators.call(operators.dropout_mask, x, 1 - p, signed_seed, offset, threads).view(torch.bool)
+    return operators.call(operators.dropout_mask, x, 1 - p, signed_seed, offset, blocks).view(torch.bool)
 
 
 def dropped(x: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -45,11 +45,11 @@ def scale_of(p: float) -> float:
 
 @functools.cache
 def _matches_eager(dtype: torch.dtype, device: torch.device) -> bool:
-    generator, threads, p = torch.cuda.default_generators[device.index], _most_threads(device), 0.3
+    generator, threads, p = torch.cuda.default_generators[device.index], _BLOCK * _most_blocks(device), 0.3
     start = generator.get_offset()
 
     def agree_on(size: int) -> bool:
-        x = torch.linspace(1, 2, size, dtype=dtype, device=device)
+        x = torch.linspace(1, 2, size, dtype=torch.float32, device=device).to(dtype)
         generator.set_offset(start)
         expected, end = torch.dropout(x, p, True), generator.get_offset()
         generator.set_offset(start)

@@ -234,6 +234,6 @@ def k2_swoosh_backward(grad: Tensor, codes: Tensor, dropout: float, dtype: torch
     return grad.new_empty(grad.shape, dtype=dtype)
 
 
-@_define("(Tensor x, float keep, int seed, int offset, int threads) -> Tensor")
+@_define("(Tensor x, float keep, int seed, int offset, int blocks) -> Tensor")
 def dropout_mask(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.uint8)
