@@ -9,7 +9,9 @@ import dis
 import itertools
 import logging
 import random
+import sys
 import threading
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -99,16 +101,21 @@ def _tracing_state() -> dict[Any, Any]:
     return {each: answer and False for each, answer in _dynamos_tracing_state().items()}
 
 
-def _weak_tables(context: Any) -> dict[int, Any]:
-    """Dynamo's weak references to the weights outlive a capture, and `swap_tensors` refuses a tensor that has one."""
+def _tidying(context: Any) -> list[Callable[[], None]]:
+    """Undoes what Dynamo would leave behind. `swap_tensors` refuses a weight that has a weak reference, and a frame that
+    is caught in a cycle keeps its callers alive, with the model and its activations.
+    """
     describer = context.fake_mode.fake_tensor_converter.meta_converter.describer
-    return {id(each): each for each in (context.tensor_to_context, describer.lookup_tensor)}
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    frames = itertools.takewhile(lambda frame: frame.f_code is not Capture.__init__.__code__, callers)
+    return [each.clear for each in (context.tensor_to_context, describer.lookup_tensor, *frames)]
 
 
 def _call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
     if not is_capturing():  # another thread's own torch.compile
         return _dynamos_call(translator, function, args, kwargs)
-    capture.weak_tables |= _weak_tables(translator.output.tracing_context)
+    if (context := translator.output.tracing_context) not in capture.tidying:  # Dynamo may start again
+        capture.tidying[context] = _tidying(context)
     limit = None if torch.is_grad_enabled() else draws.rare_limit(translator, function)
     if limit is None:
         try:
@@ -129,7 +136,7 @@ def _stays_whole(kind: Any) -> bool:
 @contextlib.contextmanager
 def _capturing(calls: Calls) -> Iterator[None]:
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
-    capture.refusal, capture.weak_tables = None, {}
+    capture.refusal, capture.tidying = None, {}
     opaque = [rescaled_swiglu, *NODES, *filter(_stays_whole, function_classes())]
     with contextlib.ExitStack() as stack:
         for context in (
@@ -146,7 +153,7 @@ def _capturing(calls: Calls) -> Iterator[None]:
         ):
             stack.enter_context(context)
         warnings.simplefilter("ignore")
-        stack.callback(lambda: [table.clear() for table in capture.weak_tables.values()])
+        stack.callback(lambda: [step() for steps in vars(capture).pop("tidying").values() for step in steps])
         stack.callback(random.setstate, random.getstate())  # Dynamo's code draws before it reaches the graph
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)
