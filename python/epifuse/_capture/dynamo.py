@@ -46,6 +46,8 @@ from epifuse._pipeline import Optimised, optimise
 _entries_of = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
 _dynamos_tracing_state = torch_variables.tracing_state_functions
 _dynamos_call = InstructionTranslatorBase.call_function
+# Its own `call_size` turns the frame hook off and on again, for each length at each call.
+_QUICK_UTILS = types.SimpleNamespace(**vars(torch._dynamo.utils) | {"call_size": Tensor.size})
 _one_at_a_time = threading.RLock()
 
 # While a capture lasts. A release that lacks one has nothing to turn off.
@@ -102,8 +104,8 @@ def _tracing_state() -> dict[Any, Any]:
 
 
 def _tidying(context: Any) -> list[Callable[[], None]]:
-    """Undoes what Dynamo would leave behind. `swap_tensors` refuses a weight that has a weak reference, and a frame that
-    is caught in a cycle keeps its callers alive, with the model and its activations.
+    """Undoes what Dynamo would leave behind. `swap_tensors` refuses a weight that has a weak reference, and a frame
+    that is caught in a cycle keeps its callers alive, with the model and its activations.
     """
     describer = context.fake_mode.fake_tensor_converter.meta_converter.describer
     callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
@@ -268,6 +270,7 @@ class Capture:
             logging.getLogger("epifuse").debug("%s was not captured", name, exc_info=True)
             raise Uncapturable(_reason(error)) from None
         (entry,) = _entries_of(self._original)
+        names = {name: _QUICK_UTILS if each is torch._dynamo.utils else each for name, each in names.items()}
         # These only tidy `names`, which is ours, and would print errors if they ran as the interpreter exits.
         CleanupManager.instance.get(entry.code, []).clear()
         self._guards, self.run = entry.guard_manager, types.FunctionType(entry.code, names)
