@@ -1,4 +1,4 @@
-"""Draws the README's chart: python tools/draw_chart.py tools/results/models.json docs/chart.svg"""
+"""Draws the benchmarks' chart: python tools/draw_chart.py tools/results/models.json docs/chart.svg"""
 
 import argparse
 import json
