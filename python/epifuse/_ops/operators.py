@@ -34,7 +34,7 @@ def call(operator: Any, *arguments: object) -> Any:
 
 
 def _call_natively(operator: Any, *arguments: object) -> Any:
-    if operator.has_route:
+    if operator.has_route and torch.cuda.is_initialized():  # some settings cannot be read with no GPU
         tell_conditions()
     result = _call_boxed(operator.native, *arguments)
     if failures.pending.value:
