@@ -9,11 +9,11 @@
 namespace epifuse::cuda {
 namespace {
 
-void* loaded_image(std::string_view file, DType dtype) {
+void* loaded_image(const std::string& file, DType dtype) {
   const auto all = images();
   const auto found =
       std::ranges::find_if(all, [&](const Image& each) { return each.file == file && each.dtype == dtype; });
-  if (found == all.end()) refuse(Code::unsupported, "this build has no %s for %s", file.data(), name_of(dtype));
+  if (found == all.end()) refuse(Code::unsupported, "this build has no %s for %s", file.c_str(), name_of(dtype));
   static std::mutex loading;
   static std::map<const void*, void*> known;
   const std::scoped_lock lock(loading);

@@ -23,7 +23,7 @@ class Prebuilt {
  public:
   static constexpr int kMostVariants = 16;
 
-  constexpr Prebuilt(const char* file, const char* name) : file_(file), name_(name) {}
+  constexpr Prebuilt(const char* file, const char* name) noexcept : file_(file), name_(name) {}
 
   template <class Parameters>
   void launch(DType dtype, int variant, const Geometry& geometry, const Parameters& parameters,
