@@ -170,15 +170,9 @@ def test_any_other_mode_sees_every_operator_of_a_fused_model():
 
 @pytest.mark.slow
 def test_a_split_backward(device, tmp_path):
-    assert (
-        run_python(
-            str(Path(__file__).with_name("pipeline_stages.py")),
-            device,
-            str(tmp_path / "store"),
-            PYTHONPATH=os.pathsep.join(sys.path),
-        ).stdout
-        == "passed\n"
-    )
+    stages = str(Path(__file__).with_name("pipeline_stages.py"))
+    output = run_python(stages, device, str(tmp_path / "store"), PYTHONPATH=os.pathsep.join(sys.path)).stdout
+    assert output.splitlines()[-1] == "passed"  # PyTorch 2.10 prints a line of its own first
 
 
 @pytest.mark.slow
