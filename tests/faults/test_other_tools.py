@@ -172,7 +172,8 @@ def test_any_other_mode_sees_every_operator_of_a_fused_model():
 def test_a_split_backward(device, tmp_path):
     stages = str(Path(__file__).with_name("pipeline_stages.py"))
     output = run_python(stages, device, str(tmp_path / "store"), PYTHONPATH=os.pathsep.join(sys.path)).stdout
-    assert output.splitlines()[-1] == "passed"  # PyTorch 2.10 prints a line of its own first
+    # PyTorch 2.10's Gloo prints a banner.
+    assert [line for line in output.splitlines() if not line.startswith("[Gloo]")] == ["passed"]
 
 
 @pytest.mark.slow
