@@ -2,10 +2,13 @@
 
 import torch
 
+from epifuse._compare import layout_of
 from epifuse._pipeline import optimise
 from epifuse._program import evaluating_on_the_cpu
 from epifuse._program.runner import left_to_pytorch
-from support import assert_exact, differentiate, layout, runs
+from support import assert_exact, differentiate, runs
+
+CPU_LAYS_OUT_OTHERWISE = ("= rms_norm(", "= dropped(")
 
 
 class Generated:
@@ -29,17 +32,24 @@ class Generated:
         self.launches, self.left = ran["generated"], left_to_pytorch.reasons
         return results
 
+    def assert_ours(self, launches, limits):
+        """With `limits`, the caller sees to it that something ran."""
+        assert [each for each in self.left if not each.startswith(limits or ())] == [], self.plan()
+        assert launches > 0 or limits is not None, f"none of our kernels ran\n{self.plan()}"
+
     def plan(self):
         return "".join(program.describe() for program in self.programs)
 
-    def check(self, *inputs, launches=None, coarsest=torch.float32):
-        """With `launches`, exactly that many kernels must do all of the work."""
+    def check(self, *inputs, launches=None, coarsest=torch.float32, limits=None):
+        """Our kernels, `launches` of them if that is given, must do all of the work that `limits` does not excuse."""
         actual = self(*inputs)
         with torch.no_grad():
             expected = self.function(*inputs)
         for ours, theirs in zip(*map(torch.utils._pytree.tree_leaves, (actual, expected)), strict=True):
             assert_like_eager(ours, theirs, [coarsest, *(x.dtype for x in (ours, *inputs))])
-        if launches is not None:
+        if launches is None:
+            self.assert_ours(self.launches, limits)
+        else:
             assert (self.launches, self.left) == (launches, ()), self.plan()
             assert "python" not in self.plan()
         return actual
@@ -71,8 +81,8 @@ class Trained(Generated):
         self.saved_bytes = sum(saved.values())
         return found
 
-    def check(self, *inputs, launches=None, coarsest=torch.float32):
-        """`launches` is a pair: forward and backward."""
+    def check(self, *inputs, launches=None, coarsest=torch.float32, limits=None):
+        """`launches` is a pair: forward and backward. Gradients have eager's strides."""
         (results, grads), (expected, eager_grads) = self(*inputs), differentiate(self.function, inputs)
         dtypes = [coarsest, *(x.dtype for x in (*results, *inputs))]
         for ours, theirs in zip(results, expected, strict=True):
@@ -81,6 +91,8 @@ class Trained(Generated):
         for place, (ours, theirs) in enumerate(zip(grads, eager_grads, strict=True)):
             assert (ours is None) == (theirs is None), f"input {place}"
             if ours is not None:
+                if ours.is_cuda or not any(each in self.plan() for each in CPU_LAYS_OUT_OTHERWISE):
+                    assert layout_of(ours) == layout_of(theirs), f"input {place}\n{self.plan()}"
                 # The incoming gradient is of size 1, so that is what a sum that cancels is measured by.
                 size = theirs.double().norm() + max(y.numel() for y in results) ** 0.5
                 if (
@@ -88,7 +100,9 @@ class Trained(Generated):
                 ):  # then eager must be the worse
                     truth = differentiate(self.function, inputs, torch.float64)[1][place]
                     assert (ours - truth).norm() <= (theirs - truth).norm(), f"input {place}"
-        if launches is not None:
+        if launches is None:
+            self.assert_ours(min(self.launches, self.backward_launches), limits)
+        else:
             assert ((self.launches, self.backward_launches), self.left) == (launches, ()), self.plan()
 
 
@@ -97,7 +111,7 @@ def assert_like_eager(actual, expected, dtypes):
     if actual.is_cuda:
         assert actual.stride() == expected.stride()
         return assert_exact(actual, expected)
-    assert layout(actual) == layout(expected)
+    assert layout_of(actual) == layout_of(expected)
     ulps = max(1e-4, *(4 * torch.finfo(each).eps for each in dtypes if each.is_floating_point))
     size = max(1, expected.nan_to_num(0, 0, 0).abs().max().item()) if expected.numel() else 1
     torch.testing.assert_close(actual, expected, rtol=0, atol=ulps * size, equal_nan=True)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import epifuse
 from epifuse import _native
 from epifuse._activations import ACTIVATIONS
-from epifuse._compare import inexactness, remoteness
+from epifuse._compare import inexactness, layout_of, remoteness
 from epifuse._ops import routing
 from epifuse._ops.routing import FLOATS, HALVES
 
@@ -72,10 +72,6 @@ def assert_close(actual, eager_result, truth):
         assert not problem, f"result {index}: {problem}"
 
 
-def layout(tensor):
-    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
-
-
 def randn(*shape, device, dtype=torch.float32, scale=1.0):
     return (scale * torch.randn(shape, device=device)).to(dtype)
 
@@ -121,7 +117,7 @@ def check(function, inputs, *kernels, exact=True, never=()):
         assert_exact(results, eager_results)
     else:
         assert_close(results, eager_results, true_results)
-    assert [layout(y) for y in results] == [layout(y) for y in eager_results]
+    assert [*map(layout_of, results)] == [*map(layout_of, eager_results)]
     assert_close(grads, eager_grads, true_grads)
     assert_exact(differentiate(function, inputs), (results, grads))
     with torch.no_grad():

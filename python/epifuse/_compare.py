@@ -23,13 +23,21 @@ def hard_values(dtype: torch.dtype, device: torch.device | str) -> Tensor:
     return torch.cat([every_value(torch.bfloat16, device).float(), any_bits, usual])
 
 
+def span_of(x: Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+
+
 def like_but_apart(x: Tensor) -> Tensor:
     """A copy with the same strides and alignment, which decide what kernels run."""
     lead = x.data_ptr() % 16 // x.element_size()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
-    memory = x.new_empty(lead + span)
-    memory[lead:] = x.detach().as_strided((span,), (1,))
+    memory = x.new_empty(lead + span_of(x))
+    memory[lead:] = x.detach().as_strided((span_of(x),), (1,))
     return memory.as_strided(x.shape, x.stride(), lead)
+
+
+def layout_of(x: Tensor) -> list[int]:
+    """The strides that say where any element lies."""
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
 def inexactness(actual: Tensor, expected: Tensor, inputs: Tensor | None = None) -> str | None:

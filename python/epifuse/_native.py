@@ -29,7 +29,8 @@ def _load() -> tuple[Any, str | None]:
     for name in _TEXTS:
         getattr(loaded, f"epifuse_{name}").restype = ctypes.c_char_p
     loaded.epifuse_launches.restype = loaded.epifuse_compilations.restype = ctypes.c_int64
-    loaded.epifuse_program_new.restype = loaded.epifuse_failures_left.restype = ctypes.c_void_p
+    for name in ("program_new", "failures_left", "is_only_thread"):
+        getattr(loaded, f"epifuse_{name}").restype = ctypes.c_void_p
     loaded.epifuse_is_known_exact.restype = ctypes.c_bool
     return loaded, None
 

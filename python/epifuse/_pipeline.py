@@ -6,11 +6,12 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from epifuse._patterns import rewrite
 from epifuse._patterns.editor import Finding, Sequel
-from epifuse._patterns.spelling import draws_at_random, function_of, is_barrier
+from epifuse._patterns.effects import can_start_again, changes_mode, devices_drawn_on, leaving_modes_on_error
 from epifuse._program import make_programs, sequel_of
 from epifuse._program.runner import Program
 
@@ -22,8 +23,9 @@ class Optimised:
     rewrites: list[Finding]
     misses: list[Finding]
     programs: list[Program]
-    is_pure: bool  # so that the forward may start again if this fails halfway
-    draws: bool  # random numbers
+    can_start_again: bool  # if it fails halfway, once its draws are put back
+    draws_on: set[torch.device]
+    changes_modes: bool
 
     def describe(self, source: bool) -> str:
         """The calls that Python makes, in order, with each program's stages under its own."""
@@ -39,11 +41,11 @@ class Optimised:
 
 def optimise(module: fx.GraphModule, exact: bool) -> Optimised:
     graph = module.graph
-    sequel = sequel_of(graph)
-    editor = rewrite(graph, exact, sequel)
-    draws = any(map(draws_at_random, graph.nodes))
-    programs = [] if sequel is Sequel.NONE else make_programs(graph, sequel is Sequel.TRAINING)
-    is_pure = not any(map(is_barrier, graph.nodes))
-    return Optimised(
-        function_of(graph, module), graph, list(editor.rewrites.values()), editor.misses, programs, is_pure, draws
+    sequel, effects = (
+        sequel_of(graph),
+        (can_start_again(graph), devices_drawn_on(graph), any(map(changes_mode, graph.nodes))),
     )
+    editor = rewrite(graph, exact, sequel)
+    programs = [] if sequel is Sequel.NONE else make_programs(graph, sequel is Sequel.TRAINING)
+    function = leaving_modes_on_error(graph, module)
+    return Optimised(function, graph, list(editor.rewrites.values()), editor.misses, programs, *effects)

@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from epifuse import _native
 from epifuse._ops import routing
 from epifuse._patterns import rewrite
 from epifuse._patterns.editor import Finding, Sequel
 from epifuse._pipeline import optimise
+from epifuse._torch import CustomGraphPass, InductorBackend
 
 __all__ = ["Log", "Pass", "backend", "record"]
 
@@ -104,4 +103,4 @@ def backend(
         return optimised.function
     Pass()(module.graph)
     module.recompile()
-    return torch._TorchCompileInductorWrapper(mode, options, None)(module, example_inputs)
+    return InductorBackend(mode, options, None)(module, example_inputs)

@@ -101,6 +101,27 @@ __device__ __forceinline__ void for_each_tap(int reach, Body body) {
   }
 }
 
+// Calls body(d, i) for tap d of step i. Near a sequence's ends it leaves out those for which is_inside(d, i) is false:
+// PyTorch skips the padding, and an infinite tap times zero would be NaN.
+template <int kSteps, class Test, class Body>
+__device__ __forceinline__ void for_each_term(const Problem& p, int time, Test is_inside, Body body) {
+  if (time >= p.reach && time + kSteps + p.reach <= p.length) {
+    for_each_tap(p.reach, [&](int d) {
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) body(d, i);
+    });
+    return;
+  }
+#pragma unroll
+  for (int d = -kReach; d <= kReach; ++d) {
+    if (abs(d) > p.reach) continue;
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      if (is_inside(d, i)) body(d, i);
+    }
+  }
+}
+
 // Calls body(batch, begin, end) for each part of a sequence in this block's slice.
 template <int kSteps, class Body>
 __device__ __forceinline__ void for_each_stretch(const Slicing& s, Body body) {
@@ -146,22 +167,15 @@ __device__ __forceinline__ void convolve(const Problem& p) {
     for (int time = begin - window.kWarmUp; time < end; time += kSteps) {
       const int ahead = time + kReach;
       window.slide([&](int i) { return channel.normed(input.standardised(i)); });
-      if (ahead < 0 || ahead + kSteps > p.length) {  // the padding comes after the norm
-#pragma unroll
-        for (int i = 0; i < kSteps; ++i) {
-          if (static_cast<unsigned>(ahead + i) >= p.length) window.values[window.kHistory + i] = 0.F;
-        }
-      }
       if (time + kSteps < end) input.fetch(p, batch, channel.index, ahead + kSteps);
       if (time < begin) continue;
 
       float sums[kSteps];
 #pragma unroll
       for (float& sum : sums) sum = bias;
-      for_each_tap(p.reach, [&](int d) {
-#pragma unroll
-        for (int i = 0; i < kSteps; ++i) sums[i] += channel.taps[kReach + d] * window[i + d];
-      });
+      for_each_term<kSteps>(
+          p, time, [&](int d, int i) { return static_cast<unsigned>(time + i + d) < p.length; },
+          [&](int d, int i) { sums[i] += channel.taps[kReach + d] * window[i + d]; });
       channel.store(p.out, batch, time, p.length, sums);
     }
   });
@@ -192,16 +206,15 @@ __device__ __forceinline__ void convolve_backward(const Problem& p) {
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         standardised[i] = input.standardised(i);
-        normed[i] = time + i < p.length ? channel.normed(standardised[i]) : 0.F;
+        normed[i] = channel.normed(standardised[i]);
       }
       if (more) input.fetch(p, batch, channel.index, time + kSteps);
-      for_each_tap(p.reach, [&](int d) {
-#pragma unroll
-        for (int i = 0; i < kSteps; ++i) {
-          grad_normed[i] += channel.taps[kReach + d] * window[i - d];
-          tap_totals[kReach + d] += normed[i] * window[i - d];
-        }
-      });
+      for_each_term<kSteps>(
+          p, time, [&](int d, int i) { return time + i < p.length && static_cast<unsigned>(time + i - d) < p.length; },
+          [&](int d, int i) {
+            grad_normed[i] += channel.taps[kReach + d] * window[i - d];
+            tap_totals[kReach + d] += normed[i] * window[i - d];
+          });
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         if (time + i >= p.length) continue;

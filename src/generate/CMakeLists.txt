@@ -2,6 +2,7 @@
 add_library(
   epifuse_generate STATIC EXCLUDE_FROM_ALL
   ../program/derive.cpp
+  ../program/gradient_layouts.cpp
   ../program/layout.cpp
   ../program/program.cpp
   ../program/region.cpp

@@ -1,5 +1,6 @@
 // Runs a kernel's tape on the CPU, a team of threads at a time, so that planning is tested with no GPU.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -15,6 +16,10 @@ namespace {
 
 using Code = Instruction::Code;
 
+// Every value has a double's place. An integer keeps its own bits there.
+double held(Int integer) { return std::bit_cast<double>(integer); }
+Int integer_in(double value) { return std::bit_cast<Int>(value); }
+
 double read(const void* data, Type type, Int at) {
   switch (type) {
     case Type::float32:
@@ -26,9 +31,9 @@ double read(const void* data, Type type, Int at) {
     case Type::float64:
       return static_cast<const double*>(data)[at];
     case Type::int32:
-      return static_cast<const std::int32_t*>(data)[at];
+      return held(static_cast<const std::int32_t*>(data)[at]);
     case Type::int64:
-      return static_cast<double>(static_cast<const Int*>(data)[at]);
+      return held(static_cast<const Int*>(data)[at]);
     default:
       return static_cast<const std::uint8_t*>(data)[at];
   }
@@ -134,15 +139,20 @@ class Evaluator {
       }
       case Code::below:
         return each.index.at(atoms_[lane]) < each.number ? 1 : 0;
+      case Code::compare:
+        if (integer_in(operand(0)) < integer_in(operand(1))) return -1;
+        return integer_in(operand(0)) > integer_in(operand(1)) ? 1 : 0;
       case Code::apply:
         if (each.in_double) return kRows[each.number].in_double(operand(0), operand(1), operand(2), operand(3));
         return kRows[each.number].in_float(operand(0), operand(1), operand(2), operand(3));
       case Code::round:
-        return rounded(operand(0), each.type);
+        if (kernel_.tape[each.operands[0]].type != Type::int64) return rounded(operand(0), each.type);
+        if (each.type == Type::float64) return static_cast<double>(integer_in(operand(0)));
+        return rounded(static_cast<float>(integer_in(operand(0))), each.type);
       case Code::mean:
         return means_[each.operands[0]];
       default:
-        return each.constant;
+        return each.type == Type::int64 ? held(each.number) : each.constant;
     }
   }
 

@@ -27,10 +27,11 @@ struct Access {
 
 struct Instruction {
   enum class Code : std::uint8_t {
-    constant,
+    constant,       // an integer's value is `number`
     argument,       // a constant that the source does not hold
     load,           // element `number` of the access
     below,          // whether index < number
+    compare,        // two integers: -1, 0 or 1
     apply,          // row `number` of pointwise.hpp
     round,          //
     fold,           // of the shared row: its sum, that of its squares, or that of its squared deviations
@@ -42,7 +43,7 @@ struct Instruction {
   };
 
   Code code;
-  Type type = Type::float32;  // that holds the value exactly. It is in a double for float64, and else in a float
+  Type type = Type::float32;  // that holds the value exactly. All but float64 and int64 are in a float
   std::vector<int> operands;
   Int number = 0;
   double constant = 0;

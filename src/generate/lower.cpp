@@ -58,7 +58,7 @@ int Lowering::work_out(int id, const Coordinates& at) {
   }
   switch (value.op) {
     case Op::constant:
-      return tape.constant(value.scalar, type);
+      return type == Type::int64 ? tape.integer(value.sizes[0]) : tape.constant(value.scalar, type);
     case Op::pointwise:
       return tape.round(pointwise(id, at), type);
     case Op::cat:
@@ -93,6 +93,7 @@ int Lowering::pointwise(int id, const Coordinates& at) {
     operands.push_back(type == Type::boolean || region_[input].op == Op::constant ? given : tape.round(given, type));
     in_double = in_double || (type == Type::boolean && tape.is_double(given));
   }
+  if (tape.is_integer(operands[0])) operands = {tape.compare(operands[0], operands[1]), tape.constant(0)};
   return tape.apply(value.row, std::move(operands), in_double);
 }
 
@@ -218,11 +219,11 @@ int Lowering::row_norm(int id, const Coordinates& at) {
 }
 
 int Lowering::group_norm(const Value& value, const Coordinates& at) {
-  const Type type = value.layout.type;
+  const Type type = value.sizes[1] != 0 ? value.layout.type : Type::float32;  // of the statistics
   const Index group = kernel_.indices.divide(at[1], value.layout.shape[1] / value.sizes[0]).quotient;
   const int mean = tape.round(value_at(value.inputs[3], {at[0], group, 0}), type);
   const int variance = value_at(value.inputs[3], {at[0], group, 1});
-  int scale = tape.round(tape.apply("rsqrt", {tape.apply("add", {variance, tape.constant(value.scalar, type)})}), type);
+  int scale = tape.round(tape.apply("rsqrt", {tape.apply("add", {variance, tape.constant(value.scalar)})}), type);
   const int x = value_at(value.inputs[0], at), weight = value.inputs[1], bias = value.inputs[2];
   if (weight == kAbsent && bias == kAbsent) return tape.apply("mul", {tape.apply("sub", {x, mean}), scale});
   if (weight != kAbsent) scale = tape.apply("mul", {scale, value_at(weight, {at[1]})});

@@ -36,7 +36,8 @@ class Planner {
 
   Plan finish() {
     while (!roots_.empty()) {
-      const int result = std::ranges::max(roots_, {}, [&](int id) { return std::pair(depths_[id], id); });
+      const int result =
+          std::ranges::max(roots_, {}, [&](int id) { return std::tuple(depths_[id], !region_[id].is_snapshot(), id); });
       roots_.erase(result);
       plan_.kernels.push_back(region_[result].op == Op::group_moments ? moments_kernel(result) : kernel_for(result));
     }
@@ -63,6 +64,13 @@ class Planner {
       roots_.erase(id);
       readable_[id] = kAbsent;
       stored.push_back(path);
+    }
+    const auto is_its_snapshot = [&](int root) { return region_[root].is_snapshot() && region_[root].inputs[0] == id; };
+    if (const auto snapshot = std::ranges::find_if(roots_, is_its_snapshot);
+        snapshot != roots_.end() && region_[id].op != Op::view) {
+      readable_[*snapshot] = kAbsent;
+      stored.emplace_back(path).push_back(*snapshot);
+      roots_.erase(snapshot);
     }
     if (readable_[id] != kAbsent) return;
     for (const int input : region_[id].inputs) {

@@ -116,7 +116,7 @@ struct boolean {
 struct int32 {
   static constexpr int kBytes = 4;
   template <class C>
-  static EPIFUSE_INLINE double read(const C& chunk, int at) {
+  static EPIFUSE_INLINE long long read(const C& chunk, int at) {
     return static_cast<int>(chunk.words[at]);
   }
 };
@@ -124,10 +124,12 @@ struct int32 {
 struct int64 {
   static constexpr int kBytes = 8;
   template <class C>
-  static EPIFUSE_INLINE double read(const C& chunk, int at) {
-    return __double_as_longlong(float64::read(chunk, at));
+  static EPIFUSE_INLINE long long read(const C& chunk, int at) {
+    return 1ULL * chunk.words[2 * at + 1] << 32 | chunk.words[2 * at];
   }
 };
+
+EPIFUSE_INLINE float compare(long long a, long long b) { return a < b ? -1.F : a > b ? 1.F : 0.F; }
 
 template <class Type, int Count>
 EPIFUSE_INLINE Chunk<Count * Type::kBytes> load(const char* base, unsigned address) {

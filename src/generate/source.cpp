@@ -19,6 +19,11 @@ constexpr std::string_view kPrelude =
 
 std::string type_name(Type type) { return type == Type::boolean ? "boolean" : name_of(type); }
 
+const char* holder_name(Type type) {
+  if (type == Type::int64) return "long long";
+  return type == Type::float64 ? "double" : "float";
+}
+
 // Names are handed out in order of use, and sizes are arguments, so that the text does not depend on them.
 class Printer {
  public:
@@ -54,8 +59,7 @@ class Printer {
   void open_loop() {
     for (int id = 0; id < std::ssize(kernel_.tape); ++id) {
       const Instruction& each = kernel_.tape[id];
-      if (each.code == Code::accumulate)
-        body_ << (each.type == Type::float64 ? "  double s" : "  float s") << id << " = 0;\n";
+      if (each.code == Code::accumulate) body_ << "  " << holder_name(each.type) << " s" << id << " = 0;\n";
     }
     // A short turn is mostly a wait for its loads, which unrolling lets overlap.
     const auto loads = std::ranges::count(kernel_.tape, Code::load, &Instruction::code);
@@ -153,6 +157,7 @@ class Printer {
     for (const int operand : each.operands) operands += (operands.empty() ? "v" : ", v") + std::to_string(operand);
     switch (each.code) {
       case Code::constant:
+        if (each.type == Type::int64) return std::to_string(static_cast<std::uint64_t>(each.number)) + "ULL";
         return "__longlong_as_double(" + std::to_string(std::bit_cast<std::uint64_t>(each.constant)) + "ULL)";
       case Code::argument:
         return "__uint_as_float(" + number(std::bit_cast<std::uint32_t>(static_cast<float>(each.constant))) + ")";
@@ -163,6 +168,8 @@ class Printer {
         const std::string x = index(each.index);
         return x + " < " + number(each.number) + " ? 1.F : 0.F";
       }
+      case Code::compare:
+        return "compare(" + operands + ")";
       case Code::apply:
         use_row(each.number);
         return std::string(kRows[each.number].name) + (each.in_double ? "_of<double>(" : "_of<float>(") + operands +
@@ -190,7 +197,7 @@ class Printer {
       group_moments(each);
     } else {
       const std::string value = expression(id, each);
-      body_ << "  const " << (each.type == Type::float64 ? "double v" : "float v") << id << " = " << value << ";\n";
+      body_ << "  const " << holder_name(each.type) << " v" << id << " = " << value << ";\n";
     }
   }
 

@@ -15,8 +15,7 @@ using Code = Instruction::Code;
 
 constexpr std::size_t kMostInstructions = 12000;
 
-// Integers are held in doubles, since a float would round them.
-Type holder_of(Type type) { return type == Type::int32 || type == Type::int64 ? Type::float64 : type; }
+Type holder_of(Type type) { return type == Type::int32 ? Type::int64 : type; }
 
 }  // namespace
 
@@ -42,8 +41,10 @@ int Tape::buffer(const Buffer& wanted) {
 }
 
 int Tape::constant(double value, Type type) {
-  return once({.code = Code::constant, .type = holder_of(type), .constant = rounded(value, type)});
+  return once({.code = Code::constant, .type = type, .constant = rounded(value, type)});
 }
+
+int Tape::integer(Int value) { return once({.code = Code::constant, .type = Type::int64, .number = value}); }
 
 int Tape::argument(float value) { return once({.code = Code::argument, .constant = value}); }
 
@@ -62,6 +63,8 @@ int Tape::below(const Index& x, Int limit) {
   const Int steps = (limit - x.constant + grain - 1) / grain;
   return once({.code = Code::below, .type = Type::boolean, .number = steps, .index = std::move(coarse)});
 }
+
+int Tape::compare(int integer, int other) { return once({.code = Code::compare, .operands = {integer, other}}); }
 
 int Tape::apply(int row, std::vector<int> operands, bool in_double) {
   return once({.code = Code::apply,
@@ -92,7 +95,7 @@ int Tape::choose(int condition, int yes, int no) {
 int Tape::round(int value, Type type) {
   const Instruction& made = kernel_.tape[value];
   const bool fits_any_float = made.type == Type::boolean || made.type == Type::uint8;
-  if (made.type == type || (type == Type::float32 && made.type != Type::float64)) return value;
+  if (made.type == holder_of(type) || (type == Type::float32 && made.type < Type::float64)) return value;
   if (fits_any_float && type < Type::float64) return value;
   if (made.code == Code::constant) return constant(made.constant, type);
   return once({.code = Code::round, .type = type, .operands = {value}});

@@ -17,9 +17,11 @@ class Tape {
 
   int buffer(const Buffer& wanted);
   int constant(double value, Type type = Type::float32);
+  int integer(Int value);
   int argument(float value);
   int load(int buffer, const Index& address);
   int below(const Index& x, Int limit);
+  int compare(int integer, int other);
   int apply(int row, std::vector<int> operands, bool in_double = false);
   int apply(std::string_view row, std::vector<int> operands, bool in_double = false);
   int choose(int condition, int yes, int no);
@@ -32,6 +34,7 @@ class Tape {
   void join_loads();
 
   [[nodiscard]] bool is_double(int value) const { return kernel_.tape[value].type == Type::float64; }
+  [[nodiscard]] bool is_integer(int value) const { return kernel_.tape[value].type == Type::int64; }
   [[nodiscard]] std::optional<bool> truth(int condition) const;
 
  private:

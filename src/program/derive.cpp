@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "program/gradient_layouts.hpp"
 #include "program/pointwise.hpp"
 
 namespace epifuse::program {
@@ -13,14 +14,8 @@ namespace {
 
 constexpr Size kZero{0, false}, kOne{1, false}, kEndless{std::numeric_limits<std::int32_t>::max(), false};
 
-bool has_derivative(const Node& node, int operand) {
-  if (node.type > Type::float64 || node.op == Op::detach) return false;
-  if (node.op == Op::pointwise) return gradient_row(node.row, operand).formula != "0";
-  return operand == 0 || node.op != Op::copy;
-}
-
 bool reads_elements(const Node& node, int operand) {
-  const bool takes_models = node.op == Op::copy || (node.op >= Op::spread && node.op <= Op::settled);
+  const bool takes_models = node.op == Op::copy || (node.op >= Op::spread && node.op <= Op::restrided);
   return operand == 0 || !takes_models;
 }
 
@@ -38,6 +33,7 @@ class Deriver {
     gradients_.assign(count, kAbsent);
     readers_.assign(count, 0);
     for (int id = 0; id < count; ++id) {
+      if (node(id).op == Op::copy && !node(id).sizes.empty()) continue;  // a snapshot, which seldom has a gradient
       for (const int input : node(id).inputs) ++readers_[input];
     }
     for (const auto& [id, seed] : seeds) {
@@ -47,10 +43,11 @@ class Deriver {
     for (int id = count - 1; id >= 0; --id) {
       if (gradients_[id] != kAbsent) go_back(id);
     }
+    const std::vector<int> models = add_gradient_layouts(program_, forward_, roles_, copies_, seeds);
     std::vector<int> answers;
     for (const int id : forward_.inputs) {
       if (gradients_[copies_[id]] == kAbsent) continue;
-      answers.push_back(settled(copies_[id]));
+      answers.push_back(add("restrided", forward_.nodes[id].type, {gradients_[copies_[id]], models[id]}));
       roles_[id] |= kAnswered;
     }
     note_reads(answers);
@@ -154,11 +151,8 @@ class Deriver {
       case Op::reshape:
       case Op::unsqueeze:
         return add("unshaped", type, {g, x});
-      case Op::permute: {
-        std::vector<Size> inverse = own.sizes;
-        for (Int axis = 0; axis < std::ssize(inverse); ++axis) inverse[own.sizes[axis].value].value = axis;
-        return add("permute", type, {g}, inverse);
-      }
+      case Op::permute:
+        return add("permute", type, {g}, inverse_of(own.sizes));
       case Op::slice:
         return among_zeros(g, x, own.sizes[0].value, {own.sizes[1], own.sizes[2], own.sizes[3]});
       case Op::select:
@@ -192,7 +186,12 @@ class Deriver {
     if (row.formula == "g") return g;
     std::vector<int> operands;
     for (const std::string_view name : {"a", "b", "c"}) {
-      operands.push_back(row.mentions(name) ? own.inputs[operands.size()] : constant(0));
+      int operand = row.mentions(name) ? own.inputs[operands.size()] : constant(0);
+      // As the forward saw it, since a formula may compare it.
+      if (node(operand).op != Op::constant && own.type != type && node(operand).type != own.type &&
+          node(operand).type != Type::boolean)
+        operand = add("copy", own.type, {operand, operand});
+      operands.push_back(operand);
     }
     operands.push_back(g);
     return add(row.name, type, operands);
@@ -228,6 +227,18 @@ class Deriver {
 };
 
 }  // namespace
+
+bool has_derivative(const Node& node, int operand) {
+  if (node.type > Type::float64 || node.op == Op::detach) return false;
+  if (node.op == Op::pointwise) return gradient_row(node.row, operand).formula != "0";
+  return operand == 0 || node.op != Op::copy;
+}
+
+std::vector<Size> inverse_of(const std::vector<Size>& axes) {
+  std::vector<Size> inverse = axes;
+  for (Int axis = 0; axis < std::ssize(axes); ++axis) inverse[axes[axis].value].value = axis;
+  return inverse;
+}
 
 Program derive(const Program& forward, std::span<int> roles) { return Deriver(forward, roles).finish(); }
 

@@ -17,8 +17,13 @@ enum Role : std::uint8_t {
   kAnswered = 32,  // a wanted input that gets a gradient
 };
 
+bool has_derivative(const Node& node, int operand);
+
+// Of a permutation.
+std::vector<Size> inverse_of(const std::vector<Size>& axes);
+
 // `forward` has no calls. The result takes the seeds, then the inputs and kept values, and gives the answers: each list
-// in the order of the nodes.
+// in the order of the nodes. The answers have the strides that eager's would.
 Program derive(const Program& forward, std::span<int> roles);
 
 }  // namespace epifuse::program

@@ -37,14 +37,14 @@
   ROW(atan, 1, 1, atan(a), g / (1 + a * a))                                                                            \
   ROW(erf, 1, 1, erf(a), g * T(1.1283791670955126) * exp(-a * a))                                                      \
   ROW(sigmoid, 1, 1, 1 / (1 + exp(-a)), g * sigmoid_of(a) * (1 - sigmoid_of(a)))                                       \
-  /* The slope of x * sigmoid(a), where b is x times the slope of a. */                                                \
-  ROW(gated_slope, 2, 2, sigmoid_of(a) * (1 + b * (1 - sigmoid_of(a))))                                                \
-  ROW(silu, 1, 1, a / (1 + exp(-a)), g * gated_slope_of(a, a))                                                         \
+  /* The slope of b * sigmoid(a), where c is that of a. In this order, no product of b and c overflows before a 0. */  \
+  ROW(gated_slope, 3, 3, sigmoid_of(a) + sigmoid_of(a) * (1 - sigmoid_of(a)) * b * c)                                  \
+  ROW(silu, 1, 1, a / (1 + exp(-a)), g * gated_slope_of(a, a, T(1)))                                                   \
   ROW(gelu, 1, 1, (a * T(0.5)) * (1 + erf(a * T(0.70710678118654752))),                                                \
       g * (T(0.5) * (1 + erf(a * T(0.70710678118654752))) + a * T(0.3989422804014327) * exp(T(-0.5) * a * a)))         \
   ROW(gelu_tanh, 1, 1, (T(0.5) * a) * (1 + tanh(T(0.7978845608028654) * fma(T(0.044715), a * a * a, a))),              \
-      g * gated_slope_of(a * fma(T(0.07135481627260025), a * a, T(1.5957691216057308)),                                \
-                         a * fma(T(0.21406444881780076), a * a, T(1.5957691216057308))))                               \
+      g * gated_slope_of(a * fma(T(0.07135481627260025), a * a, T(1.5957691216057308)), a,                             \
+                         fma(T(0.21406444881780076), a * a, T(1.5957691216057308))))                                   \
   ROW(mish, 1, 1, a * tanh(log1p(exp(a))),                                                                             \
       g * (tanh(log1p(exp(a))) + a * sigmoid_of(a) * (1 - square_of(tanh(log1p(exp(a)))))))                            \
   ROW(relu, 1, 1, a != a ? a : fmax(a, T(0)), a <= 0 ? 0 : g)                                                          \
@@ -72,7 +72,8 @@
   ROW(ge, 2, 2, T(a >= b))                                                                                             \
   ROW(eq, 2, 2, T(a == b))                                                                                             \
   ROW(ne, 2, 2, T(a != b))                                                                                             \
-  ROW(where, 3, 3, a != 0 ? b : c, 0, a != 0 ? g : 0, a != 0 ? 0 : g)
+  ROW(where, 3, 3, a != 0 ? b : c, 0, a != 0 ? g : 0, a != 0 ? 0 : g)                                                  \
+  ROW(masked_fill, 3, 3, a != 0 ? b : c, 0, a != 0 ? g : 0, a != 0 ? 0 : g)
 
 // A line of the table is four rows: the operator, and the gradients of a, b and c, which take all of a, b, c and g.
 #define EPIFUSE_FOUR_ROWS(ONE, name, operands, shaping, formula, of_a, of_b, of_c, ...) \

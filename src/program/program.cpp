@@ -17,10 +17,10 @@ constexpr std::array kTypeNames = {"float32", "float16", "bfloat16", "float64", 
 
 // In the order of Op, as far as users of a program may name them.
 constexpr std::array kOpNames = {
-    "input",           "constant",   "call",       "item",       "reshape", "permute", "slice",   "select",
-    "unsqueeze",       "expand",     "contiguous", "copy",       "cat",     "pad",     "scatter", "pointwise",
-    "complex_product", "layer_norm", "rms_norm",   "group_norm", "mean",    "sum",     "detach",  "folded",
-    "row_total",       "spread",     "summed",     "unshaped",   "part",    "settled"};
+    "input",           "constant",   "call",       "item",       "reshape", "permute", "slice",     "select",
+    "unsqueeze",       "expand",     "contiguous", "copy",       "cat",     "pad",     "scatter",   "pointwise",
+    "complex_product", "layer_norm", "rms_norm",   "group_norm", "mean",    "sum",     "detach",    "folded",
+    "row_total",       "spread",     "summed",     "unshaped",   "part",    "settled", "restrided", "model"};
 static_assert(kOpNames.size() == static_cast<std::size_t>(Op::view));
 
 class Stager {
@@ -139,14 +139,15 @@ std::string describe(const Program& program, const Stage& stage) {
     if (id == kAbsent) {
       text << "none";
     } else if (program.nodes[id].op == Op::constant) {
-      text << program.nodes[id].scalars[0];
+      const Node& constant = program.nodes[id];
+      constant.scalars.empty() ? text << constant.sizes[0].value : text << constant.scalars[0];
     } else {
       text << 'v' << id;
     }
   };
   for (const int id : stage.nodes) {
     const Node& node = program.nodes[id];
-    if (node.op == Op::constant) continue;
+    if (node.op == Op::constant || node.op == Op::model) continue;
     text << (stage.is_call ? "" : "    ");
     for (const int result : stage.is_call ? stage.outputs : std::vector{id}) {
       text << 'v' << result << ':' << name_of(program.nodes[result].type) << ' ';

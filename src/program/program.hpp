@@ -21,17 +21,17 @@ int size_of(Type type);
 // After each: its inputs; its sizes; its scalar.
 enum class Op : std::uint8_t {
   input,
-  constant,         // ; ; the value
+  constant,         // ; the value of an int64; that of any other
   call,             // into PyTorch or our GEMM. Its results are the items that follow it
   item,             //
-  reshape,          // x; the shape. A view where eager's is
+  reshape,          // x; the shape; whether it must not copy. A view where eager's is
   permute,          // x; the axes
   slice,            // x; axis, start, stop and step, as Python reads them
   select,           // x; axis and index
   unsqueeze,        // x; axis
   expand,           // x; the shape
   contiguous,       // x; whether channels-last, and whether it copies even what is so already
-  copy,             // x, and the tensor whose layout it takes. It broadcasts and casts
+  copy,             // x, and the tensor whose layout it takes; if anything, it is a snapshot. It broadcasts and casts
   cat,              // the parts; axis, and whether it may be channels-last
   pad,              // x and a constant; for each axis from the last, how many come before and after
   scatter,          // x and the values of a slice of it; start, stop and step for each axis, up to some
@@ -39,7 +39,7 @@ enum class Op : std::uint8_t {
   complex_product,  // two tensors, with real and imaginary parts last; if anything, the second is conjugated
   layer_norm,       // x, weight and bias; ; eps
   rms_norm,         // x and weight; ; eps
-  group_norm,       // x, weight and bias; groups; eps
+  group_norm,       // x, weight and bias; groups, and whether the statistics are rounded to the result's type; eps
   mean,             // x. Over the last axis, which stays
   sum,              //
   detach,           // x
@@ -51,10 +51,21 @@ enum class Op : std::uint8_t {
   unshaped,   // x, and a model with as many elements
   part,       // x, and models that it is the concatenation of; the axis, and which of them
   settled,    // x and a model. A copy with the model's order of axes, unless x has that and the type
+  restrided,  // x and a model. The same with the model's very strides
+  model,      // models; a Model, which says how its layout follows from theirs. It has no elements
   // The planner makes these.
   view,
   group_moments,
   partial_sum,  // x; an axis, and the turns: element i is the sum of i, i + n, i + 2n and so on, n being its own length
+};
+
+enum class Model : std::uint8_t {
+  pointwise,   // of an operator on all of them
+  contiguous,  // in the shape of the first
+  suggested,   // the same, or channels-last if the first looks so
+  preserved,   // of a cast of the first
+  expanded,    // the first, broadcast to the second
+  summed,      // the first if it has the second's shape, and else that shape, contiguous
 };
 
 inline constexpr int kAbsent = -1;

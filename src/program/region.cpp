@@ -1,7 +1,9 @@
 #include "program/region.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <map>
+#include <numeric>
 
 #include "core/errors.hpp"
 #include "program/pointwise.hpp"
@@ -115,6 +117,7 @@ int Region::place(Value value) {
   std::vector<Layout> operands;
   switch (value.op) {
     case Op::reshape:
+      require(value.scalar == 0 || reshaped(x, sizes), "a view does not fit its input's strides");
       return reshape(first, sizes);
     case Op::detach:
       return view(first, x);
@@ -198,7 +201,20 @@ void Region::require_aligned(int id, Int elements) const {
   require(is_aligned, "its rows are not aligned to %lld elements", static_cast<long long>(elements));
 }
 
+// For a sum over runs of `length` elements. Counts go by their power of two and by what divides them.
+void Region::classify(int id, Int length) {
+  const Layout& x = values[id].layout;
+  const Int pixels = x.rank() > 2 && length != x.width() ? x.count() / (x.shape[0] * x.shape[1]) : length;
+  for (const Int count : {x.count() / length, length})
+    classes.push_back(static_cast<Int>(std::bit_width<std::uint64_t>(count)));
+  classes.insert(classes.end(), {std::gcd(length, kAlignment), std::gcd(pixels, kAlignment),
+                                 std::gcd(values[owner(id)].alignment, x.offset * size_of(x.type)),
+                                 static_cast<Int>(looks_channels_last(x))});
+}
+
 int Region::norm(Value value) {
+  const Layout& x = values[value.inputs[0]].layout;
+  classify(value.inputs[0], value.op == Op::group_norm ? x.count() / (x.shape[0] * value.sizes[0]) : x.width());
   for (int& input : value.inputs) {
     if (input == kAbsent) continue;
     input = packed(input, row_major(values[input].layout.rank()));
@@ -221,6 +237,11 @@ int Region::reduction(Value value) {
     require(x.shape[axis] == 1 || x.strides[axis] > 1, "it sums rows that overlap");
   }
   if (x.width() >= 128) require_aligned(value.inputs[0], kAlignment / size_of(x.type));
+  // Eager halves its input until each piece spans less than 2^31 bytes, and few rows have an order of their own.
+  const Int pieces = (x.span() - x.offset) * size_of(x.type) >> 31;
+  require(x.count() / x.width() >= 512 * pieces, "it sums a few rows that span 2 GiB");
+  classify(value.inputs[0], x.width());
+  classes.push_back(pieces);
   Ints shape = x.shape;
   shape.back() = 1;
   value.layout = dense_layout(value.layout.type, shape, row_major(x.rank()));

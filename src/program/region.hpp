@@ -21,6 +21,9 @@ struct Value {
   double scalar = 0;
   int row = kAbsent;
   Int alignment = kAlignment;
+
+  // A copy that is made for backward to read.
+  [[nodiscard]] bool is_snapshot() const { return op == Op::copy && !sizes.empty(); }
 };
 
 // Its first values are the operands. It refuses what no kernel could do with eager's bits.
@@ -33,6 +36,7 @@ class Region {
 
   std::vector<Value> values;
   std::vector<int> outputs;
+  Ints classes;  // of its sums: whatever may make eager choose another kernel for one, though ours stays the same
   bool is_backward;
 
  private:
@@ -47,9 +51,12 @@ class Region {
   int norm(Value value);
   int reduction(Value value);
   void require_aligned(int id, Int elements) const;
+  void classify(int id, Int length);
 
   // In region_backward.cpp.
   int place_backward(const Value& value);
+  int restrided(int id, const Layout& wanted);
+  [[nodiscard]] Layout model_layout(const Value& value) const;
   int row_total(int id, bool averages);
   int summed(int id, const Layout& model, bool has_short_axes);
   int summed_inline(int id, int axis);

@@ -67,10 +67,47 @@ int Region::place_backward(const Value& value) {
         range.start += std::exchange(range.length, values[value.inputs[1 + at]].layout.shape[axis]);
       return view(first, sliced(x, axis, range));
     }
+    case Op::restrided:
+      return restrided(first, {value.layout.type, model.shape, model.strides});
+    case Op::model:
+      return add({Op::model, model_layout(value)});
     default: {
       const Layout wanted = layout_like(model.type, model);
       return x.type == model.type && is_dense(x, memory_order(wanted)) ? first : add({Op::copy, wanted, {first}});
     }
+  }
+}
+
+int Region::restrided(int id, const Layout& wanted) {
+  Layout x = values[id].layout, stored = wanted;
+  bool is_there = x.type == wanted.type;
+  for (int axis = 0; axis < x.rank(); ++axis) is_there &= x.shape[axis] == 1 || x.strides[axis] == wanted.strides[axis];
+  if (is_there) return x.strides == wanted.strides ? id : view(id, {x.type, x.shape, wanted.strides, x.offset});
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (wanted.strides[axis] == 0) x.shape[axis] = stored.shape[axis] = 1;
+  }
+  if (stored == wanted) return add({Op::copy, wanted, {id}});
+  return view(add({Op::copy, stored, {view(id, x)}}), wanted);
+}
+
+Layout Region::model_layout(const Value& value) const {
+  std::vector<Layout> given;
+  given.reserve(value.inputs.size());
+  for (const int input : value.inputs) given.push_back(values[input].layout);
+  const Layout &first = given.front(), &last = given.back();
+  const bool is_channels_last = value.sizes[0] == static_cast<Int>(Model::suggested) && looks_channels_last(first);
+  switch (static_cast<Model>(value.sizes[0])) {
+    case Model::pointwise:
+      return pointwise_layout(first.type, given);
+    case Model::preserved:
+      return layout_like(first.type, first);
+    case Model::expanded:
+      return broadcast(first, last.shape);
+    case Model::summed:
+      if (first.shape == last.shape) return first;
+      [[fallthrough]];
+    default:
+      return dense_layout(first.type, last.shape, (is_channels_last ? channels_last : row_major)(last.rank()));
   }
 }
 

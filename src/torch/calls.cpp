@@ -7,18 +7,16 @@ namespace epifuse::binding {
 namespace {
 
 // Its sizes are the route and how many tensors go before and after the result, and then the forms.
-Tensor chain(const std::vector<MaybeTensor>& given, const Ints& sizes, const std::vector<double>& clamps,
+Tensor chain(Tensor& x, const std::vector<MaybeTensor>& given, const Ints& sizes, const std::vector<double>& clamps,
              std::int64_t route) {
   const Ints forms(sizes.begin() + 3, sizes.end());
   const auto neighbours = given.end() - sizes[1] - sizes[2];
   const std::vector<MaybeTensor> parameters(given.begin() + 1, neighbours);
-  if (neighbours == given.end()) {
-    return mlp(*given[0], parameters, forms, clamps, route, std::nullopt);
-  }
+  if (neighbours == given.end()) return mlp_taking(x, parameters, forms, clamps, route);
   Tensors before, after;
   for (auto each = neighbours; each != given.end(); ++each)
     (each - neighbours < sizes[1] ? before : after).push_back(**each);
-  return mlp_between(before, after, *given[0], parameters, forms, clamps, route);
+  return mlp_between(before, after, x, parameters, forms, clamps, route);
 }
 
 // Its sizes are the groups, and then the stride, padding and dilation of each axis.
@@ -45,7 +43,7 @@ Tensor convolution_as_product(const Tensor& x, const Tensor& weight) {
 
 bool needs_approval(const program::Node& node) { return node.name.starts_with("call convolution"); }
 
-std::optional<Tensors> call_natively(const program::Node& node, const Tensors& inputs, std::int64_t route) {
+std::optional<Tensors> call_natively(const program::Node& node, Tensors& inputs, std::int64_t route) {
   std::vector<MaybeTensor> given;
   given.reserve(node.inputs.size());
   auto next = inputs.begin();
@@ -69,7 +67,10 @@ std::optional<Tensors> call_natively(const program::Node& node, const Tensors& i
     return Tensors{eager::dispatch("aten::scaled_dot_product_attention", "", *given[0], *given[1], *given[2], given[3],
                                    0., sizes[0] != 0, scale, sizes[1] != 0)};
   }
-  if (node.name == "call mlp") return Tensors{chain(given, sizes, node.scalars, route != 0 ? route : sizes[0])};
+  if (node.name == "call mlp") {
+    given[0].reset();
+    return Tensors{chain(inputs[0], given, sizes, node.scalars, route != 0 ? route : sizes[0])};
+  }
   if (node.name == "call multi_linear") {
     const auto biases = given.begin() + 1 + std::ssize(given) / 2;
     const Tensors weights(inputs.begin() + 1, inputs.begin() + (biases - given.begin()));

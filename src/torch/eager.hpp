@@ -16,6 +16,16 @@ Result dispatch(const char* name, const char* overload, const Arguments&... argu
   return boxed::to<Result>(stack[0]);
 }
 
+// Calls one of our operators in Python, which raise nothing.
+template <class Result, class... Arguments>
+Result call_python(const char* name, const Arguments&... arguments) {
+  try {
+    return dispatch<Result>(name, "", arguments...);
+  } catch (const std::runtime_error&) {
+    throw Interrupted{};
+  }
+}
+
 Tensor to(const Call& call, const Tensor& tensor, ScalarType type);
 
 Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const MaybeTensor& bias);

@@ -1,7 +1,7 @@
 #include "torch/failure.hpp"
 
 #include <atomic>
-#include <mutex>
+#include <utility>
 
 #include "core/errors.hpp"
 #include "torch/platform.hpp"
@@ -10,11 +10,8 @@ namespace epifuse::binding {
 namespace {
 
 thread_local Status left;
-std::atomic<int> failures_left = 0;  // by all threads. Python reads it after each call, with no call of its own
-
-std::mutex hushing;
-int hushes = 0, level_before = 0;
-std::atomic<bool> may_hush = true;
+std::atomic<int> failures_left = 0;        // by all threads. Python reads it after each call, with no call of its own
+std::atomic<bool> is_only_thread = false;  // Python writes it before each call
 
 }  // namespace
 
@@ -23,17 +20,13 @@ void leave_failure(const char* text) noexcept {
   left = failure(Code::device_error, "%s", text);
 }
 
-Hush::Hush() noexcept : is_on_(may_hush && torch_log_level() != nullptr) {
+QuietLog::QuietLog() noexcept {
   constexpr int kOnlyFatal = 3;
-  if (!is_on_) return;
-  const std::scoped_lock lock(hushing);
-  if (hushes++ == 0) level_before = std::exchange(*torch_log_level(), kOnlyFatal);
+  if (is_only_thread && torch_log_level() != nullptr) level_before_ = std::exchange(*torch_log_level(), kOnlyFatal);
 }
 
-Hush::~Hush() {
-  if (!is_on_) return;
-  const std::scoped_lock lock(hushing);
-  if (--hushes == 0) *torch_log_level() = level_before;
+QuietLog::~QuietLog() {
+  if (level_before_) *torch_log_level() = *level_before_;
 }
 
 EPIFUSE_EXPORT const void* epifuse_failures_left() { return &failures_left; }
@@ -45,6 +38,6 @@ EPIFUSE_EXPORT const char* epifuse_take_failure() {
   return left.message();
 }
 
-EPIFUSE_EXPORT void epifuse_keep_torch_logs() { may_hush = false; }
+EPIFUSE_EXPORT void* epifuse_is_only_thread() { return &is_only_thread; }
 
 }  // namespace epifuse::binding

@@ -29,11 +29,14 @@ Tensors run_in_one_kernel(const Call& call, Input& input, const Layer& layer, ge
   return results;
 }
 
-Tensors run_portably(const Call& call, const Tensor& x, const Layer& layer, const Request& request) {
+void let_go(Tensor& x) { const Tensor last = std::move(x); }
+
+Tensors run_portably(const Call& call, Tensor& x, const Layer& layer, const Request& request) {
   const Tensor sum = eager::linear(call, x, layer.weight, layer.bias);
-  if (layer.form.is_identity() && !request.out) return {sum};
   const MaybeTensor gate_sum =
       layer.gate_weight ? MaybeTensor(eager::linear(call, x, *layer.gate_weight, layer.gate_bias)) : std::nullopt;
+  let_go(x);
+  if (layer.form.is_identity() && !request.out) return {sum};
   Operands operands(call, layer.form, sum, gate_sum, -1);
   Tensors results;
   operands.forward.out = request.out;
@@ -44,12 +47,9 @@ Tensors run_portably(const Call& call, const Tensor& x, const Layer& layer, cons
   return results;
 }
 
-}  // namespace
-
-Results run_layer(const Call& call, const Tensor& x, const Layer& layer, const Request& request) {
+std::optional<Tensors> run_if_ours(const Call& call, const Tensor& x, const Layer& layer, const Request& request) {
   const Form& form = layer.form;
-  if (form.is_identity() && !request.follows_ours && !Route::is_forced(request.route))
-    return {run_portably(call, x, layer, request)};
+  if (form.is_identity() && !request.follows_ours && !Route::is_forced(request.route)) return {};
 
   Input input(call, x);
   const gemm::Shape shape{input.matrix.shape[0], input.matrix.shape[1], layer.width(),
@@ -61,15 +61,24 @@ Results run_layer(const Call& call, const Tensor& x, const Layer& layer, const R
   route.consider(request.out ? rows_in(request.out) : dense(nullptr, input.matrix.dtype, {shape.m, shape.n}));
   route.consider(gemm::obstacle(form.epilogue));
   const auto attempt = [&](int tiling) {
-    tiling == kWithCublas ? run_portably(call, x, layer, request)
+    Tensor copy = x;
+    tiling == kWithCublas ? run_portably(call, copy, layer, request)
                           : run_in_one_kernel(call, input, layer, {route.loop(), tiling}, request);
   };
   const auto choice = route.choose({.shape = shape,
                                     .saves = request.saves,
                                     .pays = form.is_identity() ? gemm::plain_pays : gemm::forward_pays,
                                     .attempt = std::cref(attempt)});
-  if (choice) return {run_in_one_kernel(call, input, layer, *choice, request), true};
-  return {run_portably(call, x, layer, request)};
+  return choice ? std::optional(run_in_one_kernel(call, input, layer, *choice, request)) : std::nullopt;
+}
+
+}  // namespace
+
+Results run_layer(const Call& call, Tensor& x, const Layer& layer, const Request& request) {
+  std::optional<Tensors> results = run_if_ours(call, x, layer, request);
+  if (!results) return {run_portably(call, x, layer, request)};
+  let_go(x);
+  return {*std::move(results), true};
 }
 
 }  // namespace epifuse::binding

@@ -47,6 +47,7 @@ struct Results {
   bool took_ours = false;
 };
 
-Results run_layer(const Call& call, const Tensor& x, const Layer& layer, const Request& request);
+// Takes x from its caller once the products have read it, so that its memory can hold the result.
+Results run_layer(const Call& call, Tensor& x, const Layer& layer, const Request& request);
 
 }  // namespace epifuse::binding

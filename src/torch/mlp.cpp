@@ -10,21 +10,19 @@ namespace {
 
 // The result, between its `neighbours` if there are any. With `saves`, then each layer's pre-activations. A last layer
 // with no epilogue has none. With a `dtype`, operands are cast to it.
-Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const std::vector<Form>& forms,
-                  std::int64_t route, std::optional<ScalarType> dtype, bool saves,
-                  const Neighbours* neighbours = nullptr) {
+Tensors run_chain(Tensor& x, const std::vector<MaybeTensor>& given, const std::vector<Form>& forms, std::int64_t route,
+                  std::optional<ScalarType> dtype, bool saves, const Neighbours* neighbours = nullptr) {
   const Call call(x);
-  Tensors kept{x};  // the first is the next layer's input
   std::vector<MaybeTensor> parameters = given;
   std::optional<Autocast> autocast;
   if (dtype) {
-    kept.front() = autocast.emplace(call, *dtype).cast("x", x);
+    x = autocast.emplace(call, *dtype).cast("x", x);
     autocast->reserve(given);
     for (std::size_t at = 0; at < given.size(); ++at) {
       if (given[at]) parameters[at] = autocast->cast(at % kTensorsPerLayer < 2 ? "weight" : "bias", *given[at]);
     }
   }
-  const View input = call.view("x", kept.front());
+  const View input = call.view("x", x);
   require_floats({"x", input});
   std::vector<Layer> layers;
   layers.reserve(forms.size());
@@ -37,13 +35,14 @@ Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const 
   if (neighbours != nullptr) joined.emplace(call, *neighbours, input, layers.back().width());
   if (autocast) autocast->launch();
 
+  Tensors kept(1);  // the first is the next layer's input
   bool follows_ours = dtype.has_value();
   for (std::size_t i = 0; i < layers.size(); ++i) {
     const bool is_plain = forms[i].is_identity();
     const bool is_last = i + 1 == layers.size();
     const View out = is_last && joined ? joined->place() : View{};
     const auto [results, took_ours] =
-        run_layer(call, kept.front(), layers[i], {route, saves && !is_plain, follows_ours, out});
+        run_layer(call, i == 0 ? x : kept.front(), layers[i], {route, saves && !is_plain, follows_ours, out});
     follows_ours = took_ours;
     kept.front() = is_last && joined ? joined->finish() : results.front();
     if (!saves) continue;
@@ -54,21 +53,25 @@ Tensors run_chain(const Tensor& x, const std::vector<MaybeTensor>& given, const 
 
 }  // namespace
 
-Tensor mlp(const Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
-           const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
-  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, dtype, false).front();
+Tensor mlp_taking(Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+                  const std::vector<double>& clamps, std::int64_t route) {
+  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false).front();
 }
 
-Tensor mlp_between(const Tensors& before, const Tensors& after, const Tensor& x,
-                   const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
-                   const std::vector<double>& clamps, std::int64_t route) {
+Tensor mlp_between(const Tensors& before, const Tensors& after, Tensor x, const std::vector<MaybeTensor>& parameters,
+                   const std::vector<std::int64_t>& codes, const std::vector<double>& clamps, std::int64_t route) {
   const Neighbours neighbours{before, after};
   return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false, &neighbours).front();
 }
 
 namespace {
 
-Tensors mlp_saving(const Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+Tensor mlp(Tensor x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+           const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
+  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, dtype, false).front();
+}
+
+Tensors mlp_saving(Tensor x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                    const std::vector<double>& clamps, std::int64_t route) {
   const std::vector<Form> forms = forms_of(codes, clamps, parameters.size());
   Tensors kept = run_chain(x, parameters, forms, route, {}, true);

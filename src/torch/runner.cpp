@@ -89,14 +89,15 @@ std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors
       operands.push_back(
           {{type_of(tensor), {shape.begin(), shape.end()}, {strides.begin(), strides.end()}}, alignment_of(tensor)});
     }
-    prepared->plan = program::plan(program::Region(program, program.stages[stage], operands, sizes));
+    const program::Region region(program, program.stages[stage], operands, sizes);
+    prepared->plan = program::plan(region);
     std::vector<std::string> sources;
     for (const program::Kernel& kernel : prepared->plan.kernels) {
       program::Source source = source_of(kernel);
       sources.push_back(std::move(source.text));
       prepared->numbers.push_back(std::move(source.numbers));
     }
-    auto& verdict = memory.verdicts[{device_of(inputs[0]), sources}];
+    auto& verdict = memory.verdicts[{device_of(inputs[0]), region.classes, sources}];
     if (!verdict) (verdict = std::make_shared<Verdict>())->sources = std::move(sources);
     prepared->verdict = verdict;
   } catch (const std::exception& error) {
@@ -155,8 +156,8 @@ Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Ints& sizes
 }
 
 std::string Runner::prove(int stage, const Tensors& inputs, const Ints& sizes) {
-  return eager::dispatch<std::string>("epifuse_program::prove", "", reinterpret_cast<std::int64_t>(this),
-                                      std::int64_t{stage}, inputs, sizes);
+  return eager::call_python<std::string>("epifuse_program::prove", reinterpret_cast<std::int64_t>(this),
+                                         std::int64_t{stage}, inputs, sizes);
 }
 
 bool Runner::is_approved(int stage, const Tensors& inputs, const Ints& sizes) {
@@ -184,7 +185,7 @@ std::string Runner::obstacle(const Prepared& prepared, int stage, const Tensors&
   return verdict.failure = std::move(failure);
 }
 
-Tensors Runner::run_stage(int stage, const Tensors& inputs, const Ints& sizes, std::int64_t route) {
+Tensors Runner::run_stage(int stage, Tensors inputs, const Ints& sizes, std::int64_t route) {
   std::string reason;
   try {
     if (const program::Stage& steps = program.stages[stage]; steps.is_call) {
@@ -197,11 +198,12 @@ Tensors Runner::run_stage(int stage, const Tensors& inputs, const Ints& sizes, s
       if (reason.empty()) return launch(*prepared, inputs);
     }
   } catch (const std::exception& error) {
+    if (!inputs.empty() && inputs[0].get() == nullptr) throw;  // the call has freed it
     // If the fault is the model's, or memory has run out, Python now meets it too, with PyTorch's own message.
     reason = without_prefix(error.what());
   }
-  return eager::dispatch<Tensors>("epifuse_program::in_python", "", reinterpret_cast<std::int64_t>(this),
-                                  std::int64_t{stage}, inputs, sizes, reason);
+  return eager::call_python<Tensors>("epifuse_program::in_python", reinterpret_cast<std::int64_t>(this),
+                                     std::int64_t{stage}, inputs, sizes, reason);
 }
 
 Tensors Runner::run(const Tensors& inputs, const Ints& sizes, std::int64_t route) {
@@ -216,11 +218,13 @@ Tensors Runner::run(const Tensors& inputs, const Ints& sizes, std::int64_t route
   for (std::size_t at = 0; at < inputs.size(); ++at) values[program.inputs[at]] = inputs[at];
   for (int at = 0; at < std::ssize(program.stages); ++at) {
     const program::Stage& stage = program.stages[at];
-    Tensors results = run_stage(at, gather(stage.inputs), sizes, route);
+    Tensors given = gather(stage.inputs);
+    for (const int id : stage.spent) values[id].reset();
+    Tensors results = run_stage(at, std::move(given), sizes, route);
     if (results.size() != stage.outputs.size()) return {};
     for (std::size_t place = 0; place < results.size(); ++place)
       values[stage.outputs[place]] = std::move(results[place]);
-    for (const int id : stage.spent) values[id].reset();
+    for (const int id : stage.spent) values[id].reset();  // results that nothing reads
   }
   return gather(program.outputs);
 }

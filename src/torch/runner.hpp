@@ -12,8 +12,9 @@ namespace epifuse::binding {
 
 using program::Ints;
 
-// One of PyTorch's or our operators that needs no Python. Nothing, if this call is not one.
-std::optional<Tensors> call_natively(const program::Node& node, const Tensors& inputs, std::int64_t route);
+// One of PyTorch's or our operators that needs no Python. Nothing, if this call is not one. It may take its first
+// input.
+std::optional<Tensors> call_natively(const program::Node& node, Tensors& inputs, std::int64_t route);
 
 // Whether Python must first say, for each layout of its inputs, that the native call has eager's bits.
 bool needs_approval(const program::Node& node);
@@ -35,7 +36,7 @@ class Runner {
   program::Program program;
 
  private:
-  // Kernels with the same source have one verdict, whatever lengths they run on.
+  // Kernels with the same source have one verdict, whatever lengths they run on, unless those may change eager's sums.
   struct Verdict {
     std::vector<std::string> sources;
     std::vector<void*> functions;
@@ -53,7 +54,7 @@ class Runner {
 
   struct Memory {
     std::map<Ints, std::shared_ptr<const Prepared>> plans;
-    std::map<std::pair<int, std::vector<std::string>>, std::shared_ptr<Verdict>> verdicts;
+    std::map<std::tuple<int, Ints, std::vector<std::string>>, std::shared_ptr<Verdict>> verdicts;
     std::shared_ptr<const Prepared> latest;
     std::map<Ints, bool> approvals;
   };
@@ -63,7 +64,7 @@ class Runner {
   std::string prove(int stage, const Tensors& inputs, const Ints& sizes);
   bool is_approved(int stage, const Tensors& inputs, const Ints& sizes);
   Tensors launch(const Prepared& prepared, Tensors buffers) const;
-  Tensors run_stage(int stage, const Tensors& inputs, const Ints& sizes, std::int64_t route);
+  Tensors run_stage(int stage, Tensors inputs, const Ints& sizes, std::int64_t route);
 
   std::mutex mutex_;  // never held across a call of Python
   std::map<int, Memory> memories_;

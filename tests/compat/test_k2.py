@@ -86,6 +86,13 @@ def test_each_graph_replay_draws_anew():
     assert 0.4 < (draws[0] != draws[1]).float().mean() < 0.6
 
 
+def test_batched_gradients(device):
+    x, seeds = torch.randn(5, 8, device=device, requires_grad=True), torch.randn(3, 5, 8, device=device)
+    y = k2.swoosh_l(x)
+    one_by_one = torch.stack([torch.autograd.grad(y, x, seed, retain_graph=True)[0] for seed in seeds])
+    torch.testing.assert_close(torch.autograd.grad(y, x, seeds, is_grads_batched=True)[0], one_by_one)
+
+
 def test_nan_comes_through_and_second_derivatives_are_refused(device):
     x = torch.tensor([math.nan, 1.0], device=device, requires_grad=True)
     y = k2.swoosh_l(x)

@@ -3,12 +3,13 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import get_timestep_embedding
 
+from epifuse._compare import layout_of
 from epifuse.compat import sglang
-from support import assert_exact, layer, layout, randn, runs
+from support import assert_exact, layer, randn, runs
 
 
 def assert_matches(actual, expected):
-    assert layout(actual) == layout(expected)
+    assert layout_of(actual) == layout_of(expected)
     assert_exact(actual, expected) if actual.is_cuda else torch.testing.assert_close(actual, expected)
 
 

@@ -132,13 +132,13 @@ GRAPHS = {
     "three spellings": (spellings, {"multi_linear": 1}, None),
     "x edited": (edited, {}, "may edit"),
     "x edited through a view": (edited_through_a_view, {}, "may edit"),
-    "residual in place": (residual_in_place, {}, "edited later"),
-    "biased input edited": (biased_input_edited, {}, "edited later"),
-    "gate edited": (gate_edited, {}, "edited later"),
+    "residual in place": (residual_in_place, {"linear": 1}, None),
+    "biased input edited": (biased_input_edited, {"activate": 1}, None),
+    "gate edited": (gate_edited, {"glu": 1}, None),
     "weight edited": (weight_edited, {}, "may edit"),
     "weight made later": (lambda self, x: self.a(x) + F.linear(x, 2 * self.b.weight), {}, "made after"),
     "one unused": (unused, {}, None),
-    "one detached": (detached, {"multi_linear": 1}, None),
+    "one detached": (detached, {}, "one of them and not the other"),
     "one without grad": (one_without_grad, {}, "change a mode"),
     "one under autocast": (one_under_autocast, {}, "change a mode"),
     "two inputs": (lambda self, x: self.a(x) + self.b(x + 1), {}, None),
@@ -180,7 +180,7 @@ def test_graphs(device, graph):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "graph",
-    ["three spellings", "x edited", "one unused", "one detached", "chain", "checkpointed", "planar bias and gate"],
+    ["three spellings", "x edited", "one unused", "gate edited", "chain", "checkpointed", "planar bias and gate"],
 )
 def test_graphs_under_inductor(device, graph):
     forward, rewrites, _ = GRAPHS[graph]
@@ -241,7 +241,7 @@ def test_a_concatenation_that_needs_a_gradient_or_is_promoted_is_left(device, au
 
 def test_merged_results_have_eagers_strides(device):
     model, x = module_of(lambda self, x: (self.a(x), self.out(x))).to(device), randn(3, 9, 32, device=device)
-    with record() as log:
+    with record() as log, torch.no_grad():
         merged = torch.compile(model, backend="epifuse", options={"inductor": False})(x)
     assert log.rewrites == {"multi_linear": 1}
     assert [y.stride() for y in merged] == [y.stride() for y in model(x)]

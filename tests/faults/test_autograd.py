@@ -174,6 +174,13 @@ def test_a_frozen_first_weight_keeps_no_input(device, chain, shape, autocast, tr
 
 
 @every_operation
+def test_batched_gradients(device, operation):
+    inputs = operation.inputs(device)
+    seeds = torch.randn(3, *operation(*inputs).shape, device=device)
+    assert_like_eager(lambda: torch.autograd.grad(operation(*inputs), inputs, seeds, is_grads_batched=True))
+
+
+@every_operation
 def test_second_derivatives(device, operation):
     inputs = operation.inputs(device)
 

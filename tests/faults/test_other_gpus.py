@@ -217,7 +217,7 @@ def test_a_relu_that_keeps_negative_zero(cache, monkeypatch):
         patched.setattr("epifuse._program.proof._difference", lambda *_: None)
         assert_exact(generated(x), keeping(x) * 2)
     generated = Generated(lambda x: F.relu(x) * 2)  # whose proof must see that this eager does not keep it
-    generated.check(randn(4096, device="cuda"))
+    generated.check(randn(4096, device="cuda"), limits=("it does not have eager's bits",))
     assert "does not have eager's bits" in generated.left[0]
 
 

@@ -201,6 +201,6 @@ for call in calls:
 """
     result = run_python(program)
     lines = result.stdout.splitlines()
-    assert lines[:5] == [lines[0]] * 5
-    assert lines[5:] == lines[5:6] * 2
+    assert lines == [lines[0]] * 5 + [lines[-1]] * 2 * (device == "cuda")
+    assert device == "cpu" or lines[-1] != lines[0]
     assert result.stderr == ""

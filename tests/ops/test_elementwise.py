@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import epifuse
-from epifuse._compare import every_value
+from epifuse._compare import every_value, layout_of
 from support import (
     assert_close,
     assert_exact,
@@ -14,7 +14,6 @@ from support import (
     every_activation,
     every_float,
     every_half,
-    layout,
     misaligned,
     randn,
     runs,
@@ -81,7 +80,7 @@ def test_cpu_sums_products_and_relu_round_as_eager_does(dtype, width):
 def test_any_order_of_strides_gives_eagers_layout(device, strides):
     x = randn(200, device=device).as_strided((2, 4, 6), strides)
     for function in (lambda: epifuse.activate(x, "silu"), lambda: epifuse.glu(x, "silu", dim=1)):
-        assert layout(function()) == layout(eager(function))
+        assert layout_of(function()) == layout_of(eager(function))
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 1, 3), (2, 4, 1, 3), (1, 4, 3, 2), (2, 4, 3, 1)], ids=str)

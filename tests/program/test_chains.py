@@ -186,7 +186,9 @@ def test_an_edit_is_seen_through_an_earlier_view(device):
 
 @pytest.mark.parametrize("shape", [(0, 8), (2, 0, 8), (8,), (1, 1, 8)], ids=str)
 def test_empty_and_single_rows(device, shape):
-    Generated(lambda x: F.layer_norm(x + 1, (8,)) * 2).check(randn(*shape, device=device))
+    Generated(lambda x: F.layer_norm(x + 1, (8,)) * 2).check(
+        randn(*shape, device=device), limits=() if 0 in shape else None
+    )
 
 
 @pytest.mark.gpu

@@ -58,7 +58,7 @@ def test_residual_norm_and_modulation(device, dtype, width):
     small = [randn(2, width, device=device, dtype=dtype) for _ in range(3)]
 
     def both(*inputs):
-        return [each.flip(0) for each in modulated(*inputs)[::-1]]
+        return torch.dstack(modulated(*(each.flip(0) for each in inputs))[::-1])
 
     check_closely(both, x, y, *small, launches=(1, 2))
 
@@ -81,7 +81,7 @@ def test_a_norm_and_every_rotary_embedding(device, rotary):
     cos, sin = randn(2, 1001 if device == "cuda" else 5, 1, 64, device=device)
 
     def heads(q, weight):
-        return rotary(F.rms_norm(q.unflatten(-1, (4, 64)), (64,), weight, 1e-6), cos, sin).transpose(1, 2)
+        return rotary(F.rms_norm(q.flip(0).unflatten(-1, (4, 64)), (64,), weight, 1e-6), cos, sin).transpose(1, 2)
 
     trained = Trained(heads)
     trained.check(*(randn(*shape, device=device, dtype=torch.bfloat16) for shape in ((2, len(cos), 256), (64,))))
@@ -194,7 +194,7 @@ def test_a_backward_that_fails_its_proof_stays_with_pytorch(device, monkeypatch)
         Derivative, "prove", lambda self, ours, *rest: prove(self, lambda given: [2 * x for x in ours(given)], *rest)
     )
     trained = Trained(block)
-    trained.check(*block_inputs(device))
+    trained.check(*block_inputs(device), limits=("its gradients are not eager's",))
     assert trained.backward_launches == 0
     assert "its gradients are not eager's" in trained.left[0]
 

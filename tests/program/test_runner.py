@@ -117,7 +117,7 @@ def test_the_proof_sees_a_wrong_order_in_one_row(monkeypatch):
 
     monkeypatch.setitem(rules.RULES, "rms_norm", by_mean)
     generated = Generated(lambda x: F.rms_norm(x, (4000,), None, 1e-6) * 2)
-    generated.check(torch.ones(1, 4000, device="cuda", dtype=torch.float16))
+    generated.check(torch.ones(1, 4000, device="cuda", dtype=torch.float16), limits=("it does not have eager's bits",))
     assert "does not have eager's bits" in generated.left[0]
 
 

@@ -5,14 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.variables import ConstantVariable, TensorVariable, UserDefinedObjectVariable
-from torch._dynamo.variables.builder import SourcelessBuilder
 
 from epifuse._capture.children import Children, Opaque, call_child, fetch
 from epifuse._capture.flag import Uncapturable, capture
 from epifuse._capture.scales import has_scales, scale_of
 from epifuse._capture.wrappers import Loan
 from epifuse._ops import autocast
+from epifuse._torch import (
+    ConstantVariable,
+    ObjectVariable,
+    SourcelessBuilder,
+    TensorVariable,
+    buffers_in,
+    parameters_in,
+)
 
 NODES: list[Callable[..., Any]] = [call_child, fetch, scale_of]
 
@@ -49,7 +55,7 @@ def _tensors_in(variable: Any) -> list[Tensor]:
 
 def _is_in_reach(variable: Any) -> bool:
     """Of a hook. A library's own objects, such as a cache or a context, are taken not to be."""
-    is_object = isinstance(variable, UserDefinedObjectVariable) and not isinstance(variable.value, nn.Module)
+    is_object = isinstance(variable, ObjectVariable) and not isinstance(variable.value, nn.Module)
     return variable.source is not None and (not is_object or "'module'" in repr(variable.source))
 
 
@@ -90,7 +96,7 @@ class Calls:
                 {},
             )
         loan = treatment and self._describe_loan(path, treatment, [*args, *kwargs.values()])
-        self._edited_by_us.update(map(id, (module, vars(module), module._parameters, module._buffers)))  # type: ignore[union-attr]
+        self._edited_by_us.update(map(id, (module, vars(module), parameters_in(module), buffers_in(module))))
         constants = [SourcelessBuilder.create(translator, each) for each in (path, loan, loosens)]
         return SourcelessBuilder.create(translator, _call_traced), [function, *constants, *args], kwargs
 

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from epifuse._capture.flag import is_capturing
 from epifuse._capture.wrappers import Loan, borrow, is_wrapped, loan_of
 from epifuse._ops.routing import PLAIN_TYPES
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from epifuse._torch import COMPILED_CALL, HOOK_TABLES, PLAIN_CALL, buffers_in, children_in, parameters_in, version_of
 
 
 class Opaque(NamedTuple):
@@ -36,7 +35,7 @@ def child_at(module: nn.Module, path: str) -> Any:
     """`get_submodule`, quickly, and None for one that has gone."""
     child: Any = module
     for part in path.split(".") if path else ():
-        child = None if child is None else child._modules.get(part)
+        child = None if child is None else children_in(child).get(part)
     return child
 
 
@@ -49,12 +48,13 @@ def treatment_of(module: nn.Module | None) -> Loan | Opaque | None:
     if module is None:
         return None
     state = vars(module)
-    if any(state.get(table) for table in _HOOKS):
+    if any(state.get(table) for table in HOOK_TABLES):
         return Opaque("hooks", False, _is_linear(module))
-    if is_wrapped(module) or state.get("_compiled_call_impl"):
-        loan = None if state.get("_compiled_call_impl") else loan_of(module)
+    has_own_call = state.get(COMPILED_CALL) or state.get(PLAIN_CALL)
+    if has_own_call or is_wrapped(module):
+        loan = None if has_own_call else loan_of(module)
         return loan or Opaque("a wrapper round its forward", False, _is_linear(module))
-    for weight in (*module._parameters.values(), *module._buffers.values()):
+    for weight in (*parameters_in(module).values(), *buffers_in(module).values()):
         if (
             weight is not None
             and type(weight) not in PLAIN_TYPES
@@ -102,19 +102,25 @@ class Run:
     def call(self, child: nn.Module, x: Tensor) -> tuple[Any, bool]:
         """Its result, and whether all that the graph has read is as it was."""
         self._before, version = self._before or self._state(), version_of(x)
-        y = child(x)
+        try:
+            y = child(x)
+        except Exception as error:
+            self._results.setdefault(child, []).append((error, None))
+            raise
         self._results.setdefault(child, []).append((y, x if version_of(x) != version else None))
         return y, bool(self._before) and self._before == self._state() and version_of(x) == version
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
         """The block's own forward gets those results, and goes on from there."""
-        thread, before = threading.get_ident(), {child: child._compiled_call_impl for child in self._results}
+        thread, before = threading.get_ident(), {child: getattr(child, COMPILED_CALL) for child in self._results}
 
         def stand_in(child: nn.Module) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
                 if threading.get_ident() != thread or not self._results[child]:
-                    return (before[child] or child._call_impl)(*args, **kwargs)
+                    return (before[child] or getattr(child, PLAIN_CALL))(*args, **kwargs)
+                if isinstance(self._results[child][0][0], Exception):
+                    raise self._results[child].pop(0)[0]
                 y, edited = self._results[child].pop(0)
                 if edited is not None and edited is not args[0]:
                     args[0].copy_(edited)
@@ -124,17 +130,13 @@ class Run:
 
         try:
             for child in before:
-                child._compiled_call_impl = stand_in(child)
+                vars(child)[COMPILED_CALL] = stand_in(child)
             yield
         finally:
             for child, call in before.items():
-                del child._compiled_call_impl
+                del vars(child)[COMPILED_CALL]
                 if call is not None:
-                    child._compiled_call_impl = call
-
-
-def version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
+                    vars(child)[COMPILED_CALL] = call
 
 
 class _Running(threading.local):

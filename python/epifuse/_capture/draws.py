@@ -1,6 +1,6 @@
 """Lets a capture pass `if random.random() < 0.001`, with which speech models log now and then.
 
-The graph takes the likely branch. Each call makes the draws first, and puts them back if one goes the other way.
+The graph takes the likely branch. Each call makes the draws first, and they are put back if one goes the other way.
 """
 
 import random
@@ -21,8 +21,4 @@ def rare_limit(translator: Any, function: Any) -> float | None:
 
 
 def draws_as_likely(limits: Sequence[float]) -> bool:
-    state = random.getstate()
-    if all((random.random() - limit) * (LIKELY - limit) > 0 for limit in limits):
-        return True
-    random.setstate(state)
-    return False
+    return all((random.random() - limit) * (LIKELY - limit) > 0 for limit in limits)

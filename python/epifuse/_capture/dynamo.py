@@ -1,54 +1,52 @@
-"""Every use of Dynamo's insides. It makes the code and the guards; we keep them, and call them with no frame hook.
+"""Captures a forward. Dynamo makes the code and the guards; we keep them, and call them with no frame hook.
 
 Each capture is of a new code object, so it never counts against a limit on recompiles, ours or the user's. Captures
 of one name share Dynamo's memory of sizes, which is what makes a length that has changed once dynamic.
 """
 
 import contextlib
-import dis
 import itertools
 import logging
-import random
 import sys
-import threading
 import traceback
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-import torch._dynamo
 from torch import Tensor, fx
-from torch._dynamo import trace_rules
-from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.utils import CleanupManager
-from torch._dynamo.variables import ConstantVariable
-from torch._dynamo.variables import torch as torch_variables
-from torch._dynamo.variables.misc import RandomVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._python_dispatch import _disable_current_modes
 
+from epifuse import _torch
 from epifuse._capture import draws
 from epifuse._capture.calls import NODES, Calls
-from epifuse._capture.children import Children, version_of
-from epifuse._capture.flag import Uncapturable, capture, is_capturing
+from epifuse._capture.children import Children, call_child, fetch
+from epifuse._capture.flag import OUR_FAULT, Uncapturable, capture, is_capturing
+from epifuse._capture.functions import may_stay_whole
+from epifuse._capture.guards import Check, Guards
+from epifuse._capture.kv_cache import OwnLayer
+from epifuse._capture.layouts import check_layout
+from epifuse._capture.observer import Observer
+from epifuse._capture.process import undisturbed
 from epifuse._capture.scales import take_scales_in
+from epifuse._capture.variables import expression_for, function_of_scope
 from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._patterns.functions import function_classes
+from epifuse._patterns.history import SHARES_TENSORS
 from epifuse._patterns.spelling import name_of
 from epifuse._patterns.swiglu import rescaled_swiglu
 from epifuse._pipeline import Optimised, optimise
+from epifuse._torch import RootTranslator, Translator, dynamo_config, dynamo_utils, entries_of, version_of
 
-_entries_of = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
-_dynamos_tracing_state = torch_variables.tracing_state_functions
-_dynamos_call = InstructionTranslatorBase.call_function
+_dynamos_tracing_state, _dynamos_call, _dynamos_step = (
+    _torch.dynamos_tracing_state,
+    Translator.call_function,
+    Translator.step,
+)
 # Its own `call_size` turns the frame hook off and on again, for each length at each call.
-_QUICK_UTILS = types.SimpleNamespace(**vars(torch._dynamo.utils) | {"call_size": Tensor.size})
-_one_at_a_time = threading.RLock()
+_QUICK_UTILS = types.SimpleNamespace(**vars(dynamo_utils) | {"call_size": Tensor.size})
 
 # While a capture lasts. A release that lacks one has nothing to turn off.
 _SETTINGS = {
@@ -64,6 +62,13 @@ _SETTINGS = {
     # These would change what is computed.
     "enable_dynamo_decompositions": False,
     "trace_numpy": False,
+    "rewrite_assert_with_torch_assert": False,
+    # These would skip guards.
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,
 }
 
 
@@ -80,7 +85,7 @@ def _enter(forward: Callable[..., Any], module: Any, args: tuple[Any, ...], kwar
 
 @contextlib.contextmanager
 def as_single_nodes(callables: list[Any]) -> Iterator[None]:
-    allowed = trace_rules._allowed_callable_ids
+    allowed = _torch.single_node_ids
     added = {id(each) for each in callables if id(each) not in allowed}
     for each in added:
         allowed.add(each)
@@ -96,7 +101,7 @@ def _tracing_state() -> dict[Any, Any]:
 
     Only our own code is told the truth, and code that asks so as to get round a ContextVar, which Dynamo cannot trace.
     """
-    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    frame: Any = RootTranslator.current_tx().output.current_tx
     is_shim = any("context_var" in each.f_code.co_names for each in (frame, frame.parent) if each)
     if is_shim or str(frame.f_globals.get("__name__")).startswith(("epifuse.", "kernels.")) or not is_capturing():
         return _dynamos_tracing_state()
@@ -113,53 +118,75 @@ def _tidying(context: Any) -> list[Callable[[], None]]:
     return [each.clear for each in (context.tensor_to_context, describer.lookup_tensor, *frames)]
 
 
+def _observer_of(translator: Any) -> Observer:
+    output = translator.output
+    if id(output) not in capture.observers:  # Dynamo may start again
+        capture.observers[id(output)] = Observer(output)
+        capture.tidying += _tidying(output.tracing_context)
+    return capture.observers[id(output)]
+
+
+def _ours(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls our own code from inside Dynamo, which passes on only the traceback of what that raises."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        is_refusal = isinstance(error, Uncapturable)
+        reason = (
+            (type(error), str(error)) if is_refusal else (Uncapturable, f"{OUR_FAULT} on its trace: {error!r:.160}")
+        )
+        capture.refusal = capture.refusal or reason
+        raise
+
+
+def _step(translator: Any) -> bool:
+    if not is_capturing() or translator.instruction_pointer is None:  # another thread's own torch.compile
+        return _dynamos_step(translator)
+    observer = _ours(_observer_of, translator)
+    _ours(observer.before_step, translator)
+    goes_on = _dynamos_step(translator)
+    if not translator.output.should_exit:
+        _ours(observer.after_step, translator)
+    return goes_on
+
+
 def _call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
-    if not is_capturing():  # another thread's own torch.compile
+    if not is_capturing():
         return _dynamos_call(translator, function, args, kwargs)
-    if (context := translator.output.tracing_context) not in capture.tidying:  # Dynamo may start again
-        capture.tidying[context] = _tidying(context)
-    limit = None if torch.is_grad_enabled() else draws.rare_limit(translator, function)
-    if limit is None:
-        try:
-            diverted = capture.calls.divert(translator, function, args, kwargs)
-        except Uncapturable as error:
-            capture.refusal = str(error)  # Dynamo passes on only a traceback
-            raise
-        return _dynamos_call(translator, *diverted)
-    vars(translator.output).setdefault("epifuse_limits", []).append(limit)
-    return translator.push(ConstantVariable.create(draws.LIKELY))
-
-
-def _stays_whole(kind: Any) -> bool:
-    """A Function that may need its backward stays the model's own, so that the state it reads then is that of then."""
-    return torch.is_grad_enabled() or "enable_grad" in getattr(getattr(kind.forward, "__code__", None), "co_names", ())
+    observer = _observer_of(translator)
+    if (limit := None if torch.is_grad_enabled() else draws.rare_limit(translator, function)) is not None:
+        observer.limits.append(limit)
+        return translator.push(_torch.ConstantVariable.create(draws.LIKELY))
+    args = _ours(observer.before_call, translator, function, args)
+    progress = observer.is_cached(function) and observer.progress()
+    _dynamos_call(translator, *_ours(capture.calls.divert, translator, function, args, kwargs))
+    if progress:
+        _ours(observer.after_cached_call, function, args, kwargs, translator.stack[-1], progress)
 
 
 @contextlib.contextmanager
-def _capturing(calls: Calls) -> Iterator[None]:
-    settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
-    capture.refusal, capture.tidying = None, {}
-    opaque = [rescaled_swiglu, *NODES, *filter(_stays_whole, function_classes())]
+def _capturing(calls: Calls) -> Iterator[contextlib.ExitStack]:
+    settings = {name: value for name, value in _SETTINGS.items() if hasattr(dynamo_config, name)}
+    capture.refusal, capture.tidying, capture.observers = None, [], {}
+    opaque = [rescaled_swiglu, *NODES, *filter(may_stay_whole, function_classes())]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_torch.compile_lock)  # so that no other thread compiles under what follows
         for context in (
-            _one_at_a_time,
-            torch._dynamo.config.patch(settings),
-            mock.patch.object(torch_variables, "tracing_state_functions", _tracing_state),
-            mock.patch.object(InstructionTranslatorBase, "call_function", _call),
+            undisturbed(),
+            dynamo_config.patch(settings),
+            mock.patch.object(_torch.torch_variables, "tracing_state_functions", _tracing_state),
+            mock.patch.object(Translator, "call_function", _call),
+            mock.patch.object(Translator, "step", _step),
             mock.patch.object(capture, "is_open", True, create=True),
             mock.patch.object(capture, "calls", calls, create=True),
-            _disable_current_modes(),
+            _torch.without_dispatch_modes(),
             as_single_nodes(opaque),
             saving_plainly(),
-            warnings.catch_warnings(),
         ):
             stack.enter_context(context)
-        warnings.simplefilter("ignore")
-        stack.callback(lambda: [step() for steps in vars(capture).pop("tidying").values() for step in steps])
-        stack.callback(random.setstate, random.getstate())  # Dynamo's code draws before it reaches the graph
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)
-        yield
+        stack.callback(capture.observers.clear)
+        stack.callback(lambda: [step() for step in vars(capture).pop("tidying")])
+        yield stack
 
 
 def _refuse_what_would_differ(graph: fx.Graph, inputs: list[Any]) -> None:
@@ -175,34 +202,21 @@ def _refuse_what_would_differ(graph: fx.Graph, inputs: list[Any]) -> None:
             raise Uncapturable(f"it calls {node.target}, which Dynamo runs in its own way")
 
 
-def _reads_through_class(code: types.CodeType) -> bool:
-    steps = dis.get_instructions(code) if "__class__" in code.co_names else ()
-    return any(
-        first.argval == "__class__" and second.opname == "LOAD_ATTR" and not second.argval.startswith("__")
-        for first, second in itertools.pairwise(steps)
-    )
-
-
-def _refuse_what_is_unguarded(output: Any) -> None:
-    if any(isinstance(each, RandomVariable) for each in output.side_effects.id_to_variable.values()):
-        raise Uncapturable("it draws from a `random.Random` of its own")
-    if any(map(_reads_through_class, output.tracing_context.traced_code)):
-        raise Uncapturable("it reads an attribute through `__class__`")
-
-
 def _reader_of_inputs(output: Any) -> Callable[[dict[str, Any]], list[Tensor]]:
     """From a call's scope, the tensors that Dynamo's code would hand the graph."""
     sources = [each.source for each in output.graphargs if isinstance(each.example, Tensor)]
-    names = [each.name() if callable(each.name) else each.name for each in sources]
-    return eval(f"lambda L: [{', '.join(names)}]", {**_get_closure_vars(), "G": output.global_scope})
+    return function_of_scope(f"[{', '.join(map(expression_for, sources))}]", output.global_scope)
 
 
-def _reason(error: BaseException) -> str:
-    inner = getattr(error, "inner_exception", error)
+def _refusal_for(error: BaseException) -> Uncapturable:
+    inner: Any = getattr(error, "inner_exception", error)
     if capture.refusal or isinstance(inner, Uncapturable):
-        return capture.refusal or str(inner)
+        kind, reason = capture.refusal or (type(inner), str(inner))
+        return kind(reason)
     text = (str(inner).strip() or type(inner).__name__).splitlines()[0][:160]
-    return f"it cannot be captured: {text}" if inner is error else f"epifuse failed on its graph: {inner!r:.160}"
+    return Uncapturable(
+        f"it cannot be captured: {text}" if inner is error else f"{OUR_FAULT} on its graph: {inner!r:.160}"
+    )
 
 
 class _Same:
@@ -219,14 +233,21 @@ class Capture:
     optimised: Optimised
     limits: tuple[float, ...]  # see draws.py
     reads_block: bool  # so that it needs a `children.Run`
-    fires_hooks: bool  # or does anything else that must not be done twice
+    handles_errors: bool  # so that its own forward must take over if an operator fails
+    narrows_cache: bool
+    awaits_trial: bool  # against the block's own forward. Only one that changes nothing may have it
+    fault = ""  # that the trial found
+    last_found = 0  # by the count of its Graphs
 
-    def __init__(self, name: str, exact: bool, scope: dict[str, Any], children: Children, loosens: bool) -> None:
+    def __init__(
+        self, name: str, exact: bool, scope: dict[str, Any], children: Children, loosens: bool, fixes_sizes: bool
+    ) -> None:
         """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward.
 
         With `loosens`, adapters' scales are read at each call.
         """
-        calls = Calls(scope["module"], children, loosens)
+        self.narrows_cache = any(type(each) is OwnLayer for each in (*scope["args"], *scope["kwargs"].values()))
+        calls, guards = Calls(scope["module"], children, loosens), Guards()
         self._original = _enter.__code__.replace(co_name=name)
         names: dict[str, Any] = {
             "torch": torch,
@@ -234,54 +255,73 @@ class Capture:
             "__name__": __name__,
             "__builtins__": __builtins__,
         }
+        watches: list[Callable[[], Check]] = []
 
         def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            _refuse_what_would_differ(module.graph, inputs)
-            module.graph.erase_node(next(node for node in module.graph.nodes if node.target is torch.empty))
-            output = InstructionTranslator.current_tx().output
-            _refuse_what_is_unguarded(output)
-            self.limits = tuple(vars(output).get("epifuse_limits", ()))
-            if self.limits and output.random_calls:
-                raise Uncapturable("it draws from `random` in more than one way")
-            if not take_scales_in(module.graph):
-                raise Uncapturable("it does more with an adapter's scale than multiply by it")
-            for node in module.graph.nodes:
-                node.meta["epifuse_pure"] = node.meta.get("epifuse_pure") or node.target in NODES
-            self.optimised, self.reads_block = optimise(module, exact), calls.is_used
-            self.fires_hooks = bool(calls.impure)
-            if calls.impure:
-                if not self.optimised.is_pure or self.optimised.draws:  # so that it could not start again
-                    raise Uncapturable(
-                        f"{calls.impure}, and the block edits a tensor, changes a mode or draws at random"
-                    )
-                self._inputs = _reader_of_inputs(output)
+            observer = _observer_of(RootTranslator.current_tx())
+            self._take(module, inputs, exact, calls, observer)
+            watches.append(observer.reads.finish())
+            stack.enter_context(guards.collecting())  # which Dynamo makes next
             return run
 
         def run(*inputs: Any) -> Any:
             raise _Captured
 
         try:
-            with _capturing(calls):
-                torch.compile(types.FunctionType(self._original, names), backend=backend, fullgraph=True)(**scope)
+            with _capturing(calls) as stack:
+                options: Any = {"backend": backend, "fullgraph": True, "dynamic": False if fixes_sizes else None}
+                torch.compile(types.FunctionType(self._original, names), **options)(**scope)
         except _Captured:
             (compiled,) = (name for name in names if name.startswith("__compiled_fn"))
             names[compiled] = self.optimised.function
         except Exception as error:
             logging.getLogger("epifuse").debug("%s was not captured", name, exc_info=True)
-            raise Uncapturable(_reason(error)) from None
-        (entry,) = _entries_of(self._original)
-        names = {name: _QUICK_UTILS if each is torch._dynamo.utils else each for name, each in names.items()}
+            raise _refusal_for(error) from None
+        (entry,) = entries_of(self._original)
+        self._guards, self.holds = entry.guard_manager, guards.joined(entry.guard_manager.root, names, watches[-1]())
+        names = {name: _QUICK_UTILS if each is dynamo_utils else each for name, each in names.items()}
         # These only tidy `names`, which is ours, and would print errors if they ran as the interpreter exits.
-        CleanupManager.instance.get(entry.code, []).clear()
-        self._guards, self.run = entry.guard_manager, types.FunctionType(entry.code, names)
-        self.holds: Callable[[dict[str, Any]], bool] = self._guards.root.check
+        _torch.CleanupManager.instance.get(entry.code, []).clear()
+        self.run = types.FunctionType(entry.code, names)
+        if not self.holds(scope):
+            raise Uncapturable("its trace has read other values than Python would, such as past a cache")
+
+    def _take(self, module: fx.GraphModule, inputs: list[Any], exact: bool, calls: Calls, observer: Observer) -> None:
+        if capture.refusal:  # which Dynamo has taken for an error that the model caught
+            raise Uncapturable
+        graph = module.graph
+        _refuse_what_would_differ(graph, inputs)
+        graph.erase_node(next(node for node in graph.nodes if node.target is torch.empty))
+        observer.finish(graph)
+        if not take_scales_in(graph):
+            raise Uncapturable("it does more with an adapter's scale than multiply by it")
+        for node in graph.nodes:
+            node.meta["epifuse_pure"] = node.meta.get("epifuse_pure") or node.target in NODES
+            node.meta[SHARES_TENSORS] = node.target in (call_child, fetch)
+        checks_layouts = any([check_layout(node) for node in observer.asked_for_strides])  # noqa: C419
+        self.optimised = optimise(module, exact)
+        self.limits, self.reads_block = tuple(observer.limits), calls.is_used
+        self.handles_errors, can_start_again = observer.handles_errors, self.optimised.can_start_again
+        if calls.impure and (self.optimised.draws_on or self.optimised.changes_modes or not can_start_again):
+            raise Uncapturable(f"{calls.impure}, and the block edits a tensor, changes a mode or draws at random")
+        if calls.impure:
+            self._inputs = _reader_of_inputs(observer.output)
+        causes = {
+            "has a `try`": self.handles_errors,
+            "has a wrapped or adapted layer": self.reads_block,
+            "asks for strides": checks_layouts,
+        }
+        for cause in filter(causes.get, () if can_start_again else causes):
+            raise Uncapturable(f"it {cause}, and could not start again, since it may edit a tensor that it was given")
+        has_effects = self.reads_block or self.limits or self.optimised.draws_on or observer.edited_objects()
+        self.awaits_trial = can_start_again and not has_effects
 
     def state_in(self, scope: dict[str, Any]) -> Any:
         """Changes if a child changes anything that the graph has read."""
-        with _disable_current_modes():
+        with _torch.without_dispatch_modes():
             return self.holds(scope) and [(_Same(each), version_of(each)) for each in self._inputs(scope)]
 
     def is_alive(self) -> bool:
         """Dynamo drops an entry at `torch.compiler.reset`, and when an object that its guards know by address dies."""
-        entries = _entries_of(self._original)
+        entries = entries_of(self._original)
         return bool(entries) and entries[0].guard_manager is self._guards

@@ -4,11 +4,16 @@ import threading
 
 from epifuse._ops.routing import constant_while_tracing
 
+OUR_FAULT = "epifuse failed"  # the start of a reason that is no doing of the model's
 capture = threading.local()
 
 
 class Uncapturable(Exception):
     """Its text says why."""
+
+
+class NeedsFixedSizes(Uncapturable):
+    """It may still be captured for each size by itself."""
 
 
 @constant_while_tracing

@@ -1,43 +1,45 @@
 """Hands a block its own layer of a transformers cache. With the whole, each layer's index would need its own graph."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
+from epifuse import _torch
 from epifuse._capture.flag import capture
 
 
 def _require_own_index(context: Any) -> None:
     """Looks at the index without using it, since a use would put a guard on it."""
-    index = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals["layer_idx"]
+    index = _torch.translator_of(context).symbolic_locals["layer_idx"]
     if (index.as_python_constant() if index.is_realized() else index.peek_value()) != capture.layer_index:
         context.graph_break("it updates another layer's cache")
 
 
 class OwnLayer:
-    """It has only `update`, so a block that asks for more is not captured."""
+    """It has only `update`, so a block that asks for more is not captured. A new layer joins the cache at `attach`."""
 
-    def __init__(self, layer: Any, whole: Any) -> None:
-        self.layer, self._whole = layer, whole
+    def __init__(self, layer: Any, whole: Any, index: int) -> None:
+        self.layer, self.whole_cache, self._index, self._is_updated = layer, whole, index, False
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        from torch._dynamo.comptime import comptime
-
-        comptime(_require_own_index)
+        _torch.comptime(_require_own_index)
+        self._is_updated = True
         return self.layer.update(key_states, value_states, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         raise NotImplementedError(f"it needs {name} of the whole cache")
 
+    def __bool__(self) -> bool:
+        raise NotImplementedError("it needs the length of the whole cache")
 
-def widened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments as they came."""
 
-    def whole(value: Any) -> Any:
-        return value._whole if type(value) is OwnLayer else value
-
-    return tuple(map(whole, args)), {name: whole(value) for name, value in kwargs.items()}
+def attach(arguments: Iterable[Any]) -> None:
+    """After a run, adds the layers that the cache's own `update` would have."""
+    for own in arguments:
+        if type(own) is OwnLayer and own._is_updated and len(layers := own.whole_cache.layers) <= own._index:
+            layers += [*(own.whole_cache.layer_class_to_replicate() for _ in range(len(layers), own._index)), own.layer]
 
 
 def cache_class() -> Any:
@@ -53,9 +55,9 @@ def indexed_child(block: nn.Module) -> str | None:
 
 def own_layer(cache: Any, index: int) -> OwnLayer | None:
     """None, unless the cache's `update` does no more than pass the call on."""
-    if type(cache).update is not cache_class().update or getattr(cache, "offloading", True):
+    if type(cache).update is not cache_class().update or "update" in vars(cache) or getattr(cache, "offloading", True):
         return None
-    while len(cache.layers) <= index and cache.layer_class_to_replicate is not None:
-        cache.layers.append(cache.layer_class_to_replicate())
     capture.layer_index = index
-    return OwnLayer(cache.layers[index], cache) if index < len(cache.layers) else None
+    if index < len(cache.layers):
+        return OwnLayer(cache.layers[index], cache, index)
+    return cache.layer_class_to_replicate and OwnLayer(cache.layer_class_to_replicate(), cache, index)

@@ -4,10 +4,10 @@ import contextlib
 from typing import Any
 
 from torch import fx
-from torch._dynamo.comptime import comptime
 
 from epifuse._capture.dynamo import as_single_nodes
 from epifuse._patterns.functions import function_classes, may_open
+from epifuse._torch import comptime, translator_of
 from epifuse.compiler import Pass
 
 
@@ -25,7 +25,7 @@ class _WithPass:
 
 
 def _put_pass_first(context: Any) -> None:
-    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    output = translator_of(context).output
     if not isinstance(output.compiler_fn, _WithPass):
         output.compiler_fn = _WithPass(output.compiler_fn)
         whole = contextlib.ExitStack()  # the matcher cannot read a Function that Dynamo has traced

@@ -13,6 +13,7 @@ from epifuse._ops.routing import FLOATS
 from epifuse._patterns.spelling import example_of, read
 from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules import times
+from epifuse._torch import raw_stream
 
 
 def has_scales(module: nn.Module) -> bool:
@@ -39,7 +40,7 @@ def _read_scales(device: torch.device, places: list[tuple[str, str]]) -> list[Te
     if not {float, int}.issuperset(map(type, values)):
         raise TypeError("an adapter's scale is no longer a number")
     is_cuda = device.type == "cuda"
-    stream = torch._C._cuda_getCurrentRawStream(device.index or 0) if is_cuda else 0
+    stream = raw_stream(device.index or 0) if is_cuda else 0
     # A CUDA graph must own what it reads.
     make = _on_device.__wrapped__ if is_cuda and torch.cuda.is_current_stream_capturing() else _on_device
     return [make(value, math.copysign(1, value), device, stream) for value in values]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from epifuse._ops.routing import PLAIN_TYPES, needs_grad
+from epifuse._torch import TENSOR_TABLES, children_in
 
 ORIGINAL_CLASS = "_epifuse_original"  # of the subclass that `fuse` gives a module
 _MOVES, _CASTS = ("AlignDevicesHook", "GroupOffloadingHook"), "LayerwiseCastingHook"
@@ -71,15 +72,15 @@ def _kind_of(hook: Any) -> str:
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
-    for table in "_parameters", "_buffers":
+    for table in TENSOR_TABLES:
         yield from ((table, name, each) for name, each in vars(module)[table].items() if each is not None)
 
 
 def _moves_only_its_own(hook: Any, module: nn.Module) -> bool:
     if _kind_of(hook) == "AlignDevicesHook":
-        return not (hook.offload and hook.place_submodules and module._modules)
+        return not (hook.offload and hook.place_submodules and children_in(module))
     modules = hook.group.modules
-    return not modules or (modules == [module] and not module._modules)
+    return not modules or (modules == [module] and not children_in(module))
 
 
 def _device_of(given: Any) -> torch.device:
@@ -96,7 +97,7 @@ def loan_of(module: nn.Module) -> Loan | None:
             given = hook.execution_device if kind == "AlignDevicesHook" else hook.group.onload_device
             device = device if given is None else _device_of(given)
             has_hooks |= getattr(hook, "offload", True) and (kind != "AlignDevicesHook" or any(_own_tensors(module)))
-        elif kind == _CASTS and not module._modules:
+        elif kind == _CASTS and not children_in(module):
             dtype, has_hooks = hook.compute_dtype, True
         elif kind == _TRACKS:
             has_hooks = True

@@ -8,8 +8,11 @@ from torch import nn
 from epifuse._fuse import patch
 from epifuse._fuse.audit import audit
 from epifuse._fuse.blocks import blocks_in
+from epifuse._fuse.graphs import renew_all
+from epifuse._fuse.introspection import classes_told_apart
 from epifuse._fuse.report import LiveReport
-from epifuse._fuse.site import Exactness
+from epifuse._fuse.site import Exactness, lack_of_support
+from epifuse._torch import children_in
 
 
 def fuse(model: Any, *, exact: bool = True, example_inputs: Any = None) -> LiveReport:
@@ -34,15 +37,19 @@ def _whole(model: Any) -> nn.Module:
     if not isinstance(components, Mapping):
         raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module or a pipeline with components")
     whole = nn.Module()
-    whole._modules.update({name: part for name, part in components.items() if isinstance(part, nn.Module)})
+    children_in(whole).update({name: part for name, part in components.items() if isinstance(part, nn.Module)})
     return whole
 
 
 def fuse_with(model: Any, exactness: Exactness, example_inputs: Any = None) -> LiveReport:
     whole = _whole(model)
+    if problem := lack_of_support():
+        return LiveReport({"": patch.refused(exactness, problem)})
     blocks = dict(blocks_in(whole))
     unfuse(whole)
-    report = LiveReport({name: patch.take_over(block, exactness) for name, block in blocks.items()})
+    renew_all()
+    told_apart = classes_told_apart(whole)
+    report = LiveReport({name: patch.take_over(block, exactness, told_apart) for name, block in blocks.items()})
     if example_inputs is not None:
         try:
             audit(model, example_inputs, list(whole.modules()))

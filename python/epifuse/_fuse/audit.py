@@ -2,16 +2,16 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
-from epifuse._compare import distance, inexactness, like_but_apart
+from epifuse._compare import like_but_apart
+from epifuse._fuse import trial
 from epifuse._fuse.site import Site, auditor
-from epifuse._ops import routing
+from epifuse._torch import tree_leaves, tree_map
 
 
 @contextlib.contextmanager
@@ -34,20 +34,16 @@ def _copy(value: Any) -> Any:
     return like_but_apart(value) if type(value) is Tensor else copy.deepcopy(value)
 
 
-def _compare(site: Site, capture: Any, scope: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    own_args, own_kwargs = tree_map(_copy, (scope["args"], scope["kwargs"]))
+def _compare(site: Site, capture: Any, scope: dict[str, Any], own: Callable[[], Any]) -> Any:
+    args, kwargs = tree_map(_copy, (scope["args"], scope["kwargs"]))
     gpus = {each.device.index for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_cuda}
+    copied = {**scope, "args": args, "kwargs": kwargs}
+    site.narrow_cache(copied)
     with torch.random.fork_rng(devices=gpus):
-        actual = site.run_capture(capture, {**scope, "args": own_args, "kwargs": own_kwargs})
-    with routing.route("reference"):
-        expected = scope["forward"](scope["module"], *args, **kwargs)
-    is_exact = all(each.exact for each in capture.optimised.rewrites)
-    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        problem = isinstance(theirs, Tensor) and (inexactness if is_exact and theirs.is_cuda else distance)(
-            ours, theirs
-        )
-        if problem:
-            site.refuse_always(f"on the example, {problem}")
+        actual = site.run_capture(capture, copied, lambda: scope["forward"](scope["module"], *args, **kwargs))
+    expected = trial.as_eager(own)
+    if problem := trial.difference(capture, actual, expected):
+        site.refuse_always(f"on the example, {problem}")
     return expected
 
 

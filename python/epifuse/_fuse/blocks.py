@@ -9,19 +9,20 @@ from torch import nn
 
 from epifuse._activations import ACTIVATIONS
 from epifuse._capture.wrappers import is_wrapped, original_class, redirect
+from epifuse._torch import children_in, parameters_in
 
 # A model round its blocks is captured with them only up to this size. Its own work counts for less the deeper it is.
 _MOST_MODULES, _MOST_REPEATS = 100, 6
 
 
 def _is_pytorchs(module: nn.Module) -> bool:
-    return getattr(original_class(module).forward, "__module__", "").startswith("torch.")
+    return str(getattr(original_class(module).forward, "__module__", "")).startswith("torch.")
 
 
 def _repeats(module: nn.Module) -> int:
     """The most blocks of one class in any list inside it."""
     lists = (each for each in module.modules() if isinstance(each, (nn.ModuleList, nn.Sequential, nn.ModuleDict)))
-    blocks = ([child for child in each.children() if child._modules] for each in lists)
+    blocks = ([child for child in each.children() if children_in(child)] for each in lists)
     return max(
         (count for each in blocks for count in collections.Counter(map(original_class, each)).values()), default=0
     )
@@ -29,7 +30,7 @@ def _repeats(module: nn.Module) -> int:
 
 def _has_work_of_its_own(module: nn.Module, is_repeated: bool) -> bool:
     """A model's outermost forward mostly sees to masks, caches and options, and its many arguments say so."""
-    if not any(_is_pytorchs(child) and child._parameters for child in module.children()):
+    if not any(_is_pytorchs(child) and parameters_in(child) for child in module.children()):
         return False
     forward = inspect.unwrap(original_class(module).forward)
     parameters = inspect.signature(forward).parameters.values()
@@ -61,15 +62,13 @@ def blocks_in(model: nn.Module, inside: bool = False) -> Iterator[tuple[str, nn.
     """The outermost ones, with their names. With `inside`, the model itself is not one."""
     counts = collections.Counter(map(original_class, model.modules()))
     seen: set[nn.Module] = set()
-
-    def visit(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    waiting = [("", model)]  # a closure that called itself would keep the model alive until the collector ran
+    while waiting:
+        name, module = waiting.pop()
         if module in seen or isinstance(module, torch.jit.ScriptModule):
-            return
+            continue
         seen.add(module)
         if not (inside and module is model) and _is_block(module, counts[original_class(module)] > 1):
             yield name, module
-            return
-        for part, child in module.named_children():
-            yield from visit(f"{name}.{part}" if name else part, child)
-
-    return visit("", model)
+        else:
+            waiting += [(f"{name}.{part}" if name else part, child) for part, child in module.named_children()][::-1]

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torch.utils.checkpoint import _CheckpointFrame
+from epifuse._torch import CheckpointFrame
 
 Choice = TypeVar("Choice")
 
@@ -16,7 +16,7 @@ def _frame_of(pack: Any) -> tuple[Any, bool]:
     for cell in getattr(inspect.unwrap(pack), "__closure__", None) or ():
         held = cell.cell_contents
         is_weak = isinstance(held, weakref.ref)
-        if isinstance(held() if is_weak else held, _CheckpointFrame):
+        if isinstance(held() if is_weak else held, CheckpointFrame):
             return held() if is_weak else held, is_weak
     return None, False
 

@@ -3,22 +3,25 @@
 import collections
 import itertools
 import sys
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from epifuse._capture.children import Children, with_foreign_linears
-from epifuse._capture.flag import Uncapturable
+from epifuse._capture.flag import NeedsFixedSizes, Uncapturable
 from epifuse._capture.scales import has_scales
 from epifuse._capture.wrappers import original_class
+from epifuse._ops import overrides
 from epifuse._ops.routing import is_pipelined
+from epifuse._torch import is_any_autocast_on
 
 if TYPE_CHECKING:
     from epifuse._capture.dynamo import Capture
 
 _MOST_GRAPHS = 40  # for one make and one kind of call. Blocks may differ by a number, such as a rate of dropping
+_STALE = 1000  # looks for a graph, after which one that none has found gives up its place
+_with_fixed_sizes: set[frozenset[type[nn.Module]]] = set()  # the classes in such blocks, whatever their widths
 
 
 def _brief(value: Any) -> Any:
@@ -26,15 +29,15 @@ def _brief(value: Any) -> Any:
 
 
 def kind_of_call(module: nn.Module, exact: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """Calls of one kind are captured, or not, alike. It also holds what Dynamo's guards do not watch."""
+    """Calls of one kind are captured, or not, alike. It also holds what no guard watches."""
     attention = getattr(sys.modules.get("diffusers.models.attention_dispatch"), "_AttentionBackendRegistry", None)
     return (
         exact,
         module.training,
-        len(vars(type(module))),  # an attribute set on our subclass hides the one that is guarded
         torch.is_grad_enabled(),
         is_pipelined(),
-        torch._C._is_any_autocast_enabled(),
+        is_any_autocast_on(),
+        overrides.generation(),
         # Before diffusers is imported, and with its default, a graph is the same.
         getattr(attention, "_active_backend", "native"),
         *map(_brief, args),
@@ -43,47 +46,68 @@ def kind_of_call(module: nn.Module, exact: bool, args: tuple[Any, ...], kwargs: 
 
 
 class Graphs:
-    def __init__(self, name: str, kinds: Iterable[type[nn.Module]]) -> None:
-        self.name, self.kinds = name, tuple(dict.fromkeys(kinds))
-        self.forwards: list[Any] = []
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.captures: dict[tuple[Any, ...], list[Capture]] = collections.defaultdict(list)
         self.refusals: dict[tuple[Any, ...], list[str]] = collections.defaultdict(list)
+        self._looks = 0
+
+    def renew(self) -> None:
+        """For a module that has just been fused: nothing that happened to others is held against it."""
+        self.refusals.clear()
+        self._looks += _STALE
 
     def refusal(self, call: tuple[Any, ...]) -> str | None:
         """Once two modules have failed and none has been captured, the others need not spend a second on trying."""
         return self.refusals[call][-1] if len(self.refusals[call]) >= 2 and not self.captures[call] else None
 
     def find(self, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | None":
-        forwards = [kind.forward for kind in self.kinds]  # Dynamo takes PyTorch's own to be constant
-        if forwards != self.forwards:
-            self.forwards = forwards
-            self.captures.clear()
+        self._looks += 1
         for capture in self.captures[call]:
             if capture.holds(scope) and capture.is_alive():
+                capture.last_found = self._looks
                 return capture
+        return None
+
+    def make_room(self, call: tuple[Any, ...]) -> str | None:
+        """Why there is none, if every graph is in use."""
+        captures = self.captures[call] = [each for each in self.captures[call] if each.is_alive()]
+        if len(captures) < _MOST_GRAPHS:
+            return None
+        oldest = min(captures, key=lambda each: each.last_found)
+        if self._looks - oldest.last_found < _STALE:
+            return f"modules like it are using {_MOST_GRAPHS} graphs"
+        self.captures[call] = [each for each in captures if each is not oldest]
         return None
 
     def add(self, call: tuple[Any, ...], scope: dict[str, Any], children: Children) -> "Capture | str":
         """A new capture, or why there is none."""
-        from epifuse._capture.dynamo import Capture  # Dynamo takes two seconds to import
-
-        captures = [each for each in self.captures[call] if each.is_alive()]
-        if len(captures) >= _MOST_GRAPHS:
-            return f"modules like it have needed {_MOST_GRAPHS} graphs"
         module, reasons = scope["module"], []
         may_loosen = any(map(has_scales, module.modules()))
         for tried, loosens in itertools.product(
             dict.fromkeys([children, with_foreign_linears(module)]), dict.fromkeys([may_loosen, False])
         ):
             try:
-                capture = Capture(self.name, call[0], scope, tried, loosens)
+                capture = self._capture(call[0], scope, tried, loosens)
             except Uncapturable as error:
                 reasons.append(str(error))
             else:
-                self.captures[call] = [capture, *captures]  # a later one is more general
+                capture.last_found = self._looks
+                self.captures[call] = [capture, *self.captures[call]]  # a later one is more general
                 return capture
         self.refusals[call].append(reasons[may_loosen])
         return reasons[may_loosen]
+
+    def _capture(self, exact: bool, scope: dict[str, Any], children: Children, loosens: bool) -> "Capture":
+        from epifuse._capture.dynamo import Capture  # Dynamo takes two seconds to import
+
+        kinds = frozenset(map(original_class, scope["module"].modules()))
+        if kinds not in _with_fixed_sizes:
+            try:
+                return Capture(self.name, exact, scope, children, loosens, fixes_sizes=False)
+            except NeedsFixedSizes:
+                _with_fixed_sizes.add(kinds)
+        return Capture(self.name, exact, scope, children, loosens, fixes_sizes=True)
 
 
 _by_make: dict[tuple[Any, ...], Graphs] = {}
@@ -92,7 +116,12 @@ _by_make: dict[tuple[Any, ...], Graphs] = {}
 def graphs_of(module: nn.Module) -> Graphs:
     kinds = tuple(map(original_class, module.modules()))
     make = (kinds, tuple((name, _shape(each)) for name, each in module.named_parameters()))
-    return _by_make.setdefault(make, Graphs(f"{kinds[0].__name__}_{len(_by_make)}", kinds))
+    return _by_make.setdefault(make, Graphs(f"{kinds[0].__name__}_{len(_by_make)}"))
+
+
+def renew_all() -> None:
+    for graphs in list(_by_make.values()):
+        graphs.renew()
 
 
 def _shape(parameter: Tensor) -> Any:

@@ -6,22 +6,48 @@ A method set on the instance would break pickling and DataParallel, and a callab
 import copyreg
 import functools
 import inspect
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.parametrize import is_parametrized
 
 from epifuse._capture.flag import is_capturing
 from epifuse._capture.wrappers import ORIGINAL_CLASS, is_wrapped, original_class, redirect
 from epifuse._fuse.blocks import blocks_in
+from epifuse._fuse.introspection import classes_told_apart
 from epifuse._fuse.site import Exactness, Site
 from epifuse._ops.routing import wants_definitions
 from epifuse._patterns.swiglu import rescaled_swiglu, rescales
+from epifuse._torch import frame_hook
 
 _SITE = "_epifuse_site"
-_frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_TAKES_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _fused_classes: dict[type, type] = {}
+
+
+class _Unwrapped:
+    """What lies at the end of our forward's `__wrapped__`.
+
+    `torch.fx` reads the original's parameters from it, and accelerate's `unwrap_model` puts it in the place of ours.
+    """
+
+    def __init__(self, forward: Callable[..., Any], original: Any) -> None:
+        self._forward, self.__name__, self.__signature__ = forward, original.__name__, inspect.signature(original)
+        self.__annotations__ = getattr(original, "__annotations__", {})
+        code = inspect.unwrap(original).__code__  # for any but plain parameters, `torch.fx` would rewrite our code
+        self.__code__ = code.replace(co_kwonlyargcount=0, co_flags=code.co_flags & ~_TAKES_ANY_ARGUMENTS)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._forward
+
+    def __hash__(self) -> int:
+        return hash(self._forward)
 
 
 def _fused_class(kind: type[nn.Module]) -> type:
@@ -34,7 +60,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
         if site is None:
             pass
         elif not is_dynamo_compiling():
-            if not _frame_hook():  # else this is a part that the user's torch.compile has skipped
+            if not frame_hook():  # else this is a part that the user's torch.compile has skipped
                 return site.run(kind.forward, self, args, kwargs)
         elif is_capturing():
             if site.rescales and len(args) == 1 and args[0].dtype == torch.float16:
@@ -61,8 +87,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
     def __prepare_scriptable__(self: nn.Module) -> None:
         raise RuntimeError("torch.jit.script cannot read a fused module: call epifuse.unfuse(model) first, or trace it")
 
-    # accelerate's unwrap_model would follow `__wrapped__`, and put the original in the place of ours.
-    vars(forward)["__signature__"] = inspect.signature(vars(forward).pop("__wrapped__"))
+    vars(forward).update(__wrapped__=_Unwrapped(forward, kind.forward), __signature__=inspect.signature(kind.forward))
     # The user's torch.compile keeps its cache, and its limit on recompiles, on the code object.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{kind.__name__}")  # type: ignore[attr-defined]
     members: dict[str, Any] = {each.__name__: each for each in (__reduce_ex__, __setstate__, __prepare_scriptable__)}
@@ -99,7 +124,18 @@ def _patch(module: nn.Module, exactness: Exactness) -> Site:
     return site
 
 
-def take_over(block: nn.Module, exactness: Exactness) -> Site:
+def refused(exactness: Exactness, reason: str, children: dict[str, Site] | None = None) -> Site:
+    """For the report alone."""
+    site = _new_site(exactness)
+    site.refuse_always(reason, children)
+    return site
+
+
+def take_over(block: nn.Module, exactness: Exactness, told_apart: Collection[type] = ()) -> Site:
+    # Removing a parametrisation edits the module's class, and then takes that one's base.
+    if original_class(block) in told_apart or is_parametrized(block):
+        reason = "it is parametrised, or the model's code asks for its very class, and `fuse` would give it a subclass"
+        return refused(exactness, reason, _open_children(block, exactness, told_apart))
     site = _patch(block, exactness)
     for module in block.modules():
         if rescales(module, original_class(module).forward):
@@ -107,8 +143,9 @@ def take_over(block: nn.Module, exactness: Exactness) -> Site:
     return site
 
 
-def _open_children(module: nn.Module, exactness: Exactness) -> dict[str, Site]:
-    return {name: site_of(child) or take_over(child, exactness) for name, child in blocks_in(module, inside=True)}
+def _open_children(module: nn.Module, exactness: Exactness, told_apart: Collection[type] = ()) -> dict[str, Site]:
+    told_apart, children = {*told_apart, *classes_told_apart(module)}, blocks_in(module, inside=True)
+    return {name: site_of(child) or take_over(child, exactness, told_apart) for name, child in children}
 
 
 def site_of(module: nn.Module) -> Site | None:

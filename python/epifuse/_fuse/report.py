@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from epifuse import _native
-from epifuse._fuse.site import Ran, Refusal, Site
+from epifuse._fuse.attempt import Ran
+from epifuse._fuse.site import Refusal, Site
 from epifuse._ops.routing import route_taken
 from epifuse._patterns.editor import INEXACT
 

@@ -3,39 +3,36 @@
 import collections
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as _hooks
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
-from epifuse import _native
+from epifuse import _torch
 from epifuse._capture import kv_cache
-from epifuse._capture.children import Children, Opaque, Run, Surprise, child_at, children_of, running, treatment_of
-from epifuse._capture.draws import draws_as_likely
+from epifuse._capture.children import Children, Opaque, child_at, children_of, treatment_of
+from epifuse._capture.flag import OUR_FAULT
+from epifuse._fuse import trial
+from epifuse._fuse.attempt import Ran, attempt
 from epifuse._fuse.checkpoint import chosen_once
 from epifuse._fuse.graphs import Graphs, graphs_of, kind_of_call
 from epifuse._ops import routing
-from epifuse._ops.autograd import top_saved_hooks
 from epifuse._program import generates_on
-from epifuse._program.runner import left_to_pytorch
+from epifuse._torch import count_dispatch_modes, top_saved_hooks, tree_leaves
 
 if TYPE_CHECKING:
     from epifuse._capture.dynamo import Capture
 
 NO_GAIN = "it has nothing that we run faster"
-_MOST_CAPTURES = 8  # by one module, for one kind of call
+_MOST_CAPTURES = 8  # by one module, for one kind of call. It earns another after so many calls, then twice as many
+_CALLS_FOR_A_CAPTURE = 1024
 _CALLS_BETWEEN_LOOKS = 64
 _PATIENCE, _REST = 4, 16  # after so many calls with no graph to run, only one in so many looks for one
-_CHECKPOINT_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)  # which get to see our products
 _WIDE, _FEW_ROWS = 1024, 8
 
-# While it is set, it runs each capture in place of `Site.run_capture`.
+# While it is set, it runs each capture, and returns the block's result.
 auditor = contextvars.ContextVar[Callable[..., Any] | None]("auditor", default=None)
 
 
@@ -52,29 +49,36 @@ class Refusal(NamedTuple):
     is_lasting: bool = False
 
 
-class Ran(NamedTuple):
-    capture: "Capture"
-    kernels: int  # a bit for each of _native.KERNELS
-    gemm_obstacle: bytes | None
-    left: tuple[str, ...]  # why generated kernels did not run
+@functools.cache
+def lack_of_support() -> str | None:
+    """Warns once, if this PyTorch cannot be captured with."""
+    names = _torch.lacking_for_capture()
+    if names:
+        routing.warn(
+            f"epifuse runs plain PyTorch, because PyTorch {torch.__version__} has no {names}. Upgrade epifuse."
+        )
+    return names and f"this PyTorch has no {names}"
+
+
+@functools.cache
+def _warn_of_our_fault() -> None:
+    routing.warn(
+        f"{OUR_FAULT} on a block, which runs its own forward instead. The report that `fuse` returned says why."
+    )
 
 
 def _watcher() -> str | None:
     """What would miss the operators that we fuse."""
-    if routing.wants_definitions():
+    if routing.wants_definitions() or _torch.is_fx_tracing():
         return "the reference route was asked for, or it is being traced or transformed"
-    if (
-        _hooks._global_forward_hooks
-        or _hooks._global_forward_pre_hooks
-        or _hooks._global_backward_hooks
-        or _hooks._global_backward_pre_hooks
-    ):
+    if _torch.has_global_hooks():
         return "there are global hooks"
-    modes = torch._C._len_torch_function_stack() and torch.overrides._get_current_function_mode_stack()
-    is_watched = torch._C._len_torch_dispatch_stack() and not all(
-        type(mode) in _CHECKPOINT_MODES for mode in _get_current_dispatch_mode_stack()
+    # Those of selective checkpointing get to see our products.
+    is_watched = count_dispatch_modes() and not all(
+        type(each) in _torch.CHECKPOINT_MODES for each in _torch.dispatch_modes()
     )
-    if is_watched or (modes and not all(type(mode) is DeviceContext for mode in modes)):
+    modes = _torch.count_function_modes() and _torch.function_modes()
+    if is_watched or (modes and not all(type(mode) is _torch.DeviceContext for mode in modes)):
         return "a mode is watching PyTorch's operators"
     return None
 
@@ -114,14 +118,14 @@ class Site:
         self._captures: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self._refusals: dict[tuple[Any, ...], str] = {}
         self._surprises: dict[Capture, str] = {}
-        self._refused_calls = 0
+        self._calls = self._refused_calls = 0
         self._idle_calls = 0
         self._idle_mode: tuple[bool, bool] | None = None
         self._special: list[str] = []  # the children that were last found to need a treatment
         self._indexed_child: str | None = None
 
-    def refuse_always(self, reason: str) -> None:
-        self.ban, self.last = reason, Refusal(reason, False)
+    def refuse_always(self, reason: str, children: dict[str, "Site"] | None = None) -> None:
+        self.ban, self.last, self.children = reason, Refusal(reason, bool(children)), children
 
     def __reduce__(self) -> Any:
         """For a module whose class another library has replaced, and so copies by its own rules."""
@@ -129,93 +133,83 @@ class Site:
 
     def run(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hooks, mode = top_saved_hooks(False), (module.training, torch.is_grad_enabled())
+        self._calls += 1
         self._idle_calls = self._idle_calls + 1 if mode == self._idle_mode else 0
-        if hooks is None and self._idle_calls > _PATIENCE and self._idle_calls % _REST:
+        if (hooks is None and self._idle_calls > _PATIENCE and self._idle_calls % _REST) or trial.is_under_way.get():
             return forward(module, *args, **kwargs)
         scope = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
-        if hooks is None:
-            choice = self.choose(scope)
-            self._idle_mode = mode if isinstance(choice, Refusal) and choice.is_lasting else None
-        else:
-            unfused: tuple[int, Capture | Refusal] = (
-                routing.forced.code,
-                Refusal("it was not fused in the forward pass"),
-            )
-            route, choice = chosen_once(hooks[0], self, lambda: (routing.forced.code, self.choose(scope)), unfused)
-            if not isinstance(choice, Refusal):
-                self._narrow_cache(scope)  # which a recompute has not done
-                with routing.force(route) if route != routing.forced.code else contextlib.nullcontext():
-                    return self.run_capture(choice, scope)
-        if not isinstance(choice, Refusal):
-            try:
-                audit = auditor.get()
-                return audit(self, choice, scope, args, kwargs) if audit else self.run_capture(choice, scope)
-            except Exception as error:
-                if not choice.optimised.is_pure or choice.fires_hooks or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                # If the fault is the model's, its forward now raises it, or catches it.
-                choice = Refusal(f"its graph raised {type(error).__name__}: {error}", False)
-        return self._run_own(choice, forward, module, args, kwargs)
-
-    def run_capture(self, capture: "Capture", scope: dict[str, Any]) -> Any:
-        library = _native.library
-        library.epifuse_take_recent_kernels()
-        left_to_pytorch.reasons = ()
-        if capture.reads_block:
-            run, outer = Run(scope["module"], lambda: capture.state_in(scope)), vars(running).get("run")
-            try:
-                running.run = run
-                result = capture.run(**scope)
-            except Surprise as error:
-                return self._start_again(capture, scope, run, error)
-            finally:
-                running.run = outer  # type: ignore[assignment]
-        else:
-            result = capture.run(**scope)
-        self.last = Ran(
-            capture, library.epifuse_take_recent_kernels(), library.epifuse_last_obstacle(), left_to_pytorch.reasons
-        )
+        own = functools.partial(forward, module, *args, **kwargs)
+        if hooks is not None:
+            return self._run_under_hooks(hooks[0], scope, own)
+        choice = self.choose(scope)
+        self._idle_mode = mode if isinstance(choice, Refusal) and choice.is_lasting else None
+        if isinstance(choice, Refusal):
+            return self._run_own(choice, module, own)
+        if audit := auditor.get():
+            return audit(self, choice, {**scope, "args": args, "kwargs": kwargs}, own)
+        result = self.run_capture(choice, scope, own)
+        if choice.awaits_trial and isinstance(self.last, Ran) and trial.can_run_now():
+            result = trial.checked(choice, result, own)
+            self.last = Refusal(choice.fault) if choice.fault else self.last
         return result
 
-    def _start_again(self, capture: "Capture", scope: dict[str, Any], run: Run, error: Surprise) -> Any:
-        """The block's own forward takes over, and no hook fires twice."""
-        self._surprises[capture] = str(error)
-        if not capture.optimised.is_pure or capture.optimised.draws:
-            raise RuntimeError(
-                f"{error}. The block edits a tensor or draws at random, so it cannot start again"
-            ) from None
-        with run.replaying():
-            return self._run_own(
-                Refusal(str(error)),
-                scope["forward"],
-                scope["module"],
-                *kv_cache.widened(scope["args"], scope["kwargs"]),
-            )
+    def _run_under_hooks(self, pack: Any, scope: dict[str, Any], own: Callable[[], Any]) -> Any:
+        """A checkpoint counts what is saved, so a block cannot start again, and a recompute must do as before."""
 
-    def _run_own(self, refusal: Refusal, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        def choose() -> tuple[int, "Capture | Refusal"]:
+            choice = self.choose(scope)
+            if not isinstance(choice, Refusal) and choice.handles_errors:
+                choice = Refusal("it has a `try`, and could not start again while hooks see what it saves")
+            return routing.forced.code, choice
+
+        unfused: tuple[int, Capture | Refusal] = routing.forced.code, Refusal("it was not fused in the forward pass")
+        route, choice = chosen_once(pack, self, choose, unfused)
+        if isinstance(choice, Refusal):
+            return self._run_own(choice, scope["module"], own)
+        self.narrow_cache(scope)  # which a recompute has not done
+        with routing.force(route) if route != routing.forced.code else contextlib.nullcontext():
+            return self.run_capture(choice, scope, own, may_give_up=False)
+
+    def run_capture(
+        self, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any], may_give_up: bool = True
+    ) -> Any:
+        outcome, result = attempt(capture, scope, may_give_up)
+        if isinstance(outcome, Ran):
+            self.last = outcome
+            return result
+        if outcome.is_lasting:
+            self._surprises[capture] = outcome.reason
+        with outcome.replaying:
+            return self._run_own(Refusal(outcome.reason, outcome.is_lasting), scope["module"], own)
+
+    def _run_own(self, refusal: Refusal, module: nn.Module, own: Callable[[], Any]) -> Any:
         self.last = refusal
         if refusal.tries_children and self.children is None:
             self.children = self._open_children(module, self.exactness)
         try:
-            return forward(module, *args, **kwargs)
+            result = own()
         except Exception:
             if self._graphs and refusal.call:  # it was this input that could not be captured, and not the module
                 self._refusals.pop(refusal.call, None)
                 self._graphs.refusals.pop(refusal.call, None)
             raise
+        if refusal.reason.startswith(OUR_FAULT):
+            _warn_of_our_fault()
+        return result
 
     def choose(self, scope: dict[str, Any]) -> "Capture | Refusal":
         """May narrow a cache in `scope`. It runs none of the model, so whatever it raises is ours."""
+        if self.ban:
+            return Refusal(self.ban, False)
         try:
-            problem = self.ban or _watcher()
-            if problem:
+            if problem := lack_of_support() or _watcher():
                 return Refusal(problem, False)
-            if not torch._C._len_torch_dispatch_stack():
+            if not count_dispatch_modes():
                 return self._choose(scope)
-            with _disable_current_modes():
+            with _torch.without_dispatch_modes():
                 return self._choose(scope)
         except Exception as error:
-            return Refusal(f"epifuse failed on it: {error!r:.160}", False, is_lasting=True)
+            return Refusal(f"{OUR_FAULT} on it: {error!r:.160}", False, is_lasting=True)
 
     def _choose(self, scope: dict[str, Any]) -> "Capture | Refusal":
         module, args, kwargs = scope["module"], scope["args"], scope["kwargs"]
@@ -227,7 +221,7 @@ class Site:
             return Refusal(problem)
         call = (*kind_of_call(module, self.exactness[module.training], args, kwargs), children)
         graphs = self._graphs or self._look_again(module)
-        if problem := self._narrow_cache(scope):
+        if problem := self.narrow_cache(scope):
             return Refusal(problem)
         if problem := self._refusal(graphs, call, module):
             return Refusal(problem, is_lasting=True)
@@ -237,12 +231,10 @@ class Site:
             capture = self._capture(call, scope)
         if isinstance(capture, str):
             return Refusal(capture, call=call)
-        if capture in self._surprises:
-            return Refusal(self._surprises[capture])
+        if problem := capture.fault or self._surprises.get(capture):
+            return Refusal(problem)
         if not (capture.optimised.rewrites or capture.optimised.programs):
             return Refusal(NO_GAIN, False, capture=capture, is_lasting=True)
-        if capture.limits and not draws_as_likely(capture.limits):
-            return Refusal("it drew a rare branch", False)
         return capture
 
     def _look_again(self, module: nn.Module) -> Graphs:
@@ -269,8 +261,12 @@ class Site:
         graphs = self._look_again(module)
         if known := graphs.find(call, scope) or graphs.refusal(call):
             return known
-        if self._captures[call] >= _MOST_CAPTURES:
+        if self._captures[call] >= _MOST_CAPTURES + (self._calls // _CALLS_FOR_A_CAPTURE).bit_length():
             return f"what it reads has changed more than {_MOST_CAPTURES} times"
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            return "it has a lazy layer, which has yet to draw its weights"
+        if problem := graphs.make_room(call):
+            return problem
         for device in {
             each.device for each in tree_leaves((scope["args"], scope["kwargs"])) if isinstance(each, Tensor)
         }:
@@ -287,7 +283,7 @@ class Site:
         found = ((path, treatment_of(child_at(module, path))) for path in self._special)
         return tuple([(path, treatment) for path, treatment in found if treatment])
 
-    def _narrow_cache(self, scope: dict[str, Any]) -> str | None:
+    def narrow_cache(self, scope: dict[str, Any]) -> str | None:
         if self._indexed_child is None:
             return None
         kind, index = kv_cache.cache_class(), getattr(child_at(scope["module"], self._indexed_child), "layer_idx", None)

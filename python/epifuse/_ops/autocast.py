@@ -11,6 +11,7 @@ from torch import Tensor
 
 from epifuse._ops import operators
 from epifuse._ops.autograd import saving_plainly
+from epifuse._torch import count_dispatch_modes, is_view, version_of
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 _CACHES_WITH_GRADIENT = torch.__version__ >= "2.11"
@@ -40,7 +41,7 @@ def _caches() -> bool:
 
 def _is_cached(weight: Tensor) -> bool:
     """Whether autocast, if it `_caches`, keeps this one's cast until the region ends."""
-    return weight.requires_grad and weight.dtype == torch.float32 and weight.is_leaf and not weight._is_view()
+    return weight.requires_grad and weight.dtype == torch.float32 and weight.is_leaf and not is_view(weight)
 
 
 def _needs_gradient(weight: Tensor) -> bool:
@@ -57,8 +58,8 @@ def cast_weight(weight: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
         return cast(weight, dtype)
 
 
-class _Casts(dict[tuple[Any, ...], tuple[Sequence[Tensor], list[Any], list[Any]]]):
-    """By the dtype and a list's ids: the list, its state then, and the results."""
+class _Casts(dict[tuple[Any, ...], tuple[Tensor, int, Tensor]]):
+    """By a tensor's id and the kind of cast: the tensor, its version then, and the cast."""
 
 
 _region = threading.local()
@@ -77,32 +78,50 @@ def _casts_of_region(device: torch.device) -> _Casts:
     return casts
 
 
-def _state_of(weights: Sequence[Tensor]) -> list[Any]:
-    return [each._version if each.requires_grad else None for each in weights]
+def _region_for(tensors: Sequence[Tensor]) -> _Casts | None:
+    """If autocast would keep any of their casts. A dispatch mode may count on the same operators each time."""
+    first = next(filter(_is_cached, tensors), None) if _caches() and not count_dispatch_modes() else None
+    return None if first is None or first.is_inference() else _casts_of_region(first.device)
+
+
+def _kept(known: _Casts | None, tensor: Tensor, kind: Any) -> Tensor | None:
+    entry = known.get((id(tensor), kind)) if known else None
+    return entry[2] if entry and entry[1] == version_of(tensor) and tensor.requires_grad else None
 
 
 def cast_weights(dtype: torch.dtype, weights: Sequence[Any]) -> list[Any]:
     """Their values as autocast would give them, with no history: in one launch, and once in a region where it would."""
+    results = list(weights)
     wide = {place: each for place, each in enumerate(weights) if each is not None and each.dtype != dtype}
-    originals, results, key = [*wide.values()], list(weights), (dtype, *map(id, weights))
-    # A dispatch mode may count on the same operators each time.
-    keeps = originals and _caches() and not torch._C._len_torch_dispatch_stack() and not originals[0].is_inference()
-    known = _casts_of_region(originals[0].device) if keeps and _is_cached(originals[0]) else None
-    if known is not None and key in known and known[key][1] == _state_of(originals):
-        return known[key][2]
+    known = _region_for([*wide.values()])
+    for place, weight in list(wide.items()) if known else ():
+        if (kept := _kept(known, weight, dtype)) is not None:
+            results[place] = kept
+            del wide[place]
     simple = {
         place: each
         for place, each in wide.items()
         if each.dtype == torch.float32 and each.is_cuda and 0 < each.ndim <= 8
     }
     made = dict(zip(simple, operators.call(operators.cast, [*simple.values()], dtype), strict=True)) if simple else {}
-    are_cached = known is not None and all(map(_is_cached, originals))
     for place, weight in wide.items():
         result = made[place] if place in made else cast(weight.detach(), dtype)
-        results[place] = result.requires_grad_((are_cached and _CACHES_WITH_GRADIENT) or _needs_gradient(weight))
-    if known is not None and are_cached:
-        known[key] = weights, _state_of(originals), results
+        is_kept = known is not None and _is_cached(weight)
+        results[place] = result.requires_grad_((is_kept and _CACHES_WITH_GRADIENT) or _needs_gradient(weight))
+        if known is not None and is_kept:
+            known[id(weight), dtype] = weight, version_of(weight), result
     return results
+
+
+def _cast_input(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast keeps the cast of any leaf that trains, and not only a weight's."""
+    known = _region_for([x]) if x.dtype != dtype and torch.is_grad_enabled() else None
+    if known is None:
+        return cast(x, dtype)
+    if (result := _kept(known, x, (dtype, "with history"))) is None:
+        result = x.to(dtype)
+        known[id(x), (dtype, "with history")] = x, version_of(x), result
+    return result
 
 
 def operands_of(
@@ -110,7 +129,7 @@ def operands_of(
 ) -> tuple[Tensor, Sequence[Any], Sequence[Any]]:
     """x, the weights that gradients must reach, and the values to multiply by. A compiler gets casts it can fuse."""
     if is_native and not torch.compiler.is_dynamo_compiling() and type(x) in (Tensor, torch.nn.Parameter):
-        return cast(x, dtype), weights, cast_weights(dtype, weights)
+        return _cast_input(x, dtype), weights, cast_weights(dtype, weights)
     weights = [cast_weight(weight, dtype) for weight in weights]
     return cast(x, dtype), weights, weights
 

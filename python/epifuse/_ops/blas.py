@@ -10,15 +10,10 @@ from typing import Any
 import torch
 
 from epifuse import _native
+from epifuse._ops import overrides
 from epifuse._ops.cache import builds, open_cache
+from epifuse._torch import BLAS_SETTINGS, CUBLAS
 
-# By their names, since releases add to them.
-_NAMES = "_get_cublas_allow_.*_reduction|_get_blas_preferred_backend|_get_sm_carveout.*|_cuda_getCublas.*WorkspaceSize"
-_SETTINGS = {
-    name: getattr(torch._C, name)
-    for name in dir(torch._C)
-    if re.fullmatch(f"{_NAMES}|_cuda_tunableop_is_enabled", name)
-}
 _VARIABLES = re.compile("CUBLAS.*|TORCH_CUBLAS.*|DISABLE_ADDMM_CUDA_LT")
 _VERIFIED_CUBLAS = 130100
 
@@ -43,15 +38,19 @@ def is_verified_pytorch() -> bool:
 
 
 def _is_default(name: str, value: Any) -> bool:
-    return value in (True, (True, True)) if "allow" in name else value in (False, None, torch._C._BlasBackend.Cublas)
+    return value in (True, (True, True)) if "allow" in name else value in (False, None, CUBLAS)
+
+
+def _overrides_products() -> bool:
+    return any(re.match(r"aten/(linear|matmul|mm|addmm|bmm)\b", each) for each in overrides.overridden())
 
 
 def tell_conditions() -> None:
     """Before any operator that multiplies on a GPU. Settings may change between calls."""
-    settings = [setting() for setting in _SETTINGS.values()]
+    settings = [*[setting() for setting in BLAS_SETTINGS.values()], overrides.overridden()]
     if settings != _Told.settings:
         variables = {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}
-        are_usual = not variables and all(map(_is_default, _SETTINGS, settings))
+        are_usual = not variables and all(map(_is_default, BLAS_SETTINGS, settings)) and not _overrides_products()
         name = f"{builds()}, cuBLAS {cublas_version()}, {settings} {variables}"
         open_cache()
         _native.library.epifuse_set_conditions(

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from epifuse import _native
+from epifuse._ops.overrides import overridden
 
 
 def open_cache() -> None:
@@ -24,9 +25,9 @@ def builds() -> str:
 
 
 def kept_verdict(question: str, device: torch.device, find: Callable[[], bool | None]) -> bool | None:
-    """`find()`, once for each GPU and build. It gives None if it cannot tell just now."""
+    """`find()`, once for each GPU, build and set of overridden operators. It gives None if it cannot tell just now."""
     open_cache()
-    key = f"{question} on {torch.cuda.get_device_name(device)}, {builds()}".encode()
+    key = f"{question} on {torch.cuda.get_device_name(device)}, {builds()}, {overridden()}".encode()
     if known := _native.ask("read_cached", key):
         return known == "True"
     verdict = find()

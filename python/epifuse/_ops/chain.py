@@ -10,9 +10,21 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from epifuse._ops import autocast, checks, definitions, operators
-from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, spread, through_definition, top_saved_hooks
+from epifuse._ops.autograd import (
+    Gradients,
+    allow_missing_gradients,
+    apply,
+    needs_definition,
+    recomputing,
+    save,
+    saved_in,
+    spread,
+    through_definition,
+    with_values,
+)
 from epifuse._ops.elementwise import run_elementwise
 from epifuse._ops.form import Form, layers_of
+from epifuse._ops.layout import as_transposed, gets_transposed_gradient
 from epifuse._ops.operators import call
 from epifuse._ops.routing import (
     AUTO,
@@ -26,8 +38,7 @@ from epifuse._ops.routing import (
     product_route,
     refuse_forced_gemm,
 )
-
-_is_graph_kept = torch._C._autograd._get_current_graph_task_keep_graph
+from epifuse._torch import is_graph_kept, top_saved_hooks
 
 
 class Source(NamedTuple):
@@ -97,6 +108,10 @@ def _options(forms: Sequence[Form]) -> tuple[list[int], list[float]]:
     return [form.code for form in forms], [form.clamp for form in forms]
 
 
+def _zeros_as(x: Tensor) -> Tensor:
+    return x.new_zeros(1).expand(x.shape)
+
+
 class _Chain(torch.autograd.Function):
     """Like eager, it needs x only for the first weight's gradient. Unless it keeps x, it keeps zeros of x's shape,
     which take no memory. They are a second result, so that second derivatives can flow back through them to x.
@@ -117,40 +132,69 @@ class _Chain(torch.autograd.Function):
         ctx.forms, ctx.needs_x = forms, any(ctx.needs_input_grad[5:7])
         ctx.remake, sources = source if source and ctx.needs_x else (None, ())
         keeps_x = ctx.needs_x and ctx.remake is None
-        kept = x if keeps_x else x.new_zeros(1).expand(x.shape)
+        kept = x if keeps_x else _zeros_as(x)
         ctx.casts, ctx.sources = len(casts), len(sources)
         ctx.owns_sums = not is_dynamo_compiling() and type(y) is Tensor and top_saved_hooks(False) is None
-        ctx.save_for_backward(kept, *parameters, *casts, *sources, *sums)
+        ctx.is_transposed = gets_transposed_gradient(x, parameters[0].requires_grad)
+        if casts and not any(ctx.needs_input_grad[4:7]):  # each call casts frozen weights anew, and these are not read
+            casts = [*(each if each is None else _zeros_as(each) for each in casts[:2]), *casts[2:]]
+        unread = _unread(parameters, casts, ctx.needs_input_grad[4])
+        save(ctx, (kept, *parameters, *casts, *sources, *sums), [1 + place for place in unread])
         allow_missing_gradients(ctx)
         return (y,) if keeps_x or is_dynamo_compiling() else (y, kept)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_zeros: Tensor | None = None) -> Gradients:
-        forms, needed, tensors = ctx.forms, ctx.needs_input_grad[4:], ctx.saved_tensors
+        forms, needed, tensors = ctx.forms, ctx.needs_input_grad[4:], saved_in(ctx)
         x, parameters, rest = tensors[0], tensors[1 : len(needed)], tensors[len(needed) :]
         casts, sources, sums = rest[: ctx.casts], rest[ctx.casts :][: ctx.sources], rest[ctx.casts + ctx.sources :]
         if grad is None:
             grads: Gradients = (None,) * len(needed)
-        elif torch.is_grad_enabled():
-            x = x if ctx.remake is None else x + ctx.remake(*sources)
-            first = () if ctx.needs_x else sums[: 1 if parameters[1] is None else 2]
+        elif needs_definition(grad):
+            with recomputing():
+                x = x if ctx.remake is None else x + ctx.remake(*sources)
             with autocast.disabled(grad):
-                grads = through_definition(functools.partial(_again, forms, first), (x, *parameters), needed, [grad])
+                definition = functools.partial(_again, forms, casts, sums)
+                grads = through_definition(definition, (x, *parameters), needed, [grad])
         else:
             x = x if ctx.remake is None else ctx.remake(*sources)
             wide = bool(casts) and parameters[0].dtype == torch.float32 and gives_wide_products(grad)
-            spends = ctx.owns_sums and not is_dynamo_compiling() and not _is_graph_kept()
+            spends = ctx.owns_sums and not is_dynamo_compiling() and not is_graph_kept()
             options = (*_options(forms), max(forced.code, AUTO), [int(flag) for flag in needed], wide, spends)
             grads = spread(call(operators.mlp_backward, grad, sums, x, casts or parameters, *options), needed)
+            if ctx.is_transposed and grads[0] is not None:
+                grads = (as_transposed(grads[0]), *grads[1:])
         if grad_zeros is not None and needed[0]:
             grads = (grad_zeros if grads[0] is None else grads[0] + grad_zeros, *grads[1:])
         return None, None, None, None, *grads
 
 
-def _again(forms: Sequence[Form], sums: Sequence[Tensor], x: Tensor, *given: Tensor | None) -> list[Tensor]:
-    """The definition. With `sums`, x is zeros, and the first layer's pre-activations come in as its biases."""
+def _unread(parameters: Sequence[Any], casts: Sequence[Any], needs_x: bool) -> list[int]:
+    """The places, among these and then the casts, of the caller's tensors whose values no gradient depends on."""
+    places = []
+    for place, parameter in enumerate(parameters):
+        is_read = place % 4 < 2 and (place >= 4 or needs_x)
+        if parameter is not None and (casts or not is_read):
+            places += (
+                [place, len(parameters) + place] if casts and casts[place] is parameter and not is_read else [place]
+            )
+    return places
+
+
+def _again(
+    forms: Sequence[Form], casts: Sequence[Any], sums: Sequence[Tensor], x: Tensor, *given: Tensor | None
+) -> list[Tensor]:
+    """The definition, on the values that were saved. Any other may have changed, and x may be zeros."""
     parameters = [autocast.cast(each, x.dtype) for each in given]
-    for at, value in enumerate(sums, 2):
-        bias = parameters[at]
-        parameters[at] = value if bias is None else value + (bias - bias.detach())
-    return [definitions.mlp(x, layers_of(parameters), forms)]
+    for place, values in enumerate(casts):
+        parameters[place] = None if values is None else with_values(parameters[place], values)  # type: ignore[arg-type]
+    left = list(sums)
+
+    def summed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return with_values(F.linear(x, weight, bias), left.pop(0)) if left else F.linear(x, weight, bias)
+
+    for (weight, gate_weight, bias, gate_bias), form in zip(layers_of(parameters), forms, strict=True):
+        first = summed(x, weight, bias)
+        gate = None if gate_weight is None else summed(x, gate_weight, gate_bias)
+        x = definitions.elementwise(first, gate, None, None, -1, form)
+    return [x]

@@ -7,17 +7,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse._compare import inexactness
-from epifuse._ops import autocast, operators
-from epifuse._ops.autograd import Gradients, allow_missing_gradients, mask_of, spread, through_definition
+from epifuse._ops import autocast, operators, overrides
+from epifuse._ops.autograd import (
+    Gradients,
+    allow_missing_gradients,
+    mask_of,
+    needs_definition,
+    save,
+    saved_in,
+    spread,
+    through_definition,
+)
 from epifuse._ops.elementwise import run_elementwise
 from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
 from epifuse._ops.operators import call
 from epifuse._ops.routing import FLOATS, is_native, is_watched, needs_grad
+from epifuse._torch import CUDNN, NATIVE_DEPTHWISE, select_convolution
 
 CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
-_CUDNN, _NATIVE_DEPTHWISE = (int(getattr(torch._C._ConvBackend, name)) for name in ("Cudnn", "CudaDepthwise2d"))  # type: ignore[attr-defined]
-_verdicts: dict[torch.device, bool] = {}
+_verdicts: dict[tuple[torch.device, int], bool] = {}
 
 
 def _backend(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> int:
@@ -25,14 +34,13 @@ def _backend(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
     if x.dim() == 3 and not x.is_contiguous():  # which PyTorch would copy, even to answer this
         x = x.new_empty(x.shape)
     options = [(each,) if isinstance(each, int) else each for each in (stride, padding, dilation)]
-    backend: Any = torch._C._select_conv_backend(x, weight, None, *options, False, (0,), groups)  # type: ignore[attr-defined]
-    return int(backend)
+    return int(select_convolution(x, weight, None, *options, False, (0,), groups))
 
 
 def adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
     """cuDNN's path does; PyTorch's own depthwise kernel does not."""
     is_known = not isinstance(padding, str) and not torch.compiler.is_dynamo_compiling()
-    return is_known and _backend(x, weight, stride, padding, dilation, groups) == _CUDNN
+    return is_known and _backend(x, weight, stride, padding, dilation, groups) == CUDNN
 
 
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -54,24 +62,25 @@ def _in_our_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _sums_as_we_do(device: torch.device) -> bool:
     """Whether PyTorch's own kernel takes the taps in order. Float32 hides no rounding, and is never cuDNN's."""
-    if device not in _verdicts and not torch.cuda.is_current_stream_capturing():
+    key = device, overrides.generation()
+    if key not in _verdicts and not torch.cuda.is_current_stream_capturing():
         generator, shapes = torch.Generator(device).manual_seed(0), ((2, 64, 100), (64, 1, 15), (64,))
         x, weight, bias = (
             torch.randn(each, generator=generator, dtype=torch.float32, device=device) for each in shapes
         )
         with autocast.disabled(x):
-            _verdicts[device] = not inexactness(
+            _verdicts[key] = not inexactness(
                 _in_our_kernel(x, weight, bias), F.conv1d(x, weight, bias, *_options(weight))
             )
-    return _verdicts.get(device, False)
+    return _verdicts.get(key, False)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """cuDNN's order of sums changes with the shape, so where eager calls it, so do we."""
     backend = _backend(x, weight, *_options(weight))
-    if backend == _NATIVE_DEPTHWISE and _sums_as_we_do(x.device):
+    if backend == NATIVE_DEPTHWISE and _sums_as_we_do(x.device):
         return _in_our_kernel(x, weight, bias)
-    if backend != _CUDNN or bias is None:
+    if backend != CUDNN or bias is None:
         return F.conv1d(contiguous(x), weight, bias, *_options(weight)).detach()
     product = F.conv1d(contiguous(x), weight, None, *_options(weight))
     return run_elementwise(product, None, bias, None, 1, form_of("identity"))
@@ -80,16 +89,16 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 class _Depthwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operands: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight, bias)
+        save(ctx, (x, weight, bias), unread=[2])
         allow_missing_gradients(ctx)
         return _forward(x, *operands)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Gradients:
-        (x, weight, bias), needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        (x, weight, bias), needed = saved_in(ctx), ctx.needs_input_grad[1:]
         if grad is None:
             return (None,) * 4
-        if torch.is_grad_enabled():
+        if needs_definition(grad):
 
             def definition(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
                 return [F.conv1d(x, weight.to(x.dtype), autocast.cast(bias, x.dtype), *_options(weight))]

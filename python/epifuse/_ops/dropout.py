@@ -2,13 +2,15 @@
 
 import ctypes
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from epifuse._ops import operators
+from epifuse._ops import operators, overrides
 from epifuse._ops.proofs import unobserved
 from epifuse._ops.routing import FLOATS, is_native
+from epifuse._torch import dropout_from
 
 _BLOCK, _VECTOR_BYTES = 256, 16  # of eager's kernel
 
@@ -26,16 +28,36 @@ def draw_mask(x: Tensor, p: float) -> Tensor:
     suits = x.is_cuda and is_whole_vectors and 0 < size < 2**31 and is_native(x)
     if not suits or torch.cuda.is_current_stream_capturing():
         return torch.native_dropout(x.detach(), p, True)[1]
-    generator = torch.cuda.default_generators[x.get_device()]
-    seed, offset = generator.initial_seed(), generator.get_offset()
+    return _drawn_from(torch.cuda.default_generators[x.get_device()], x, p)
+
+
+def _drawn_from(generator: torch.Generator, x: Tensor, p: float) -> Tensor:
+    size, seed, offset = x.numel(), generator.initial_seed(), generator.get_offset()
     blocks = min(-(-size // _BLOCK), _most_blocks(x.device))
     generator.set_offset(offset + 4 * -(-size // (4 * _BLOCK * blocks)))
     signed_seed = seed - 2**64 * (seed >= 2**63)
     return operators.call(operators.dropout_mask, x, 1 - p, signed_seed, offset, blocks).view(torch.bool)
 
 
+class _Dropped(torch.autograd.Function):
+    """Laid out as eager's dropout is, in both directions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(mask)
+        ctx.scale = scale
+        ctx.set_materialize_grads(False)
+        return x * mask * scale
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
+        return torch.ops.aten.native_dropout_backward(grad, *ctx.saved_tensors, ctx.scale), None, None
+
+
 def dropped(x: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return torch.ops.aten.native_dropout_backward(x, mask, scale)
+    return _Dropped.apply(x, mask, scale)
 
 
 def scale_of(p: float) -> float:
@@ -45,24 +67,22 @@ def scale_of(p: float) -> float:
 
 @functools.cache
 def _matches_eager(dtype: torch.dtype, device: torch.device) -> bool:
-    generator, threads, p = torch.cuda.default_generators[device.index], _BLOCK * _most_blocks(device), 0.3
-    start = generator.get_offset()
+    """On generators of our own, since other threads may be drawing from PyTorch's."""
+    ours, eagers = (torch.Generator(device).manual_seed(1) for _ in range(2))
+    threads, p = _BLOCK * _most_blocks(device), 0.3
 
     def agree_on(size: int) -> bool:
         x = torch.linspace(1, 2, size, dtype=torch.float32, device=device).to(dtype)
-        generator.set_offset(start)
-        expected, end = torch.dropout(x, p, True), generator.get_offset()
-        generator.set_offset(start)
-        return dropped(x, draw_mask(x, p), scale_of(p)).equal(expected) and generator.get_offset() == end
+        actual, expected = dropped(x, _drawn_from(ours, x, p), scale_of(p)), dropout_from(x, 1 - p, eagers)[0]
+        return actual.equal(expected) and ours.get_offset() == eagers.get_offset()
 
-    try:
-        with operators.uncounted():
-            return all(map(agree_on, [8, 1000, *(rounds * threads + 8 for rounds in (1, 4, 8, 12))]))
-    finally:
-        generator.set_offset(start)
+    with operators.uncounted():
+        return all(map(agree_on, [8, 1000, *(rounds * threads + 8 for rounds in (1, 4, 8, 12))]))
 
 
 def has_eagers_masks(dtype: torch.dtype, device: torch.device) -> bool:
     """Releases differ in how they deal out the draws."""
+    if any("dropout" in each for each in overrides.overridden()):
+        return False
     with unobserved():
         return dtype in FLOATS and not torch.cuda.is_current_stream_capturing() and _matches_eager(dtype, device)

@@ -6,8 +6,17 @@ import torch
 from torch import Tensor
 
 from epifuse._ops import autocast, checks, definitions, operators
-from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, mask_of, spread, through_definition
+from epifuse._ops.autograd import (
+    Gradients,
+    allow_missing_gradients,
+    apply,
+    mask_of,
+    needs_definition,
+    spread,
+    through_definition,
+)
 from epifuse._ops.form import Form, Operand, OptionalOperand, form_of, gated_operands
+from epifuse._ops.layout import as_eager_lays_out
 from epifuse._ops.operators import call
 from epifuse._ops.proofs import are_proved, in_generated_kernels
 from epifuse._ops.routing import is_native, is_pipelined, needs_grad
@@ -98,11 +107,12 @@ class _Elementwise(torch.autograd.Function):
         if grad is None:
             return (None,) * 6
         saved, needed, dim, form = ctx.saved_tensors, ctx.needs_input_grad[:4], ctx.dim, ctx.form
-        if torch.is_grad_enabled():
+        if needs_definition(grad):
 
             def definition(*inputs: Any) -> list[Tensor]:
                 return [definitions.elementwise(*inputs, dim=dim, form=form)]  # type: ignore[misc]
 
             return *through_definition(definition, saved, needed, [grad]), None, None
         grads = call(operators.elementwise_backward, grad, *saved, dim, form.code, form.clamp, mask_of(needed))
-        return *spread(grads, needed), None, None
+        operands = saved[:1] if saved[1] is None else saved[:2]
+        return *as_eager_lays_out(spread(grads, needed), grad, operands, dim, form), None, None

@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from epifuse._ops import autocast, checks, definitions, operators
-from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, spread
+from epifuse._ops.autograd import (
+    Gradients,
+    allow_missing_gradients,
+    apply,
+    needs_definition,
+    save,
+    saved_in,
+    spread,
+    with_values,
+)
+from epifuse._ops.layout import as_transposed, gets_transposed_gradient
 from epifuse._ops.operators import call
 from epifuse._ops.routing import (
     as_eager_sees,
@@ -59,8 +69,11 @@ class _MultiLinear(torch.autograd.Function):
         """`casts` are the parameters in x's dtype, if they need that."""
         weights, biases = _split(casts or parameters)
         wants_weight, wants_bias = _split(ctx.needs_input_grad[3:])
-        ctx.shape = x.shape
-        ctx.save_for_backward(x if any(wants_weight) else None, *parameters[: len(weights)], *casts[: len(weights)])
+        count = len(weights)
+        ctx.shape, ctx.is_transposed = x.shape, gets_transposed_gradient(x, wants_weight[-1])
+        saved = (x if any(wants_weight) else None, *parameters[:count], *casts[:count])
+        # The last ones are the weights that were multiplied by, and only x's gradient reads those.
+        save(ctx, saved, range(1, len(saved) - count if ctx.needs_input_grad[2] else len(saved)))
         # Detached, since F.linear may give views, which could not be edited.
         results = [y.detach() for y in call(operators.multi_linear, x, as_eager_sees(x, weights), biases, route)]
         allow_missing_gradients(ctx)
@@ -71,7 +84,7 @@ class _MultiLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Gradients:
-        (x, *saved), count, needs = ctx.saved_tensors, len(grads), ctx.needs_input_grad[2:]
+        (x, *saved), count, needs = saved_in(ctx), len(grads), ctx.needs_input_grad[2:]
         used = [index for index, grad in enumerate(grads) if grad is not None]
         if not used:
             return (None,) * len(ctx.needs_input_grad)
@@ -81,20 +94,23 @@ class _MultiLinear(torch.autograd.Function):
         )
         needed = [needs[place] for place in places]
         x = given[0].new_empty(1).expand(ctx.shape) if x is None else x
-        if torch.is_grad_enabled():
+        if needs_definition(*given):
             with autocast.disabled(x):
-                found = _backward(given, x, [saved[index].to(x.dtype) for index in used], needed)
+                weights = [with_values(saved[index].to(x.dtype), saved[index - count]) for index in used]
+                found = _backward(given, x, weights, needed)
         else:
             wide = len(saved) > count and saved[0].dtype == torch.float32 and gives_wide_products(x)
             weights = [saved[index - count] for index in used]  # the casts, if there are any
             found = call(operators.multi_linear_backward, given, x, weights, [int(flag) for flag in needed], wide)
+            if ctx.is_transposed and needed[0]:
+                found[0] = as_transposed(found[0])
         by_place = dict(zip(places, spread(found, needed), strict=True))
         return None, None, *[by_place.get(place) for place in range(len(needs))]
 
 
 def _backward(grads: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
     """The operator's results, in a form that can be differentiated again."""
-    rows, *matrices = (torch.atleast_2d(each).flatten(0, -2) for each in (x, *grads))
+    rows, *matrices = (each.reshape(each.shape[:-1].numel(), each.shape[-1]) for each in (x, *grads))
     wants_weight, wants_bias = _split(needed[1:])
     return [
         *(

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from epifuse._ops import autocast, checks, definitions, operators
-from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, mask_of, spread, through_definition
+from epifuse._ops.autograd import (
+    Gradients,
+    allow_missing_gradients,
+    apply,
+    mask_of,
+    needs_definition,
+    spread,
+    through_definition,
+)
 from epifuse._ops.operators import call
 from epifuse._ops.routing import FLOATS, is_native, is_watched, needs_grad
 
@@ -115,7 +123,7 @@ class _NormConv1d(torch.autograd.Function):
         if grad is None:
             return grad_residual, *[None] * 8
         (statistics, *inputs), needed = ctx.saved_tensors, ctx.needs_input_grad[:5]
-        if torch.is_grad_enabled():
+        if needs_definition(grad, grad_residual):
 
             def definition(*operands: Any) -> list[Tensor]:
                 y = definitions.norm_conv1d(*operands, norm=_NORMS[ctx.norm], eps=ctx.eps, dtype=ctx.dtype)  # type: ignore[misc]

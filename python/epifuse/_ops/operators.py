@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_leaves
 
 from epifuse import _native
-from epifuse._ops import checks, definitions, failures
+from epifuse._ops import checks, definitions
 from epifuse._ops.blas import tell_conditions
+from epifuse._ops.failures import call_native
 from epifuse._ops.form import FIRST, FIRST_BIAS, GATED, SECOND, SECOND_BIAS, form_of, layers_of
+from epifuse._torch import BelowAutograd, call_boxed, count_dispatch_modes, handle_of, tree_leaves
 
 # Each operator is there twice. The native one leaves its failures as values, and the one in graphs raises them.
 _library, native_library = torch.library.Library("epifuse", "DEF"), torch.library.Library("epifuse_native", "DEF")
-_BelowAutograd, _call_boxed = torch._C._AutoDispatchBelowAutograd, torch._C._dispatch_call_boxed
-_count_modes = torch._C._len_torch_dispatch_stack
 
 _ELEMENTWISE = "Tensor x, Tensor? gate, Tensor? bias, Tensor? gate_bias, int dim, int form, float clamp"
 _CHAIN = "Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route"
@@ -29,17 +28,16 @@ def call(operator: Any, *arguments: object) -> Any:
     """Runs an operator whose gradient the caller sees to."""
     if is_dynamo_compiling():
         return operator(*arguments)
-    with _BelowAutograd():
-        return _call_boxed(operator._handle, *arguments) if _count_modes() else _call_natively(operator, *arguments)
+    with BelowAutograd():
+        if count_dispatch_modes():
+            return call_boxed(handle_of(operator), *arguments)
+        return _call_natively(operator, *arguments)
 
 
 def _call_natively(operator: Any, *arguments: object) -> Any:
     if operator.has_route and torch.cuda.is_initialized():  # some settings cannot be read with no GPU
         tell_conditions()
-    result = _call_boxed(operator.native, *arguments)
-    if failures.pending.value:
-        failures.raise_failure(functools.partial(_multiply_in_pytorch, operator, arguments))
-    return result
+    return call_native(operator.native, arguments, operator.in_pytorch)
 
 
 def _multiply_in_pytorch(operator: Any, arguments: Any) -> None:
@@ -69,7 +67,8 @@ def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
         native_library.define(name + schema)
         operator, native = (getattr(each, name).default for each in (torch.ops.epifuse, torch.ops.epifuse_native))
-        operator.native, operator.has_route = native._handle, "int route" in schema and torch.version.cuda is not None
+        operator.native, operator.in_pytorch = handle_of(native), functools.partial(_multiply_in_pytorch, operator)
+        operator.has_route = "int route" in schema and torch.version.cuda is not None
 
         def refuse_gradients(*arguments: object) -> Any:
             if torch.is_grad_enabled() and any(

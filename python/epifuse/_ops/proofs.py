@@ -7,25 +7,25 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from epifuse._activations import ACTIVATIONS
 from epifuse._compare import hard_values, inexactness
-from epifuse._ops import blas, definitions, operators
+from epifuse._ops import blas, definitions, failures, operators, overrides
 from epifuse._ops.cache import kept_verdict
 from epifuse._ops.form import Form, form_of
 from epifuse._ops.operators import call
 from epifuse._ops.routing import AMPERE, FLOATS, HOPPER, constant_while_tracing, is_native
+from epifuse._torch import without_autocast, without_dispatch_modes, without_function_modes
 
 EMBEDDING = "timestep_embedding"
 _PERIOD = 64
-_verdicts: dict[tuple[str, torch.dtype, int], bool] = {}
+_verdicts: dict[tuple[str, torch.dtype, int, int], bool] = {}
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """A trial is no part of the user's computation."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad(), torch._C._DisableAutocast():
+    with without_dispatch_modes(), without_function_modes(), torch.no_grad(), without_autocast():
         yield
 
 
@@ -48,7 +48,7 @@ def _compare(name: str, dtype: torch.dtype, device: torch.device) -> bool | None
 @constant_while_tracing
 def has_eagers_bits(name: str, dtype: torch.dtype, index: int) -> bool:
     """For an activation or the embedding, on the GPU of this index. The CPU, which is -1, makes no such promise."""
-    key = name, dtype, index
+    key = name, dtype, index, overrides.generation()
     if key not in _verdicts:
         if index < 0 or name == "identity" or dtype not in FLOATS or not torch.cuda.is_available():
             return True
@@ -68,7 +68,7 @@ def are_proved(forms: Sequence[Form], x: Tensor, dtype: torch.dtype | None = Non
     for form in forms:
         for name in form.activation, form.value_activation:
             is_known = name == "identity" or (
-                not torch.compiler.is_dynamo_compiling() and _verdicts.get((name, dtype, index))
+                not torch.compiler.is_dynamo_compiling() and _verdicts.get((name, dtype, index, overrides.generation()))
             )
             if not is_known and is_native(x) and not has_eagers_bits(name, dtype, index):
                 return False
@@ -125,5 +125,13 @@ def _matches_cublas(question: list[int]) -> bool:
         return not theirs.any()
 
 
+def _answer(question: list[int]) -> bool:
+    try:
+        return _matches_cublas(question)
+    except KeyboardInterrupt as error:  # C++ takes any error for a trial that could not be made
+        failures.carried.error = error
+        raise
+
+
 operators.native_library.define("matches_cublas(int[] question) -> bool")
-operators.native_library.impl("matches_cublas", _matches_cublas, "CompositeImplicitAutograd")
+operators.native_library.impl("matches_cublas", _answer, "CompositeImplicitAutograd")

@@ -11,12 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from epifuse import _native
+from epifuse import _native, _torch
+from epifuse._torch import FakeTensor, FunctionalTensor, are_transforms_active, count_dispatch_modes, is_jit_tracing
 
 # The codes that src/torch/route.hpp reads. From FIRST_TILING on they force one tiling: see `tiling_code`.
 # BATCHED is AUTO where eager would multiply a strided input batch by batch.
@@ -29,9 +26,8 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *HALVES)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _MAX_RANK = 8
-# Looked up once, since a small call's time goes in the host.
-_STRIDED, _is_tracing = torch.strided, torch._C._is_tracing
-_are_transforms_active, _count_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
+_IS_UNSUPPORTED = bool(_torch.missing)
+_STRIDED = torch.strided  # looked up once, since a small call's time goes in the host
 _FLATTENS_EVERY_INPUT = os.environ.get("TORCH_LINEAR_FLATTEN_3D") == "1"
 
 
@@ -80,7 +76,7 @@ def warn(message: str) -> None:
 
 def constant_while_tracing(function: Function) -> Function:
     """torch.compiler.assume_constant_result, without the second that it takes to import."""
-    vars(function)["_dynamo_marked_constant"] = True
+    vars(function)[_torch.CONSTANT_MARK] = True
     return function
 
 
@@ -90,8 +86,6 @@ def has_kernels(device: int) -> bool:
         problem = _native.device_problem(device)
         is_news = problem is not None and problem not in _problems.values()
         _problems[device] = problem
-        if problem is None and torch.distributed.is_available() and torch.distributed.is_initialized():
-            _native.library.epifuse_keep_torch_logs()  # a watchdog's thread may log while an operator waits
         if is_news:
             warn(
                 f"epifuse runs plain PyTorch here, because {problem}. Reinstall it on this machine, with an NVIDIA "
@@ -102,12 +96,12 @@ def has_kernels(device: int) -> bool:
 
 @constant_while_tracing
 def is_exporting() -> bool:
-    return _is_tracing() or torch.compiler.is_exporting()
+    return is_jit_tracing() or torch.compiler.is_exporting()
 
 
 @constant_while_tracing
 def sums_in_half() -> bool:
-    return torch._C._get_cublas_allow_fp16_accumulation()
+    return _torch.sums_in_half()
 
 
 @functools.cache
@@ -122,7 +116,9 @@ def gives_wide_products(x: Tensor) -> bool:
 
 def wants_definitions() -> bool:
     """Exporters and function transforms know only PyTorch's own operators."""
-    return forced.code == REFERENCE or is_exporting() or _are_transforms_active() or forward_ad._current_level >= 0
+    if _IS_UNSUPPORTED or forced.code == REFERENCE:
+        return True
+    return is_exporting() or are_transforms_active() or _torch.is_forward_ad_on()
 
 
 class _Pipelining:
@@ -149,7 +145,7 @@ def is_pipelined() -> bool:
 @constant_while_tracing
 def is_watched() -> bool:
     """Whether products must be PyTorch's own: for a pipeline, or a dispatch mode other than a compiler's."""
-    has_mode = _count_modes() > 0 and not all(hasattr(mode, "_mode_key") for mode in _get_current_dispatch_mode_stack())
+    has_mode = count_dispatch_modes() > 0 and not all(map(_torch.is_compilers_mode, _torch.dispatch_modes()))
     return has_mode or is_pipelined()
 
 

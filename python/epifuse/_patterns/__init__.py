@@ -8,6 +8,7 @@ from epifuse._patterns.convolutions import rewrite_convolutions, save_no_convolu
 from epifuse._patterns.editor import Editor, Sequel
 from epifuse._patterns.embeddings import rewrite_embeddings
 from epifuse._patterns.functions import open_functions
+from epifuse._patterns.history import note_ends, note_what_eager_saves
 from epifuse._patterns.linears import join_chains, merge_linears, rewrite_epilogues
 from epifuse._patterns.spelling import changes_metadata, name_of, read
 from epifuse._patterns.swiglu import rewrite_rescaled_swiglus
@@ -38,10 +39,12 @@ def rewrite(graph: fx.Graph, exact: bool, sequel: Sequel) -> Editor:
     editor = Editor(graph, exact, sequel)
     if changes_metadata(graph):
         return editor
+    note_what_eager_saves(graph)
     _rewrite_checkpointed(editor)
     _remove_idle_steps(graph)
     open_functions(editor)
     rewrite_rescaled_swiglus(editor)
+    note_ends(graph)
     rewrite_embeddings(editor)
     rewrite_convolutions(editor)
     rewrite_epilogues(editor)

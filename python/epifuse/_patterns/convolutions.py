@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.amp.autocast_mode import _exit_autocast
 
 from epifuse._ops.chain import run_chain
 from epifuse._ops.convolution import depthwise
+from epifuse._ops.layout import with_planar_gradient
 from epifuse._ops.norm_conv1d import MAX_TAPS
 from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Sequel
+from epifuse._patterns.history import ends_of, needs_gradient
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
+from epifuse._torch import exit_autocast, is_erased
 
 
 def _transposed(node: Any) -> fx.Node | None:
@@ -58,6 +60,25 @@ def _hides_layout(node: fx.Node) -> bool:
     return all(name_of(user) in ("linear", "layer_norm") for user in node.users)
 
 
+def _is_normed(node: Any) -> bool:
+    """A norm's backward gives the same layout whichever it gets."""
+    if name_of(node) in ("layer_norm", "rms_norm"):
+        return True
+    return name_of(node) in ("transpose", "permute", "to", "type_as") and _is_normed(node.args[0])
+
+
+def _with_eagers_gradient(editor: Editor, x: fx.Node, before: fx.Node, is_transposed: bool = False) -> fx.Node:
+    """Our convolutions give x's gradient with its channels last, and eager's with time last."""
+    if not needs_gradient(x) or _is_normed(x) or editor.sequel is Sequel.INDUCTOR:
+        return x
+    with editor.graph.inserting_before(before):
+        return editor.call(with_planar_gradient, (x, is_transposed), x)
+
+
+def _unless_cast(x: fx.Node, result: fx.Node) -> list[fx.Node]:
+    return [x] * (x.meta["example_value"].dtype == result.meta["example_value"].dtype)
+
+
 def rewrite_convolutions(editor: Editor) -> None:
     _rewrite_depthwise(editor)
     if editor.sequel is not Sequel.INDUCTOR:
@@ -73,13 +94,10 @@ def _rewrite_depthwise_alone(editor: Editor) -> None:
         call, y = read(node, "conv1d"), example_of(node)
         if call is None or y is None or not (y.is_cuda and y.dim() == 3 and y.dtype in FLOATS and _is_depthwise(call)):
             continue
-        if (y.requires_grad or y.dtype != torch.float16) and editor.allows(
-            "depthwise", "", [node], True, [call["input"]]
-        ):
-            arguments = call["input"], call["weight"], call["bias"]
-            editor.replace(
-                "depthwise", f"{call['weight'].meta['example_value'].shape[2]} taps", [node], True, depthwise, arguments
-            )
+        if y.requires_grad or y.dtype != torch.float16:
+            x, weight = _with_eagers_gradient(editor, call["input"], node), call["weight"]
+            detail, saved = f"{weight.meta['example_value'].shape[2]} taps", [*_unless_cast(x, node), weight]
+            editor.replace("depthwise", detail, [node], True, depthwise, (x, weight, call["bias"]), saved=saved)
 
 
 def _rewrite_pointwise(editor: Editor) -> None:
@@ -104,7 +122,7 @@ def _rewrite_pointwise(editor: Editor) -> None:
                 [convolution, node],
                 False,
                 runtime.pointwise,
-                (call["input"], call["weight"], call["bias"]),
+                (_with_eagers_gradient(editor, call["input"], node), call["weight"], call["bias"]),
             )
 
 
@@ -122,19 +140,20 @@ def _rewrite_norms(editor: Editor) -> None:
             and editor.allows("norm_conv1d", "layer norm alone", [node], False)
         ):
             arguments = (*norm[:3], norm[4])
-            editor.replace("norm_conv1d", "layer norm alone", [node], False, runtime.normed_for_linear, arguments)
+            function = runtime.normed_for_linear
+            editor.replace("norm_conv1d", "layer norm alone", [node], False, function, arguments, saved=norm[:3])
 
 
 def _leads_only_to(norm: fx.Node, reader: fx.Node, editor: Editor) -> bool:
     """The norm may end a region without autocast, since ours works in float32 either way."""
-    last = norm.next if norm.next.target is _exit_autocast else norm
+    last = norm.next if norm.next.target is exit_autocast else norm
     return list(norm.users) == [reader] and not editor.barrier_between(last, reader)
 
 
 def _rewrite_depthwise(editor: Editor) -> None:
     """One between two transposes, with the norm before it and the residual round it."""
     for node in list(editor.graph.nodes):
-        convolution = None if node._erased else _transposed(node)
+        convolution = None if is_erased(node) else _transposed(node)
         call = read(convolution, "conv1d")
         source = _transposed(call["input"]) if call else None
         if convolution is None or call is None or source is None or not _is_depthwise(call):
@@ -151,13 +170,15 @@ def _rewrite_depthwise(editor: Editor) -> None:
         if not editor.allows("norm_conv1d", detail, nodes, False):
             continue
         nodes += [source] * takes_norm
-        x = norm[0]
+        x = norm[0] if takes_norm else _with_eagers_gradient(editor, source, node, is_transposed=True)
         sums = [
             user for user in x.users if user > node and read(user, "add") and not editor.barrier_between(node, user)
         ]
-        residual = sums[0] if sums and editor.sequel in (Sequel.NONE, Sequel.TRAINING) else None
+        may_pass_on = sums and ends_of(sums[0]) == ends_of(node) and editor.sequel in (Sequel.NONE, Sequel.TRAINING)
+        residual = sums[0] if may_pass_on else None
         arguments = (x, call["weight"], call["bias"], *norm[1:], residual is not None)
-        new = editor.replace("norm_conv1d", detail, nodes, False, runtime.normed_convolution, arguments, item=0)
+        function = runtime.normed_convolution
+        new = editor.replace("norm_conv1d", detail, nodes, False, function, arguments, item=0, saved=arguments[:5])
         if residual is not None:
             with editor.graph.inserting_after(new):
                 residual.replace_input_with(x, editor.item(new, 1, x))

@@ -2,13 +2,17 @@
 
 import dataclasses
 import enum
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
+from epifuse._patterns.history import Exposure, needs_gradient
 from epifuse._patterns.spelling import example_of, is_barrier, name_of
+from epifuse._torch import is_erased
 
 INEXACT = "it would round differently"
 _LEFTOVERS = ("getitem", "getattr", "size", "floordiv", "chunk", "split", "zeros_like", "tensor", "zeros", "new_zeros")
@@ -32,10 +36,6 @@ class Finding:
     node: str
     exact: bool = True
     reason: str = ""
-
-
-def _is_edited_after(value: fx.Node, last: fx.Node) -> bool:
-    return any(user > last and user.args[:1] == (value,) and is_barrier(user) for user in value.users)
 
 
 class Editor:
@@ -64,13 +64,18 @@ class Editor:
                 return f"{node.name} is also used elsewhere"
         return self.barrier_between(min(nodes), last)
 
-    def allows(
-        self, kind: str, detail: str, nodes: Sequence[fx.Node], exact: bool, saved: Sequence[fx.Node] = ()
-    ) -> bool:
-        """`saved` are the inputs that the new call keeps for backward, where eager may keep something else."""
+    @functools.cached_property
+    def _exposure(self) -> Exposure:
+        return Exposure(self.graph)
+
+    def endangered(self, saved: Sequence[Any], nodes: Sequence[fx.Node]) -> list[fx.Node]:
+        """Those of `saved` that a call in place of `nodes` must not keep for backward."""
+        if not needs_gradient(max(nodes)):
+            return []
+        return [each for each in dict.fromkeys(saved) if self._exposure.endangers(each, nodes, max(nodes))]
+
+    def allows(self, kind: str, detail: str, nodes: Sequence[fx.Node], exact: bool) -> bool:
         reason = self.obstacle(nodes) or (INEXACT if self.exact and not exact else None)
-        if not reason and any(_is_edited_after(each, max(nodes)) for each in saved):
-            reason = "its input, which we would save for backward, may be edited later"
         if reason:
             self.miss(kind, detail, nodes, reason)
         return reason is None
@@ -79,6 +84,11 @@ class Editor:
         node = self.graph.call_function(function, tuple(arguments))
         node.meta = {**like.meta, "epifuse_pure": True}
         return node
+
+    def _copy_of(self, value: fx.Node) -> fx.Node:
+        copy = self.call(torch.clone, (value,), value)
+        copy.meta["example_value"] = value.meta["example_value"].clone()
+        return copy
 
     def item(self, of: fx.Node, place: int, like: fx.Node) -> fx.Node:
         return self.call(operator.getitem, (of, place), like)
@@ -92,11 +102,16 @@ class Editor:
         function: Callable[..., Any],
         arguments: Sequence[Any],
         item: int | None = None,
+        saved: Sequence[Any] = (),
     ) -> fx.Node:
-        """Puts one call in place of `nodes`. With `item`, it gives a pair: what they gave, and its first argument."""
+        """Puts one call in place of `nodes`. With `item`, it gives a pair: what they gave, and its first argument.
+
+        `saved` are the arguments that it keeps for backward. It gets a copy of any that eager would let be edited.
+        """
         last = max(nodes)
         with self.graph.inserting_before(last):
-            new = self.call(function, arguments, last)
+            copies = {each: self._copy_of(each) for each in self.endangered(saved, nodes)}
+            new = self.call(function, fx.map_arg(tuple(arguments), lambda each: copies.get(each, each)), last)
             result = new if item is None else self.item(new, item, last)
         if item is not None:
             new.meta["example_value"] = (example_of(last), example_of(arguments[0]))
@@ -110,7 +125,7 @@ class Editor:
 
     def erase(self, node: fx.Node) -> None:
         """Also erases the sizes and constants that only it used."""
-        if node._erased:
+        if is_erased(node):
             return
         inputs = node.all_input_nodes
         self.graph.erase_node(node)

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from epifuse._ops.embedding import timestep_embedding
 from epifuse._patterns.editor import Editor
 from epifuse._patterns.spelling import example_of, name_of, read
+from epifuse._torch import is_erased
 
 _ALL = slice(None)
 
@@ -99,6 +100,6 @@ def _match(walk: _Walk, node: fx.Node) -> tuple[Any, ...] | None:
 def rewrite_embeddings(editor: Editor) -> None:
     for node in reversed(list(editor.graph.nodes)):
         walk = _Walk()
-        found = None if node._erased else _match(walk, node)
+        found = None if is_erased(node) else _match(walk, node)
         if found and editor.allows("timestep_embedding", f"dim {2 * found[1]}", walk.nodes, True):
             editor.replace("timestep_embedding", f"dim {2 * found[1]}", walk.nodes, True, _embedded, found)

@@ -15,14 +15,15 @@ from torch import fx
 from epifuse._patterns.activations import operators_of_patterns
 from epifuse._patterns.editor import Editor
 from epifuse._patterns.epilogues import match_epilogue
-from epifuse._patterns.spelling import example_of, function_of, name_of, surely_equal
+from epifuse._patterns.spelling import applies_function, example_of, function_of, name_of, surely_equal
+from epifuse._torch import outside_fake_mode
 
 # With no clamp, comparison or sum, two formulas that agree on a wide sample agree everywhere.
 _SMOOTH = {"square", "neg", "reciprocal", "exp", "sqrt", "rsqrt", "log", "log1p"}
 
 
 def _class_of(node: fx.Node) -> Any:
-    if getattr(node.target, "__name__", "") != "trampoline_autograd_apply" or node.kwargs:
+    if not applies_function(node) or node.kwargs:
         return None
     return inspect.getclosurevars(node.target).nonlocals.get("fn_cls")  # type: ignore[arg-type]
 
@@ -75,7 +76,7 @@ def _is_derivative(kind: Any, constants: tuple[Any, ...], graph: fx.Graph) -> bo
 
 @functools.lru_cache(256)
 def _formula(kind: Any, constants: tuple[Any, ...]) -> fx.Graph | None:
-    with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.enable_grad():
+    with outside_fake_mode(), torch.enable_grad():
         try:
             is_closed = all(map(_reads_no_state, (kind.forward, kind.backward, kind.setup_context)))
             graph = _trace(kind, constants) if is_closed else None

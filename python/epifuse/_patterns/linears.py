@@ -13,7 +13,11 @@ from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
 from epifuse._patterns.editor import Editor, Finding, Sequel
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
+from epifuse._patterns.history import ends_of, needs_gradient
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
+from epifuse._torch import is_erased
+
+_SAVES_A_COPY = "eager saves a copy of its input, which may be edited later"
 
 
 class _Linear(NamedTuple):
@@ -37,6 +41,14 @@ def _is_transposed_matrix(x: Any) -> bool:
     return x is not None and x.dim() > 1 and surely(x.stride(-1) != 1) and all(surely(n == 1) for n in x.shape[:-2])
 
 
+def _would_save_too_much(editor: Editor, node: fx.Node, linear: _Linear, last: fx.Node) -> bool:
+    """We would keep the input itself, unless its weight is frozen or autocast copies it."""
+    x, y = linear.input.meta["example_value"], node.meta["example_value"]
+    return (
+        needs_gradient(linear.weight) and x.dtype == y.dtype and bool(editor.endangered([linear.input], [node, last]))
+    )
+
+
 def _with_linear(editor: Editor, found: Epilogue) -> bool:
     first, second, example = _match_linear(found.first), _match_linear(found.second), example_of(found.first)
     if first is None or not (found.dim == -1 or (example is not None and found.dim == example.dim() - 1)):
@@ -51,7 +63,11 @@ def _with_linear(editor: Editor, found: Epilogue) -> bool:
             return False
         nodes, parameters = [*nodes, found.second], [first.weight, second.weight, first.bias, second.bias]
     kind = "linear_glu" if found.form.gated else "linear"
-    if not editor.allows(kind, found.detail, nodes, found.exact, saved=[first.input]):
+    pairs = (found.first, first), (found.second, second)
+    if any(node and linear and _would_save_too_much(editor, node, linear, max(nodes)) for node, linear in pairs):
+        editor.miss(kind, found.detail, nodes, _SAVES_A_COPY)
+        return False
+    if not editor.allows(kind, found.detail, nodes, found.exact):
         return False
     editor.replace(kind, found.detail, nodes, found.exact, run_chain, (first.input, (found.form,), *parameters))
     return True
@@ -72,15 +88,17 @@ def _with_bias(editor: Editor, found: Epilogue) -> bool:
             found.exact and editor.exact,
             runtime.convolved,
             arguments,
+            saved=[call["bias"]],
         )
         return True
     if name != "add" or not all(isinstance(operand, fx.Node) for operand in call.values()):
         return False
     for x, bias in (call["input"], call["other"]), (call["other"], call["input"]):
         is_bias = runtime.bias_axis(example_of(x), example_of(bias), found.dim, found.form) is not None
-        if is_bias and editor.allows(kind, f"bias + {found.detail}", nodes, found.exact, saved=[x, bias]):
+        if is_bias and editor.allows(kind, f"bias + {found.detail}", nodes, found.exact):
+            arguments = (x, bias, found.dim, found.form)
             editor.replace(
-                kind, f"bias + {found.detail}", nodes, found.exact, runtime.biased, (x, bias, found.dim, found.form)
+                kind, f"bias + {found.detail}", nodes, found.exact, runtime.biased, arguments, saved=[x, bias]
             )
             return True
     return False
@@ -98,8 +116,8 @@ def _alone(editor: Editor, found: Epilogue) -> None:
         if not runtime.are_alike(example_of(found.first), example_of(found.second)):
             reason = "the value and the gate differ in shape, layout or dtype"
             return editor.miss(kind, found.detail, found.nodes, reason)
-    if editor.allows(kind, found.detail, found.nodes, found.exact, saved=[found.first, found.second or found.first]):
-        editor.replace(kind, found.detail, found.nodes, found.exact, function, arguments)
+    if editor.allows(kind, found.detail, found.nodes, found.exact):
+        editor.replace(kind, found.detail, found.nodes, found.exact, function, arguments, saved=arguments[:2])
 
 
 def _is_sum(node: Any) -> bool:
@@ -110,7 +128,7 @@ def _is_sum(node: Any) -> bool:
 def rewrite_epilogues(editor: Editor) -> None:
     # Last first, so that a gate is found before the activation inside it.
     for node in reversed(list(editor.graph.nodes)):
-        found = None if node._erased else match_epilogue(node)
+        found = None if is_erased(node) else match_epilogue(node)
         example = example_of(node)
         if not found or example is None or example.dtype not in FLOATS:
             continue
@@ -155,13 +173,14 @@ def merge_linears(editor: Editor) -> None:
             continue
         groups = by_input[linear.input]
         reason = _why_apart(editor, groups[-1], node, linear) if groups else None
-        if not node.users:
-            reason = "its result is unused"
+        is_alone = not node.users or _would_save_too_much(editor, node, linear, node)
+        if is_alone:
+            reason = _SAVES_A_COPY if node.users else "its result is unused"
         if reason and groups:
             editor.miss("multi_linear", "", [node], reason)
         if groups and not reason:
             groups[-1].append(node)
-        elif node.users:
+        elif not is_alone:
             groups.append([node])
     for group in (group for groups in by_input.values() for group in groups if len(group) > 1):
         _merge(editor, group)
@@ -170,6 +189,9 @@ def merge_linears(editor: Editor) -> None:
 def _why_apart(editor: Editor, group: list[fx.Node], node: fx.Node, linear: _Linear) -> str | None:
     if any(each is not None and not each < group[0] for each in linear[1:]):
         return "its weight or bias is made after the first linear on that input"
+    others = filter(needs_gradient, group if editor.sequel is not Sequel.INDUCTOR else ())  # its graph is one node
+    if needs_gradient(node) and any(ends_of(each) != ends_of(node) for each in others):
+        return "a backward pass may come to one of them and not the other"
     return editor.barrier_between(group[-1], node)
 
 

@@ -3,11 +3,13 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+
+from epifuse._torch import C_LIBRARIES, OpOverload, OpOverloadPacket, address_of, schema_of, tree_leaves
 
 _NEEDED = object()
 _UNARY = {"input": _NEEDED}
@@ -55,18 +57,7 @@ _SYNONYMS = {
 }
 _PROPERTIES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "t"}  # as later releases record them
 _MAKE_NEW_TENSORS = ("linear", "conv1d", "conv2d", "conv3d", "add")
-_LIBRARIES = (
-    "torch",
-    "torch.functional",
-    "torch.nn.functional",
-    "torch._C._nn",
-    "torch._C._special",
-    "torch._C._linalg",
-    "torch._C",
-    "_operator",
-    "builtins",
-    "math",
-)
+_LIBRARIES = ("torch", "torch.functional", "torch.nn.functional", *C_LIBRARIES, "_operator", "builtins", "math")
 _WITH_EFFECTS = {
     "embedding_bag",
     "instance_norm",
@@ -80,8 +71,7 @@ _RESHAPING_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
     *("resize_", "resize_as_", "set_"),
 }
-_RANDOM = ("rand", "dropout", "bernoulli", "normal", "uniform", "nomial", "poisson", "gumbel", "rrelu", "attention")
-_EDITING_OPERATORS = {"setitem", "delitem", "setattr", *(f"i{name}" for name in dir(operator))} - {"is_", "is_not"}
+EDITING_OPERATORS = {"setitem", "delitem", "setattr", *(f"i{name}" for name in dir(operator))} - {"is_", "is_not"}
 
 
 def name_of(node: object) -> str | None:
@@ -93,8 +83,13 @@ def name_of(node: object) -> str | None:
     elif node.op == "call_function" and getattr(node.target, "__module__", None) in _LIBRARIES:
         name = getattr(node.target, "__name__", "")
     else:
-        return _PROPERTIES.get(node.target) if isinstance(node.target, torch._ops.OpOverloadPacket) else None
+        return _PROPERTIES.get(node.target) if isinstance(node.target, OpOverloadPacket) else None
     return _SYNONYMS.get(name, name)
+
+
+def applies_function(node: fx.Node) -> bool:
+    """Whether it calls a model's own `autograd.Function`, whole."""
+    return getattr(node.target, "__name__", "") == "trampoline_autograd_apply"
 
 
 def has_inplace_flag(node: fx.Node) -> bool:
@@ -124,7 +119,7 @@ def read(node: object, name: str) -> dict[str, Any] | None:
     return None if any(value is _NEEDED for value in arguments.values()) else arguments
 
 
-def _argument(node: fx.Node, place: int, name: str) -> Any:
+def argument_of(node: fx.Node, place: int, name: str) -> Any:
     return node.args[place] if place < len(node.args) else node.kwargs.get(name)
 
 
@@ -145,23 +140,16 @@ def is_barrier(node: fx.Node) -> bool:
     """Whether it may edit a tensor, or change the grad mode, autocast or stream. What is not known counts."""
     if node.op in ("placeholder", "get_attr", "output") or node.meta.get("epifuse_pure"):
         return False
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target._schema.is_mutable or not node.target._schema.returns
+    if isinstance(node.target, OpOverload):
+        return schema_of(node.target).is_mutable or not schema_of(node.target).returns
     name = name_of(node)
-    if not name or name.startswith("_") or name.endswith("_") or name in _EDITING_OPERATORS or "out" in node.kwargs:
+    if not name or name.startswith("_") or name.endswith("_") or name in EDITING_OPERATORS or "out" in node.kwargs:
         return True
-    if name in _WITH_EFFECTS or (name == "batch_norm" and _argument(node, 5, "training")):
+    if name in _WITH_EFFECTS or (name == "batch_norm" and argument_of(node, 5, "training")):
         return True
-    if name == "embedding" and _argument(node, 3, "max_norm") is not None:
+    if name == "embedding" and argument_of(node, 3, "max_norm") is not None:
         return True
     return has_inplace_flag(node) and not _edits_unseen(node)
-
-
-def draws_at_random(node: fx.Node) -> bool:
-    name = name_of(node) or ""
-    if name == "scaled_dot_product_attention":
-        return _argument(node, 4, "dropout_p") not in (None, 0)
-    return any(part in name for part in _RANDOM) and name != "normalize"
 
 
 def example_of(node: object) -> Tensor | None:
@@ -170,10 +158,15 @@ def example_of(node: object) -> Tensor | None:
     return example if isinstance(example, Tensor) else None
 
 
-def memory_of(node: object) -> int | None:
-    """Equal for a value and its views."""
-    example = example_of(node)
-    return None if example is None else example.untyped_storage()._cdata
+def memory_of(value: object) -> int | None:
+    """Equal for a node, its example and their views."""
+    example = value if isinstance(value, Tensor) else example_of(value)
+    return None if example is None or example.layout != torch.strided else address_of(example.untyped_storage())
+
+
+def memories_in(nodes: Iterable[fx.Node]) -> Iterator[int]:
+    examples = tree_leaves([node.meta.get("example_value") for node in nodes])
+    return (memory for memory in map(memory_of, examples) if memory is not None)
 
 
 def shares_memory(node: object, other: object) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from epifuse._compare import inexactness
 from epifuse._ops.elementwise import glu
 from epifuse._patterns.editor import INEXACT, Editor, Finding
 from epifuse._patterns.spelling import example_of
+from epifuse._torch import FakeTensor, buffers_in, children_in, parameters_in
 
 _LIMIT = 1000
 _DEEPEST_SILU = 0.28  # it goes no further below zero
@@ -39,7 +39,7 @@ def rescaled_swiglu(x: Tensor, dim: int) -> Tensor:
 def rescales(module: nn.Module, forward: Any) -> bool:
     """Whether, in float16, this forward is `rescaled_swiglu`. Only code that names what that needs is tried."""
     names = set(getattr(getattr(forward, "__code__", None), "co_names", ()))
-    if not {"silu", "float16", "clamp"} <= names or module._modules or module._parameters or module._buffers:
+    if not {"silu", "float16", "clamp"} <= names or children_in(module) or parameters_in(module) or buffers_in(module):
         return False
     generator, dim = torch.Generator().manual_seed(0), getattr(module, "dim", -1)
     try:

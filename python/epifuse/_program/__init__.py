@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
 from epifuse._ops import routing
 from epifuse._patterns.editor import Sequel
@@ -16,6 +15,7 @@ from epifuse._program.prepare.casts import restore_mode
 from epifuse._program.runner import Program
 from epifuse._program.symbols import Symbols, value_of
 from epifuse._program.training import Chainer
+from epifuse._torch import tree_leaves
 
 
 class _Evaluator:

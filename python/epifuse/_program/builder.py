@@ -39,6 +39,7 @@ class Builder:
         self.ids: dict[fx.Node, int] = {}
         self.origins: dict[int, fx.Node] = {}  # for each value and call, the first node that it stands for
         self.approvers: dict[int, Callable[..., bool]] = {}  # of calls that are native only on inputs that these pass
+        self.orders: dict[int, Any] = {}  # of sums, for orders.py to prove
         self.inputs: list[fx.Node] = []
         self.sizes = list(symbols.symbols)  # that come with each run
         self.result: Any = None  # the example of the node in hand
@@ -89,9 +90,12 @@ class Builder:
 
     def constant(self, number: Any, dtype: torch.dtype | None = None) -> int:
         """By default in float32, as PyTorch's kernels take Python's numbers."""
-        need(isinstance(number, (int, float)))
+        need(isinstance(number, float) or (isinstance(number, int) and abs(number) <= 2**53))  # it goes as a double
         arithmetic = torch.float64 if self.result.dtype == torch.float64 else torch.float32
         return self.add("constant", scalars=[number], dtype=dtype or arithmetic)
+
+    def integer(self, number: int) -> int:
+        return self.add("constant", sizes=[number], dtype=torch.int64)
 
     def operand(self, given: Any, dtype: torch.dtype | None = None) -> int:
         return self.tensor(given) if isinstance(given, fx.Node) else self.constant(given, dtype)

@@ -1,21 +1,24 @@
 """A chain of operators as one node of autograd. C++ derives its backward, and says what that needs saved."""
 
 import ctypes
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from epifuse import _native
+from epifuse._compare import span_of
 from epifuse._ops import autocast
-from epifuse._ops.autograd import Gradients, apply, spread
+from epifuse._ops.autograd import Gradients, apply, needs_definition, recomputing, spread
 from epifuse._ops.routing import needs_grad
 from epifuse._patterns.spelling import function_of
 from epifuse._program import proof
 from epifuse._program.builder import Builder
 from epifuse._program.definition import eager_graph
-from epifuse._program.runner import Native, Program, array_of, raise_problem
+from epifuse._program.native import array_of, raise_problem
+from epifuse._program.runner import Program, Runner
 
 WANTED, SEEDED, KEPT, READ, CARRIES, ANSWERED = (1 << bit for bit in range(6))  # as in src/program/derive.hpp
 
@@ -30,7 +33,7 @@ class Definition(NamedTuple):
     autocast: torch.dtype | None
 
 
-class Derivative(Native):
+class Derivative(Runner):
     """For one choice of the results that have a gradient, and of the inputs that want one."""
 
     definition: Definition
@@ -55,17 +58,18 @@ class Derivative(Native):
         def stand_in(id_: int, x: Tensor) -> Tensor:
             if again and x.requires_grad:
                 return x.view_as(x)
-            x = torch.ones(x.shape, dtype=x.dtype, device=device) if x.is_meta else x.detach()
-            return x.requires_grad_(bool(self.roles[id_] & WANTED))
+            if x.is_meta:
+                x = torch.ones(span_of(x), dtype=x.dtype, device=device).as_strided(x.shape, x.stride())
+            return x.detach().requires_grad_(bool(self.roles[id_] & WANTED))
 
-        with torch.enable_grad(), torch.autocast(device.type, dtype, enabled=dtype is not None):
+        with recomputing(), torch.autocast(device.type, dtype, enabled=dtype is not None):
             operands = {id_: stand_in(id_, x) for id_, x in zip(ids, inputs[len(grads) :], strict=True)}
             values = dict(zip(results, function(*sizes[:symbols], *operands.values()), strict=True))
         wanted = [x for id_, x in operands.items() if self.roles[id_] & ANSWERED]
         return list(torch.autograd.grad([values[id_] for id_ in self.seeds], wanted, grads, create_graph=again))
 
-    def prove(self, ours: proof.Stage, eager: proof.Stage, stage: int, inputs: Sequence[Tensor]) -> str:
-        return proof.prove_close(ours, eager, inputs, len(self.seeds))
+    def prove(self, ours: proof.Stage, stage: int, inputs: Sequence[Tensor], sizes: Sequence[int]) -> str:
+        return proof.prove_close(ours, functools.partial(self.eager, stage, sizes=sizes), inputs, len(self.seeds))
 
 
 class Chain(Program):
@@ -76,12 +80,24 @@ class Chain(Program):
         self.size, self.inputs = len(builder.steps), [builder.ids[node] for node in builder.inputs]
         self._derivatives: dict[tuple[Any, ...], Derivative] = {}
 
-    def choose(self, builder: Builder, outputs: Sequence[int], kept: Collection[int], passed: Sequence[int]) -> None:
-        """`kept` are outputs that backward may read. What reaches a `passed` input later is added inside its kernel."""
+    def choose(
+        self,
+        builder: Builder,
+        outputs: Sequence[int],
+        kept: Collection[int],
+        passed: Sequence[int],
+        snapshots: Mapping[int, int],
+    ) -> None:
+        """`kept` are outputs that backward may read, and `snapshots` those that it reads in place of other values.
+
+        What reaches a `passed` input later is added inside backward's kernel.
+        """
         self.finish(builder, outputs)
         self.kept, self.results, self.operands = kept, [*outputs, *passed], sorted([*self.inputs, *kept])
         self.passed = [self.inputs.index(id_) for id_ in passed]
-        self.places = [[*self.inputs, *outputs].index(id_) for id_ in self.operands]
+        self.places = [[*self.inputs, *outputs].index(snapshots.get(id_, id_)) for id_ in self.operands]
+        answers = Derivative(self, self.inputs, set(outputs) - set(snapshots.values()), kept).answers
+        self._without_edges = [place for place, is_answered in enumerate(answers) if not is_answered]
         self.seed_order = sorted(range(len(self.results)), key=self.results.__getitem__)
         self._function = function_of(eager_graph(builder, range(self.size), self.operands, self.results, kept))
 
@@ -96,7 +112,10 @@ class Chain(Program):
         return self._derivatives[key]
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
-        sizes, inputs = self.sizes_of(*arguments[: self.symbols]), arguments[self.symbols :]
+        sizes, inputs = self.sizes_of(*arguments[: self.symbols]), list(arguments[self.symbols :])
+        for place in self._without_edges:  # only compared, measured or detached
+            if inputs[place].requires_grad:
+                inputs[place] = inputs[place].detach()
         if needs_grad(*inputs):
             return apply(_ChainFunction, self, sizes, *inputs)
         return self.launch(inputs, sizes) + [inputs[place] for place in self.passed]
@@ -124,7 +143,8 @@ class _ChainFunction(torch.autograd.Function):
         ctx.chain, ctx.sizes, ctx.dtype = chain, sizes, autocast.dtype_on(results[0].device.type)
         roles = chain.derivative(ctx.needs_input_grad[2:], (True,) * len(results), ctx.dtype).roles
         operands = [(values[place], roles[id_] & READ) for id_, place in zip(chain.operands, chain.places, strict=True)]
-        ctx.save_for_backward(*[x for x, is_read in operands if is_read])
+        # Eager may not have needed an inference tensor, which autograd refuses to save.
+        ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x, is_read in operands if is_read])
         ctx.layouts = [None if is_read else _layout_of(x) for x, is_read in operands]
         ctx.leaves = [place for place, x in enumerate(inputs) if x.is_leaf]
         ctx.mark_non_differentiable(
@@ -141,8 +161,9 @@ class _ChainFunction(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         seeds = [grad for place in chain.seed_order if (grad := grads[place]) is not None]
         given = [*seeds, *[next(saved) if layout is None else layout for layout in ctx.layouts]]
-        if torch.is_grad_enabled():
-            return None, None, *spread(derivative.eager(0, given, ctx.sizes, again=True), derivative.answers)
+        if needs_definition(*seeds):
+            found = derivative.eager(0, given, ctx.sizes, again=torch.is_grad_enabled())
+            return None, None, *spread(found, derivative.answers)
         found = derivative.launch(given, ctx.sizes)
         answers, starts = list(spread(found, derivative.answers)), [each.data_ptr() for each in (*seeds, *found)]
         for place in ctx.leaves:  # autograd may take a leaf's gradient for its own, and add to it in place

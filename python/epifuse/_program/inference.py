@@ -1,21 +1,23 @@
 """A graph that needs no gradient becomes long programs, which call PyTorch's products and attention themselves."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator
 from typing import cast
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
+from epifuse._patterns.history import Exposure
 from epifuse._patterns.spelling import name_of
 from epifuse._program.builder import FREE, Builder, Untranslatable
 from epifuse._program.calls import CALLS
-from epifuse._program.nodes import fits, put_call
-from epifuse._program.rules import FRESH, SPLITS, VIEWS, translate
+from epifuse._program.nodes import fits, put_call, views_seen_outside
+from epifuse._program.rules import FRESH, SPLITS, VIEWS, has_tensor_for_size, translate
 from epifuse._program.runner import Program
 from epifuse._program.symbols import Symbols, is_symbolic, value_of
+from epifuse._torch import tree_leaves
 
 
 def _segments(graph: fx.Graph) -> Iterator[list[fx.Node]]:
@@ -60,7 +62,7 @@ class _Translation:
             if name in CALLS:
                 return self._add_results(node, CALLS[name](builder, *node.args, **node.kwargs))
             if not _is_seen_with_history(node) and name in SPLITS:
-                if node.args and all(map(builder.suits, builder.result)):
+                if node.args and all(map(builder.suits, builder.result)) and not has_tensor_for_size(node):
                     return None  # each part is a slice
             elif not _is_seen_with_history(node):
                 first = len(builder.steps)
@@ -83,17 +85,27 @@ class _Translation:
             self._calls[node] = call
 
 
+def _is_eagers_view(exposure: Exposure, after: fx.Node, view: fx.Node) -> bool:
+    """Whether someone could tell a view from another tensor on the same memory. Eager has none of those we added."""
+    return exposure.reaches(view, after) and not view.meta.get("epifuse_pure")
+
+
 def make_programs(graph: fx.Graph, symbols: Symbols, device: torch.device) -> Iterator[Program]:
     """Puts a call of a program in place of each run of nodes that gains by it."""
+    exposure = Exposure(graph)
     for segment in list(_segments(graph)):
         translation = _Translation(symbols, device)
         for node in segment:
             translation.add(node)
+        before = segment[-1].next
+        views = views_seen_outside(segment, functools.partial(_is_eagers_view, exposure, before))
+        builder, inside = translation.builder, set(segment) - views
+        outputs = [node for node in segment if node in inside and not inside.issuperset(node.users)]
         # A call that goes back to Python costs the host about what two nodes save it.
-        if translation.computed >= 2 or len(segment) >= 4 + 3 * translation.in_python:
-            builder, inside = translation.builder, set(segment)
-            outputs = [node for node in segment if not inside.issuperset(node.users)]
+        if outputs and (translation.computed >= 2 or len(inside) >= 4 + 3 * translation.in_python):
             program = Program(builder)
             program.finish(builder, [builder.ids[node] for node in outputs])
-            put_call(program, builder, segment[-1].next, outputs, inside)
+            put_call(program, builder, before, outputs, inside)
+            for node in sorted(views):
+                before.prepend(node)
             yield program

@@ -1,13 +1,14 @@
 """What inference and training share: which nodes a program can hold, and its call in their place."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor, fx
 
-from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier
+from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, shares_memory
 from epifuse._program.builder import Builder
+from epifuse._program.rules import SPLITS, VIEWS
 from epifuse._program.runner import Program
 from epifuse._program.symbols import is_symbolic, value_of
 
@@ -36,6 +37,24 @@ def fits(node: Any) -> bool:
     return _gives_tensors(node) and all(
         takes_item or example_of(each) is not None or is_symbolic(each) for each in node.all_input_nodes
     )
+
+
+def splits(node: fx.Node) -> bool:
+    """Whether it is a split, or takes one of the parts."""
+    return name_of(node) in SPLITS or (node.target is operator.getitem and name_of(node.args[0]) in SPLITS)
+
+
+def is_view(node: fx.Node) -> bool:
+    return splits(node) or (name_of(node) in VIEWS and shares_memory(node, node.args[0]))
+
+
+def views_seen_outside(nodes: Sequence[fx.Node], matters: Callable[[fx.Node], bool] = bool) -> set[fx.Node]:
+    """PyTorch must make these, so that autograd knows what they are views of."""
+    among, seen = set(nodes), set[fx.Node]()
+    for node in reversed(nodes):
+        if is_view(node) and any(user in seen or (user not in among and matters(node)) for user in node.users):
+            seen.add(node)
+    return seen | {node for node in nodes if splits(node) and node.args[0] in seen and name_of(node) not in SPLITS}
 
 
 def put_call(

@@ -6,20 +6,26 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from epifuse._compare import distance, inexactness, like_but_apart
+from epifuse._compare import distance, inexactness, layout_of, like_but_apart
 
 Stage = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 LATER = "later"  # src/torch/runner.cpp asks again
 # A sum in the wrong order changes about one 16-bit result in 2^15, so a small stage is tried many times.
 _ENOUGH_VALUES, _MOST_TRIALS = 2**19, 32
+# Neighbours that a float or a double takes for one, and one that rounds otherwise by way of a double.
+_HARD_INTEGERS = (-1, 0, 1, 2, 255, 2**24, 2**24 + 1, 2**60, 2**60 + 1, 2**60 + 2**36 + 1, -(2**63))
 
 
 def _hard(x: Tensor, generator: torch.Generator) -> Tensor:
     """Laid out like x. Sizes vary a hundredfold, so that each addition rounds, and in its own way."""
-    if not x.is_floating_point() or x.is_meta:
+    if x.is_meta:
         return x
     copy = like_but_apart(x)
     memory = copy.as_strided((copy.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+    if not x.is_floating_point():
+        choices = torch.tensor((0, 1) if x.dtype == torch.bool else _HARD_INTEGERS, device="cpu").to(x)
+        memory.copy_(choices[torch.randint(len(choices), memory.shape, generator=generator, device=x.device)])
+        return copy
     memory.normal_(0.25, generator=generator).mul_(torch.empty_like(memory).log_normal_(-1, 1, generator=generator))
     memory[5::101], memory[7::103] = -0.0, 0.0  # releases differ on their signs
     return copy
@@ -64,6 +70,13 @@ def prove_exact(ours: Stage, eager: Stage, inputs: Sequence[Tensor], sums: bool)
     return verdict(compare, inputs[0].device)
 
 
+def _gradient_difference(actual: Tensor, expected: Tensor) -> str | None:
+    """The CPU's own operators lay out some gradients in other ways than CUDA's, which are what we follow."""
+    if actual.is_cuda and actual.shape == expected.shape and layout_of(actual) != layout_of(expected):
+        return f"got the strides {actual.stride()}, but eager gives {expected.stride()}"
+    return distance(actual, expected)
+
+
 def prove_close(ours: Stage, eager: Stage, inputs: Sequence[Tensor], gradients: int) -> str:
     """The first inputs are gradients, which may be zero or infinite, and so are replaced.
 
@@ -72,8 +85,8 @@ def prove_close(ours: Stage, eager: Stage, inputs: Sequence[Tensor], gradients: 
 
     def compare(generator: torch.Generator) -> str:
         for count in gradients, len(inputs):
-            given = [*(_hard(each, generator) for each in inputs[:count]), *inputs[count:]]
-            problem = next(filter(None, map(distance, ours(given), eager(given))), None)
+            given = [_hard(x, generator) if at < count and x.is_floating_point() else x for at, x in enumerate(inputs)]
+            problem = next(filter(None, map(_gradient_difference, ours(given), eager(given))), None)
             if problem is None:
                 return ""
         return f"its gradients are not eager's: {problem}"

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from epifuse import _torch
+
 LARGE = 2**18  # elements, which keep a GPU busy
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -19,8 +21,11 @@ def value_of(argument: Any) -> Any:
 def elements_of(node: fx.Node) -> int:
     """In the call that was captured."""
     example = value_of(node)
-    count: Any = example.numel() if isinstance(example, torch.Tensor) else 0
-    return count.node.hint if isinstance(count, torch.SymInt) else count
+    return hint_of(example.numel()) if isinstance(example, torch.Tensor) else 0
+
+
+def hint_of(size: Any) -> int:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def is_symbolic(node: fx.Node) -> bool:
@@ -33,6 +38,11 @@ def expression_of(size: Any) -> Any:
         return size
     expression = size.node.expr
     return expression if expression.free_symbols else size.node.pytype(expression)
+
+
+def function_for(symbols: Sequence[Any], expressions: Sequence[Any]) -> Callable[..., list[Any]]:
+    results = ", ".join(map(_torch.PythonPrinter().doprint, expressions))
+    return eval(f"lambda {', '.join(map(str, symbols))}: [{results}]", {"math": math, "torch": torch})
 
 
 def _put_in(user: fx.Node, old: fx.Node, new: Any) -> None:
@@ -48,16 +58,13 @@ class Symbols:
 
     def cover(self) -> bool:
         """Whether every size in the graph follows from its symbols."""
-        values = torch.utils._pytree.tree_leaves([value_of(node) for node in self.graph.nodes])
+        values = _torch.tree_leaves([value_of(node) for node in self.graph.nodes])
         sizes = [size for each in values for size in (each.shape if isinstance(each, torch.Tensor) else [each])]
         return all(size.node.expr.free_symbols <= {*self.symbols} for size in sizes if isinstance(size, _SYMBOLIC))
 
     def function(self, expressions: Sequence[Any]) -> Callable[..., list[Any]]:
         """From the symbols' values to these."""
-        from torch.utils._sympy.printers import PythonPrinter
-
-        results = ", ".join(map(PythonPrinter().doprint, expressions))
-        return eval(f"lambda {', '.join(map(str, self.symbols))}: [{results}]", {"math": math, "torch": torch})
+        return function_for(self.symbols, expressions)
 
     def call(self, graph: fx.Graph, size: Any, values: Sequence[fx.Node]) -> Any:
         """A node of `graph` that works this size out from the symbols' values, or a plain number."""

@@ -6,16 +6,19 @@ A chain runs as late as it can, beside its reader. Views that others see stay Py
 import itertools
 import operator
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
 from torch import fx
 
-from epifuse._patterns.spelling import has_inplace_flag, is_barrier, memory_of, name_of, shares_memory
-from epifuse._program.builder import FREE, Builder, Untranslatable
-from epifuse._program.gradients import READ, Chain, Derivative
-from epifuse._program.nodes import fits, put_call
-from epifuse._program.rules import SPLITS, VIEWS, assigned, restrided, translate
-from epifuse._program.runner import SUMS
+from epifuse._patterns.history import Exposure, ends_of, needs_gradient, note_ends
+from epifuse._patterns.spelling import example_of, is_barrier, memory_of, name_of
+from epifuse._program.builder import COMPUTED, FREE, Builder, Untranslatable
+from epifuse._program.gradients import ANSWERED, READ, Chain, Derivative
+from epifuse._program.nodes import fits, is_view, put_call, splits, views_seen_outside
+from epifuse._program.orders import SUMS
+from epifuse._program.prepare.editing import insert
+from epifuse._program.rules import SPLITS, assigned, restrided, snapshot, translate
 from epifuse._program.symbols import LARGE, Symbols, elements_of, value_of
 
 _NO_DERIVATIVE = {"pad", "group_norm"}
@@ -23,21 +26,12 @@ _NO_DERIVATIVE = {"pad", "group_norm"}
 _HOSTS_WORTH = 5
 
 
-def _splits(node: fx.Node) -> bool:
-    """Whether it is a split, or takes one of the parts."""
-    return name_of(node) in SPLITS or (node.target is operator.getitem and name_of(node.args[0]) in SPLITS)
-
-
-def _is_view(node: fx.Node) -> bool:
-    return _splits(node) or (name_of(node) in VIEWS and shares_memory(node, node.args[0]))
-
-
 def _is_watched(node: fx.Node) -> bool:
     """Whether someone may ask for its whole gradient, which then cannot be left inside a kernel."""
     return any(
         user.op == "output"
         or name_of(user) in ("register_hook", "retain_grad")
-        or (_is_view(user) and user.args[0] is node and _is_watched(user))
+        or (is_view(user) and user.args[0] is node and _is_watched(user))
         for user in node.users
     )
 
@@ -53,36 +47,41 @@ def _goes_into_more(node: fx.Node, elements: int, among: Collection[fx.Node]) ->
 
 def _body_and_views(nodes: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
     """What a chain of these works out, and the views among that which PyTorch must make too. The rest comes first."""
-    among, seen = set(nodes), set[fx.Node]()
-    for node in reversed(nodes):
-        if _is_view(node) and any(user not in among or user in seen for user in node.users):
-            seen.add(node)
-    seen |= {node for node in nodes if _splits(node) and node.args[0] in seen and name_of(node) not in SPLITS}
+    seen = views_seen_outside(nodes)
     body: list[fx.Node] = []
     for node in nodes:  # autograd joins the gradients of an input's parts, where we would pad each with zeros
-        if not (node in seen or _splits(node)) or node.args[0] in body:
+        if not (node in seen or splits(node)) or node.args[0] in body:
             body.append(node)
     return body, [node for node in body if node in seen]
 
 
-def _last_edits(graph: fx.Graph) -> dict[int | None, fx.Node]:
-    edits = {}
-    for node in graph.nodes:
-        is_pytorchs = name_of(node) or isinstance(node.target, torch._ops.OpOverload)
-        if (
-            is_pytorchs
-            and (is_barrier(node) or has_inplace_flag(node))
-            and name_of(node) not in ("register_hook", "retain_grad")
-        ):
-            edits[memory_of(node.kwargs.get("out", node.args[0] if node.args else None))] = node
-    return edits
+def _first_with_the_same_ends(body: list[fx.Node]) -> list[fx.Node]:
+    """Those that may share a node with the first that has a history, or none if all may."""
+    trained = list(filter(needs_gradient, body))
+    apart: set[fx.Node] = set()
+    for node in body:
+        if (node in trained and ends_of(node) != ends_of(trained[0])) or not apart.isdisjoint(node.all_input_nodes):
+            apart.add(node)
+    return [node for node in trained if node not in apart] if apart else []
+
+
+def _can_be_copied(node: fx.Node) -> bool:
+    return value_of(node).dtype in (*COMPUTED, torch.bool)
+
+
+def _roles(chain: Chain, builder: Builder, outputs: Iterable[fx.Node], kept: Iterable[fx.Node]) -> list[int]:
+    wanted = filter(needs_gradient, builder.inputs)
+    return Derivative(chain, *({builder.ids[node] for node in each} for each in (wanted, outputs, kept))).roles
 
 
 class Chainer:
     def __init__(self, graph: fx.Graph, symbols: Symbols, device: torch.device, at_any_size: bool) -> None:
         self.graph, self.symbols, self.device, self.at_any_size = graph, symbols, device, at_any_size
         self.chains: list[Chain] = []
-        self.edits = _last_edits(graph)
+        note_ends(graph)
+        self.exposure = Exposure(graph)
+        self.turns = {node: turn for turn, node in enumerate(graph.nodes)}  # in eager
+        self.turns_of_reading: dict[tuple[fx.Node, fx.Node], int] = {}  # by a chain, and its input
         self.saved: set[int | None] = set()  # the memory that earlier chains hold for backward
         # Those that have a rule and no place yet, each with the count of barriers before it.
         barriers = itertools.accumulate(map(is_barrier, graph.nodes))
@@ -108,11 +107,23 @@ class Chainer:
         for node in list(self.graph.nodes):
             if node in self.waiting:
                 earlier.append(node)
-                if not _is_view(node) and _is_watched(node):
+                if not is_view(node) and _is_watched(node):
                     self._provide([node], node.next)
             else:
                 self._provide(earlier if node.op == "output" or is_barrier(node) else node.all_input_nodes, node)
+        for x in list(filter(needs_gradient, self.graph.nodes)):
+            self._keep_order_of_arrival(x)
         return self.chains
+
+    def _keep_order_of_arrival(self, x: fx.Node) -> None:
+        """The first gradient to reach x gives the sum its strides. In eager that is the last reader's, and so it stays:
+        a reader that has moved past that one reads an alias, made before it.
+        """
+        readers = [user for user in x.users if needs_gradient(user)]
+        last = max(readers, key=lambda user: self.turns_of_reading.get((user, x), self.turns.get(user, -1)), default=x)
+        for user in readers if example_of(x) is not None else ():
+            if user > last:
+                user.replace_input_with(x, insert(last, operator.getitem, x, ..., example=value_of(x)))
 
     def _provide(self, wanted: Iterable[fx.Node], before: fx.Node) -> None:
         """Moves these, and the waiting nodes that they need, to this place: as a chain if that pays."""
@@ -129,6 +140,9 @@ class Chainer:
             self._provide(sums, before)  # which frees their terms before there is more to hold
             return self._provide(nodes, before)
         inside, after = _body_and_views(nodes)
+        if first := _first_with_the_same_ends(inside):
+            self._provide(first, before)
+            return self._provide(nodes, before)
         era = self.waiting[nodes[0]]
         for node in (*(each for each in nodes if each not in inside), *(each for each in inside if each not in after)):
             before.prepend(node)
@@ -139,7 +153,7 @@ class Chainer:
             before.prepend(node)
 
     def _is_worth_it(self, nodes: Collection[fx.Node]) -> bool:
-        launches = sum(2 if name_of(node) in SUMS else not _is_view(node) for node in nodes)
+        launches = sum(2 if name_of(node) in SUMS else not is_view(node) for node in nodes)
         is_large = self.at_any_size or max(map(elements_of, nodes), default=0) >= LARGE
         # These two stand for edits in place, and in PyTorch would be copies more.
         return launches >= (2 if is_large else _HOSTS_WORTH) or any(
@@ -148,47 +162,67 @@ class Chainer:
 
     def _replace(self, nodes: list[fx.Node], views: list[fx.Node], before: fx.Node, era: int) -> bool:
         builder, inside = self._translate(nodes), set(nodes) - set(views)
-        computed = [node for node in nodes if not _is_view(node) and builder.steps[builder.ids[node]].name not in FREE]
         outputs = [node for node in nodes if node in inside and not inside.issuperset(node.users)]
         if not (outputs and builder.inputs):
             return False
-        chain, ids = Chain(builder), builder.ids
-        wanted = {ids[node] for node in builder.inputs if value_of(node).requires_grad}
-
-        def is_edited(node: fx.Node) -> bool:
-            return memory_of(node) in self.edits and self.edits[memory_of(node)] >= before
-
-        def reads(kept: list[fx.Node]) -> list[fx.Node]:
-            roles = Derivative(chain, wanted, {ids[node] for node in outputs}, {ids[node] for node in kept}).roles
-            return [node for node in (*builder.inputs, *kept) if roles[ids[node]] & READ]
-
-        def cost(kept: list[fx.Node]) -> tuple[int, int]:
-            """The bytes that would be held for it alone, and then all that backward would read."""
-            sizes = [(elements_of(node) * value_of(node).element_size(), memory_of(node)) for node in reads(kept)]
-            return sum(size for size, memory in sizes if memory not in self.saved), sum(size for size, _ in sizes)
-
-        kept: list[fx.Node] = []
-        for node in computed:
-            kept = kept if is_edited(node) else min(kept, [*kept, node], key=cost)
-        read = reads(kept)
-        if any(map(is_edited, read)):
+        read = self._cheapest_reads(builder, nodes, outputs, before)
+        endangered = [node for node in read if self.exposure.endangers(node, nodes, before)]
+        if not all(map(_can_be_copied, endangered)):
             return False
-        self.saved.update(map(memory_of, read))
-        kept = [node for node in kept if node in read]
-        outputs = sorted({*outputs, *kept}, key=ids.__getitem__)
-        largest = max(map(elements_of, outputs))
+        snapshots = {node: insert(before, snapshot, node) for node in endangered}
+        builder = self._translate([*nodes, *snapshots.values()]) if snapshots else builder
+        self.saved.update(memory_of(snapshots.get(node, node)) for node in read)
+        chain, ids, kept = Chain(builder), builder.ids, [node for node in read if node not in builder.inputs]
+        largest, ends = max(map(elements_of, [*outputs, *kept])), frozenset().union(*map(ends_of, outputs))
+        roles = _roles(chain, builder, outputs, [])
+        outputs = sorted({*outputs, *kept, *snapshots.values()}, key=ids.__getitem__)
         readers = {
-            x: self._later_readers(x, era) for x in builder.inputs if ids[x] in wanted and elements_of(x) >= largest
+            x: self._later_readers(x, era, ends)
+            for x in builder.inputs
+            if roles[ids[x]] & ANSWERED and elements_of(x) >= largest
         }
         passed = [x for x, users in readers.items() if users]
-        chain.choose(builder, *([ids[node] for node in each] for each in (outputs, kept, passed)))
-        items = put_call(chain, builder, before, [*outputs, *passed], inside)
+        output_ids, kept_ids, passed_ids = ([ids[node] for node in each] for each in (outputs, kept, passed))
+        chain.choose(builder, output_ids, kept_ids, passed_ids, {ids[x]: ids[copy] for x, copy in snapshots.items()})
+        uses = {x: [*(each for each in nodes if each in x.users), *readers.get(x, ())] for x in builder.inputs}
+        items = put_call(chain, builder, before, [*outputs, *passed], inside | {*snapshots.values()})
+        call: Any = items[0].args[0]
+        call.meta["example_value"] = tuple(map(value_of, items))
+        self.turns_of_reading |= {
+            (call, x): max(map(self.turns.__getitem__, users), default=-1) for x, users in uses.items()
+        }
         for x, item in zip(passed, items[len(outputs) :], strict=True):
             for user in readers[x]:
                 user.replace_input_with(x, item)
         self.chains.append(chain)
         return True
 
-    def _later_readers(self, x: fx.Node, era: int) -> list[fx.Node]:
+    def _cheapest_reads(
+        self, builder: Builder, nodes: list[fx.Node], outputs: list[fx.Node], before: fx.Node
+    ) -> list[fx.Node]:
+        """What backward is to read: inputs, and values that are kept where that spares more."""
+        chain, ids = Chain(builder), builder.ids
+
+        def reads(kept: list[fx.Node]) -> list[fx.Node]:
+            roles = _roles(chain, builder, outputs, kept)
+            return [node for node in (*builder.inputs, *kept) if roles[ids[node]] & READ]
+
+        def cost(kept: list[fx.Node]) -> tuple[int, ...]:
+            """What could not be copied; the bytes held for it alone; those that are copied; and all that it reads."""
+            sizes = {node: elements_of(node) * value_of(node).element_size() for node in reads(kept)}
+            copied = [node for node in sizes if self.exposure.endangers(node, nodes, before)]
+            held = [node for node in sizes if node in copied or memory_of(node) not in self.saved]
+            stuck = sum(not _can_be_copied(node) for node in copied)
+            return stuck, *(sum(sizes[node] for node in each) for each in (held, copied, sizes))
+
+        kept: list[fx.Node] = []
+        for node in nodes:
+            if not is_view(node) and builder.steps[ids[node]].name not in FREE:
+                kept = min(kept, [*kept, node], key=cost)
+        return reads(kept)
+
+    def _later_readers(self, x: fx.Node, era: int, ends: frozenset[fx.Node]) -> list[fx.Node]:
         """Such as a residual's sum. They must only read x, since what a Function passes on may not be edited."""
-        return [user for user in x.users if self.waiting.get(user) == era and not _is_view(user)]
+        return [
+            user for user in x.users if self.waiting.get(user) == era and not is_view(user) and ends_of(user) == ends
+        ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from epifuse._activations import ACTIVATIONS, SWOOSH_LEAK, SWOOSH_SHIFTS
 from epifuse._ops import operators
-from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply
+from epifuse._ops.autograd import Gradients, allow_missing_gradients, apply, are_plain
 from epifuse._ops.elementwise import activate
 from epifuse._ops.operators import call
 from epifuse._ops.routing import is_native, needs_grad
@@ -119,4 +119,6 @@ class _Swoosh(torch.autograd.Function):
             raise RuntimeError(
                 "k2's Swoosh saves only its first derivative: use swoosh(x, name) with create_graph=True"
             )
-        return call(operators.k2_swoosh_backward, grad, *ctx.saved_tensors, ctx.dropout, ctx.dtype), None, None, None
+        seed = grad if are_plain([grad]) else torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
+        found = call(operators.k2_swoosh_backward, seed, *ctx.saved_tensors, ctx.dropout, ctx.dtype)
+        return found if seed is grad else (grad * found).to(ctx.dtype), None, None, None

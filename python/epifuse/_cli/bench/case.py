@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 import epifuse
 from epifuse._cli.bench.timing import Clock, graph_replay
 from epifuse._compare import distance, inexactness
 from epifuse._ops.routing import force
+from epifuse._torch import tree_leaves
 
 Thunk = Callable[[], Any]
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from epifuse._torch import gpu_sleep
+
 Candidates = Mapping[str, Callable[[], object]]
 Clock = Callable[[Candidates], dict[str, float]]
 
@@ -27,7 +29,7 @@ def _interleave(samplers: Mapping[str, Callable[[], float]], rounds: int, rest: 
 
 def _gpu_microseconds(function: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(1_000_000)  # the launch is queued when the clock starts, even by a host that has just slept
+    gpu_sleep(1_000_000)  # the launch is queued when the clock starts, even by a host that has just slept
     start.record()
     function()
     end.record()

@@ -3,24 +3,24 @@
 import functools
 from collections.abc import Callable
 
-import torch
 from torch import fx
 
 from epifuse._program.prepare import casts, dropout, edits, products
 from epifuse._program.symbols import Symbols
+from epifuse._torch import is_erased, set_grad_enabled
 
 
 def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
     def for_each_node(*steps: Callable[[fx.Node], None]) -> None:
         for step in steps:
             for node in list(graph.nodes):
-                if not node._erased:
+                if not is_erased(node):
                     step(node)
 
     casts.remove_idle_autocast(graph)
     for_each_node(casts.remove_idle_cast)
     # An edit under no_grad leaves a tensor its history, and a copy would have none.
-    if not (trains and graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)):
+    if not (trains and graph.find_nodes(op="call_function", target=set_grad_enabled)):
         for_each_node(edits.copy_instead_of_editing)
     for_each_node(products.as_real_product, casts.dissolve_region)
     casts.cast_operands(graph)

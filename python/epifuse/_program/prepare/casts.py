@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
 from epifuse._ops.autocast import cast_weight, cast_weights
 from epifuse._ops.chain import run_chain, run_chain_between
@@ -16,6 +15,7 @@ from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier,
 from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules import RULES
 from epifuse._program.symbols import elements_of, value_of
+from epifuse._torch import enter_autocast, exit_autocast, is_any_autocast_on
 
 CASTS = ("to", "float", "half", "bfloat16", "type_as")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
@@ -32,9 +32,9 @@ _OFF_FOR = "epifuse_autocast_is_off_for"
 
 
 def remove_idle_autocast(graph: fx.Graph) -> None:
-    entries = graph.find_nodes(op="call_function", target=_enter_autocast)
-    if not torch._C._is_any_autocast_enabled() and all(node.args[2:3] == (False,) for node in entries):
-        for node in (*graph.find_nodes(op="call_function", target=_exit_autocast), *entries):
+    entries = graph.find_nodes(op="call_function", target=enter_autocast)
+    if not is_any_autocast_on() and all(node.args[2:3] == (False,) for node in entries):
+        for node in (*graph.find_nodes(op="call_function", target=exit_autocast), *entries):
             graph.erase_node(node)
 
 
@@ -46,7 +46,7 @@ def remove_idle_cast(node: fx.Node) -> None:
 
 def dissolve_region(entry: fx.Node) -> None:
     """One that turns autocast off for mere arithmetic would split a chain. Its nodes remember it for `restore_mode`."""
-    if entry.target is not _enter_autocast or entry.args[2:3] != (False,):
+    if entry.target is not enter_autocast or entry.args[2:3] != (False,):
         return
     inside, node = [], entry.next
     while (name_of(node) or node.target) in RULES and not (is_barrier(node) or has_inplace_flag(node)):

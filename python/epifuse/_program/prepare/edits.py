@@ -6,6 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
+from epifuse._patterns.history import needs_gradient
 from epifuse._patterns.spelling import (
     example_of,
     has_inplace_flag,
@@ -55,11 +56,18 @@ def _is_done_with(value: fx.Node, by: fx.Node) -> bool:
     return all(is_done(user) for user in value.users if user < by)
 
 
+def _had_history(target: Any) -> bool:
+    """Its example shows only how it ended."""
+    return not str(name_of(target)).endswith("_like") and any(map(needs_gradient, target.all_input_nodes))
+
+
 def _as_copy(node: fx.Node) -> fx.Node | None:
     """What the edited tensor would hold, as a new tensor."""
     name, (target, *rest) = name_of(node), node.args
     if node.target is operator.setitem:
         return insert(node, assigned, *node.args, example=value_of(target))
+    if name == "copy_" and _had_history(target):
+        return None  # what it overwrites still gets a gradient, of zeros
     if name == "copy_" and example_of(rest[0]) is not None and value_of(rest[0]).device == value_of(target).device:
         result: Any = rest[0]
     elif name in _EDITS:

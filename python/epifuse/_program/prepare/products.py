@@ -13,6 +13,7 @@ from epifuse._compare import inexactness
 from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.layout import contiguous
 from epifuse._ops.routing import AUTO, HALVES, strided_route
+from epifuse._patterns.history import as_saving_like
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
 from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules import FRESH, complex_product, folded, restrided
@@ -201,7 +202,7 @@ def as_real_product(node: fx.Node) -> None:
         each.args[0] if name_of(each) == "view_as_complex" else insert(source, torch.view_as_real, each)
         for each in call.values()
     ]
-    replace(node, insert(source, complex_product, *pairs, example=value_of(node)))
+    replace(node, as_saving_like(insert(source, complex_product, *pairs, example=value_of(node)), source))
     for each in (source, *dict.fromkeys(call.values())):
         if not each.users and each.op != "placeholder":
             each.graph.erase_node(each)

@@ -2,8 +2,8 @@
 
 from epifuse._program.rules import rows, views  # noqa: F401 (they fill the table)
 from epifuse._program.rules.arithmetic import complex_product, times
-from epifuse._program.rules.copies import assigned, folded, restrided
-from epifuse._program.rules.table import FRESH, RULES, SPLITS, VIEWS, translate
+from epifuse._program.rules.copies import assigned, folded, restrided, snapshot
+from epifuse._program.rules.table import FRESH, RULES, SPLITS, VIEWS, has_tensor_for_size, translate
 
 __all__ = [
     "FRESH",
@@ -13,7 +13,9 @@ __all__ = [
     "assigned",
     "complex_product",
     "folded",
+    "has_tensor_for_size",
     "restrided",
+    "snapshot",
     "times",
     "translate",
 ]

@@ -11,6 +11,7 @@ from epifuse._ops.proofs import unobserved
 from epifuse._program.builder import COMPUTED, Builder, need
 from epifuse._program.rules.table import Rule, rule_for
 from epifuse._program.symbols import value_of
+from epifuse._torch import outside_fake_mode
 
 
 def _row(name: str, *defaults: tuple[str, Any]) -> Rule:
@@ -79,7 +80,7 @@ rule_for("sub")(_sum_of(-1))
 def _div(b: Builder, input: fx.Node, other: Any) -> int:
     if isinstance(other, fx.Node):
         return b.add("div", [b.tensor(input), b.tensor(other)])
-    need(isinstance(other, (int, float)) and other != 0)
+    need(isinstance(other, (int, float)) and other != 0 and float(other) == other)
     return b.add("mul", [b.tensor(input), b.constant(1 / other)])
 
 
@@ -120,7 +121,7 @@ def _softsign(b: Builder, input: fx.Node) -> int:
 @functools.cache
 def _clamp_rows() -> tuple[str, str]:
     """Those with this release's gradient on the bound."""
-    with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.inference_mode(False), torch.enable_grad():
+    with outside_fake_mode(), torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
         return (
             ("clamp_min", "clamp_max") if torch.autograd.grad(x.clamp(min=0), x)[0] else ("clamp_above", "clamp_below")
@@ -137,21 +138,21 @@ def _clamp(b: Builder, input: fx.Node, min: Any = None, max: Any = None) -> int:
     value = b.tensor(input)
     for name, bound in zip(_clamp_rows(), (min, max), strict=True):
         need(bound == bound)
-        value = value if bound is None else b.add(name, [value, b.constant(bound)])
+        value = value if bound is None else b.add(name, [value, b.constant(bound, b.result.dtype)])
     return value
 
 
 def _comparison(name: str) -> Rule:
     def rule(b: Builder, input: fx.Node, other: Any) -> int:
         need(isinstance(input, fx.Node))
-        dtype = value_of(input).dtype
-        # Integers are compared as doubles, where eager would first round them to a float number's type.
-        need(
-            value_of(other).dtype == dtype
-            if isinstance(value_of(other), Tensor)
-            else dtype in COMPUTED or isinstance(other, int)
-        )
-        return b.add(name, [b.tensor(input), b.operand(other, dtype if dtype in COMPUTED else torch.float64)])
+        x, dtype = b.tensor(input), value_of(input).dtype
+        if isinstance(other, fx.Node) or dtype in COMPUTED:
+            need(getattr(value_of(other), "dtype", dtype) == dtype)
+            return b.add(name, [x, b.operand(other, dtype)])
+        # What eager makes of a number that the dtype cannot hold is its own affair.
+        limits = torch.iinfo(torch.uint8 if dtype == torch.bool else dtype)
+        need(isinstance(other, int) and limits.min <= other <= limits.max)
+        return b.add(name, [x, b.integer(other) if dtype.itemsize > 1 else b.constant(other)])
 
     return rule
 
@@ -172,7 +173,8 @@ def _where(b: Builder, condition: fx.Node, input: Any, other: Any) -> int:
 
 @rule_for("masked_fill")
 def _masked_fill(b: Builder, input: fx.Node, mask: fx.Node, value: Any) -> int:
-    return b.add("contiguous", [_where(b, mask, value, input)], [False, True])
+    filled = b.add("masked_fill", [b.tensor(mask), b.operand(value, b.result.dtype), b.tensor(input)])
+    return b.add("contiguous", [filled], [False, True])
 
 
 def complex_product(a: Tensor, b: Tensor) -> Tensor:

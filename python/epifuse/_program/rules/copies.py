@@ -27,6 +27,16 @@ def _clone(b: Builder, input: fx.Node, *, memory_format: Any = torch.preserve_fo
     return _contiguous(b, input, memory_format=memory_format, always=True)
 
 
+def snapshot(x: Tensor) -> Tensor:
+    """A copy that nobody else can reach, for backward to read."""
+    return x.clone()
+
+
+@rule_for(snapshot)
+def _snapshot(b: Builder, x: fx.Node) -> int:
+    return b.add("copy", [b.tensor(x)] * 2, [True])
+
+
 @view_for("to", "type", "type_as", "float", "half", "bfloat16", "double", "bool")
 def _to(
     b: Builder, input: fx.Node, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False

@@ -6,9 +6,10 @@ import torch
 from torch import fx
 
 from epifuse._ops.routing import FLOATS
-from epifuse._program.builder import Builder, need
+from epifuse._program import orders
+from epifuse._program.builder import Builder, Untranslatable, need
 from epifuse._program.rules.table import Rule, axis_of, rank_of, rule_for
-from epifuse._program.symbols import value_of
+from epifuse._program.symbols import hint_of, value_of
 
 _LONGEST_ROW = 12000  # as in src/generate/threads.cpp
 
@@ -19,11 +20,34 @@ def _is_row(x: fx.Node, multiple: int) -> bool:
     return example.dtype in FLOATS and isinstance(width, int) and 1 < width <= _LONGEST_ROW and width % multiple == 0
 
 
+def _is_eagers(order: orders.Order, x: fx.Node) -> bool:
+    """On the input that was captured. A stage asks again for each other class of input."""
+    example = value_of(x)
+    if not example.is_cuda or torch.cuda.is_current_stream_capturing():
+        return True
+    try:
+        return not orders.difference(order, [*map(hint_of, example.shape)], example)
+    except (RuntimeError, ValueError):  # the stage's proof meets it too, and reports it
+        return True
+
+
+def _add_sum(b: Builder, candidates: list[orders.Order], x: fx.Node, parameters: list[Any]) -> int:
+    """With the first order that is eager's. With none, PyTorch sums, and what lies round it is still fused."""
+    inputs = [b.tensor(each) for each in (x, *parameters)]
+    order = next((each for each in candidates if _is_eagers(each, x)), None)
+    if order is None:
+        raise Untranslatable
+    step = b.add(order.name, inputs, order.sizes, order.scalars)
+    b.orders[step] = order
+    return step
+
+
 def _norm(b: Builder, name: str, x: fx.Node, parameters: list[Any], eps: Any, sizes: tuple[int, ...] = ()) -> int:
     need(b.result.dtype in FLOATS and isinstance(eps, (int, float)))
     # Under autocast everything is widened, which changes no value.
     need(all(each is None or b.result.dtype in (value_of(each).dtype, torch.float32) for each in parameters))
-    return b.add(name, [b.tensor(each) for each in (x, *parameters)], sizes, [eps])
+    order = orders.Order(name, b.result.dtype, tuple(each is not None for each in parameters), sizes, (eps,), eps)
+    return _add_sum(b, orders.group_norm_orders(order) if name == "group_norm" else [order], x, parameters)
 
 
 @rule_for("layer_norm")
@@ -54,8 +78,8 @@ def _reduction(name: str) -> Rule:
         dims = dim if isinstance(dim, (tuple, list)) else [dim]
         need(_is_row(input, 1) and [axis_of(each, rank_of(input)) for each in dims] == [rank_of(input) - 1])
         need(value_of(input).shape[-1] < 128 or _is_row(input, 16 // value_of(input).element_size()))
-        rows = b.add(name, [b.tensor(input)])
-        return rows if keepdim else b.add("select", [rows], [rank_of(input) - 1, 0])
+        rows = _add_sum(b, [orders.Order(name, b.result.dtype)], input, [])
+        return rows if keepdim else b.add("reshape", [rows], b.result.shape)
 
     return rule
 

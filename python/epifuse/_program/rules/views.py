@@ -12,10 +12,15 @@ from epifuse._program.rules.table import SPLITS, axis_of, rank_of, view_for
 from epifuse._program.symbols import value_of
 
 
-@view_for("view", "reshape", "view_as", "reshape_as", "unflatten")
+@view_for("reshape", "reshape_as", "unflatten")
 def _reshape(b: Builder, input: fx.Node, *_: Any, **__: Any) -> int:
-    need(value_of(input).dtype == b.result.dtype)
     return b.add("reshape", [b.tensor(input)], b.result.shape)
+
+
+@view_for("view", "view_as")
+def _view(b: Builder, input: fx.Node, *_: Any, **__: Any) -> int:
+    need(value_of(input).dtype == b.result.dtype)
+    return b.add("reshape", [b.tensor(input)], b.result.shape, [True])
 
 
 @view_for("flatten")

@@ -1,0 +1,56 @@
+"""Dynamo's C++ takes any error in a guard for a miss, and so would swallow Ctrl-C. Its Python guards are run here."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+from epifuse._capture.variables import function_of_scope
+from epifuse._torch import GuardManager, RootGuardManager
+
+Check = Callable[[dict[str, Any]], bool]
+
+
+def _gets_signals_alone() -> bool:
+    """Whether this is the main thread, and no other may be changing the model."""
+    main = threading.main_thread()
+    return threading.get_ident() == main.ident and all(each.daemon or each is main for each in threading.enumerate())
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._taken: list[tuple[str, Any]] = []
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        def take(manager: Any, function: Any, *_: Any, **__: Any) -> None:
+            self._taken.append((manager.get_source(), function))
+
+        with (
+            mock.patch.object(GuardManager, "add_lambda_guard", take),
+            mock.patch.object(RootGuardManager, "add_epilogue_lambda_guard", take),
+        ):
+            yield
+
+    def joined(self, root: Any, globals_: dict[str, Any], last: Check) -> Check:
+        """Dynamo's check, then what was taken out of it, and then `last`."""
+        names = {"taken": [function for _, function in self._taken], "last": last}
+        calls = [f"taken[{place}]({source})" for place, (source, _) in enumerate(self._taken)]
+        check = function_of_scope(" and ".join([*calls, "last(L)"]), globals_, names)
+        dynamos = root.check
+
+        def holds(scope: dict[str, Any]) -> bool:
+            try:
+                if dynamos(scope):
+                    return check(scope)
+                # The rest may still run Python, as for a property. Only a signal there gives a miss and then a hit.
+                if dynamos(scope) and _gets_signals_alone():
+                    raise KeyboardInterrupt
+            except SystemError as error:  # its C++ has returned with an error still set
+                raise error.__cause__ or error from None
+            except (AttributeError, LookupError, TypeError, ArithmeticError):  # what it read is no longer there
+                pass
+            return False
+
+        return holds

@@ -1,0 +1,51 @@
+"""Looks at Dynamo's variables without using them, since a use would add a guard."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx
+
+from epifuse._torch import TensorVariable, Variable, guard_helpers
+
+NOTHING: Any = object()
+
+
+def value_in(variable: Any) -> Any:
+    """The real object, function or class that it stands for, or NOTHING."""
+    if not isinstance(variable, Variable):
+        return NOTHING
+    if not variable.is_realized():
+        return variable.peek_value()
+    state = vars(variable.unwrap())
+    return next((state[name] for name in ("value", "fn", "wrapper_obj") if name in state), NOTHING)
+
+
+def tensor_node_in(variable: Any) -> fx.Node | None:
+    is_tensor = (
+        isinstance(variable, Variable) and variable.is_realized() and isinstance(variable.unwrap(), TensorVariable)
+    )
+    return variable.unwrap().proxy.node if is_tensor else None
+
+
+def expression_for(source: Any) -> str:
+    """Python that fetches it, given a call's scope as L."""
+    return source.name() if callable(source.name) else source.name
+
+
+def function_of_scope(
+    expression: str, globals_: dict[str, Any], names: Mapping[str, Any] | None = None
+) -> Callable[[Any], Any]:
+    return eval(_compiled(f"lambda L: {expression}"), {**guard_helpers(), "G": globals_, **(names or {})})
+
+
+@functools.lru_cache(4096)
+def _compiled(text: str) -> Any:
+    return compile(text, "<epifuse guard>", "eval")
+
+
+def fetch_now(expression: str, output: Any) -> Any:
+    try:
+        return function_of_scope(expression, output.global_scope)(output.local_scope)
+    except Exception:  # it names one of Dynamo's own
+        return NOTHING
