@@ -57,7 +57,7 @@ struct Channel {
     real = wanted < p.channels;
     index = real ? wanted : p.channels - 1;
     gain = p.norm_weight.get(index, 0, 1.F);
-    shift = p.norm_bias.get(index);
+    shift = p.norm_bias.get(index, 0, -0.F);  // adding 0.0 would turn -0.0 into it
     with_element(p.weight.dtype, [&](auto stored) {
       const auto* centre =
           static_cast<const decltype(stored)*>(p.weight.data) + index * p.weight.stride + p.reach * p.tap_stride;

@@ -378,3 +378,18 @@ def test_a_convolution_skips_its_padding(tap, frames):
 
     assert_as_eager(story, "cuda", "norm_conv1d", "norm_conv1d_backward")
     assert_exact(*found)
+
+
+def test_an_edit_of_what_was_split_before(device):
+    def forward(s, x):
+        h = mlp(s, x) * 2
+        first, second = h.unflatten(-1, (2, -1)).unbind(-2)
+        h[:] = torch.cat([-second, first], -1)
+        return h.tanh() * s.gain
+
+    def story(t):
+        x = t.data(trains=True)
+        y = t.block(forward)(x)
+        return y, torch.autograd.grad(y, x, t.data())
+
+    assert_as_eager(story, device)

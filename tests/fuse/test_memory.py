@@ -30,8 +30,9 @@ def test_the_peak_of_a_block(dtype, forward):
         block(x), block(x)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with runs(*["generated"] * fuses):
+        with runs() as ran:
             block(x)
+        assert bool(ran) == fuses
         return round((torch.cuda.max_memory_allocated() - before) / x.nbytes, 1)
 
     assert peak(True) <= peak(False)

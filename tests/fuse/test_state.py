@@ -486,3 +486,11 @@ def test_the_limits_on_captures_lift(monkeypatch):
     epifuse.unfuse(model)
     epifuse.fuse(model)
     assert all(is_fused_after(1, k + 0.5) for k in range(5, 8))
+
+
+def test_a_block_that_returns_an_object_of_its_own_making(device):
+    def story(t):
+        block = t.block(lambda s, x: transformers.modeling_outputs.BaseModelOutput(mlp(s, x).tanh() * 2))
+        return block(t.data()).last_hidden_state
+
+    assert_as_eager(story, device)

@@ -12,7 +12,7 @@ from epifuse._capture.flag import Uncapturable
 from epifuse._capture.kv_cache import OwnLayer
 from epifuse._capture.lengths import Lengths
 from epifuse._capture.reads import Reads, is_literal
-from epifuse._capture.variables import expression_for, tensor_node_in, value_in
+from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
 from epifuse._torch import UNGUARDED_FACTS, AttrSource, ExitVariable, RandomVariable, UsersContextVariable, Variable
 
 
@@ -151,7 +151,7 @@ class Observer:
                     raise Uncapturable(f"it replaces a module's {name} as it runs")
         for variable in effects.id_to_variable.values():
             if (
-                variable.source
+                is_given(variable)
                 and effects.is_modified(variable)
                 and expression_for(variable.source).endswith("__dict__")
             ):

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from epifuse._capture.classes import Classes
-from epifuse._capture.variables import NOTHING, expression_for, fetch_now, function_of_scope, value_in
+from epifuse._capture.variables import NOTHING, expression_for, fetch_now, function_of_scope, is_given, value_in
 from epifuse._torch import COMPILED_CALL, PLAIN_CALL, guard_absence, tree_leaves
 
 _NUMBERS = (int, float, bool, str, type(None))
@@ -106,7 +106,7 @@ class Reads:
     def _distinct_objects(self) -> list[str]:
         """Those that the trace took for different ones, where it would matter if two were the same."""
         effects = self._output.side_effects
-        known = [each for each in effects.id_to_variable.values() if each.source is not None]
+        known = filter(is_given, effects.id_to_variable.values())
         variables = {expression_for(each.source): each for each in known if not each.is_tensor()}
         objects = {text: fetch_now(text, self._output) for text in variables}
         matter = self._compared | {type(objects[text]) for text, each in variables.items() if effects.is_modified(each)}

@@ -28,6 +28,11 @@ def tensor_node_in(variable: Any) -> fx.Node | None:
     return variable.unwrap().proxy.node if is_tensor else None
 
 
+def is_given(variable: Any) -> bool:
+    """Whether it was there before the call. Dynamo gives an object that the trace made a source too, at the end."""
+    return variable.source is not None and "TempLocalSource" not in repr(variable.source)
+
+
 def expression_for(source: Any) -> str:
     """Python that fetches it, given a call's scope as L."""
     return source.name() if callable(source.name) else source.name

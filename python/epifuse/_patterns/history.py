@@ -23,11 +23,18 @@ def needs_gradient(node: Any) -> bool:
     return isinstance(node, fx.Node) and any(each.requires_grad for each in _tensors_of(node))
 
 
+def _last_step_of(example: Tensor) -> Any:
+    try:
+        return example.grad_fn
+    except RuntimeError:  # a part of a split whose base has been edited since
+        return None
+
+
 def note_what_eager_saves(graph: fx.Graph) -> None:
     """From the history of Dynamo's examples. It must come before any rewrite."""
     seen = set()
     for node in graph.nodes:
-        saved, open_ = [], [each.grad_fn for each in _tensors_of(node)]
+        saved, open_ = [], [*map(_last_step_of, _tensors_of(node))]
         while open_:
             if (function := open_.pop()) is not None and function not in seen:
                 seen.add(function)

@@ -79,6 +79,10 @@ def _nearest_ties(order: Order, rows: Tensor, weight: Tensor | None, count: int)
 
 
 def _hard_rows(order: Order, count: int, width: int, weight: Tensor | None, generator: torch.Generator) -> Tensor:
+    if order.name == "group_norm":  # releases differ on eps, which shows only where the variance is as small
+        rows = _cancelling_rows(count, width, generator)
+        rows[::2] *= (order.eps or 1) ** 0.5 / rows[::2].square().mean(-1, keepdim=True).sqrt().clamp(min=1e-9)
+        return rows
     if order.name not in ("layer_norm", "rms_norm") or order.dtype not in _LOST_BITS:
         return _cancelling_rows(count, width, generator)
     # With no weight, elements that differ by a power of two round alike.
