@@ -49,6 +49,7 @@ add_library(
   core/views.cpp
   driver/driver.cpp
   driver/gpu.cpp
+  driver/graph.cpp
   driver/library.cpp
   driver/prebuilt.cpp
   elementwise/cpu.cpp

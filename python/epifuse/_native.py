@@ -16,7 +16,7 @@ PATH = Path(__file__).with_name("libepifuse_torch.dll" if sys.platform == "win32
 
 _TEXTS = (
     *("architectures", "device_problem", "gemm_obstacle", "kernel_name", "last_obstacle", "read_cached"),
-    *("take_failure", "use_nvrtc"),
+    *("take_failure", "use_nvrtc", "begin_capture", "capture_stream", "end_capture"),
     *("program_add", "program_compile", "program_derive", "program_describe"),
 )
 
@@ -28,10 +28,11 @@ def _load() -> tuple[Any, str | None]:
         return None, f"its native library did not load ({error})"
     for name in _TEXTS:
         getattr(loaded, f"epifuse_{name}").restype = ctypes.c_char_p
-    loaded.epifuse_launches.restype = loaded.epifuse_compilations.restype = ctypes.c_int64
+    for name in ("launches", "compilations", "replays"):
+        getattr(loaded, f"epifuse_{name}").restype = ctypes.c_int64
     for name in ("program_new", "failures_left", "is_only_thread"):
         getattr(loaded, f"epifuse_{name}").restype = ctypes.c_void_p
-    loaded.epifuse_is_known_exact.restype = ctypes.c_bool
+    loaded.epifuse_is_known_exact.restype = loaded.epifuse_has_draft.restype = ctypes.c_bool
     return loaded, None
 
 
@@ -87,6 +88,11 @@ def _launch_counts() -> collections.Counter[str]:
 def compilations() -> int:
     """How often NVRTC has run in this process."""
     return library.epifuse_compilations()
+
+
+def replays() -> int:
+    """How often a recording has been played in this process."""
+    return library.epifuse_replays()
 
 
 @contextlib.contextmanager

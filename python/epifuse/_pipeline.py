@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import textwrap
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,6 +14,16 @@ from epifuse._patterns.editor import Finding, Sequel
 from epifuse._patterns.effects import can_start_again, changes_mode, devices_drawn_on, leaving_modes_on_error
 from epifuse._program import make_programs, sequel_of
 from epifuse._program.runner import Program
+from epifuse._replay.outline import cut, outline
+from epifuse._replay.recordable import obstacle_in
+from epifuse._replay.section import Section
+
+
+class Style(NamedTuple):
+    """The options of `optimise`."""
+
+    exact: bool
+    replays: bool
 
 
 @dataclasses.dataclass
@@ -26,6 +36,8 @@ class Optimised:
     can_start_again: bool  # if it fails halfway, once its draws are put back
     draws_on: set[torch.device]
     changes_modes: bool
+    sections: list[Section]
+    replay_obstacle: str | None  # why it has none
 
     def describe(self, source: bool) -> str:
         """The calls that Python makes, in order, with each program's stages under its own."""
@@ -36,16 +48,22 @@ class Optimised:
                 lines.append(
                     textwrap.indent(node.meta["program"].describe(source), "  ") if "program" in node.meta else ""
                 )
-        return "".join(lines)
+        problems = filter(None, (self.replay_obstacle, *(each.problem for each in self.sections)))
+        return "".join([*lines, *(f"# not replayed: {each}\n" for each in problems)])
 
 
-def optimise(module: fx.GraphModule, exact: bool) -> Optimised:
+def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Optimised:
     graph = module.graph
     sequel, effects = (
         sequel_of(graph),
         (can_start_again(graph), devices_drawn_on(graph), any(map(changes_mode, graph.nodes))),
     )
     editor = rewrite(graph, exact, sequel)
+    may_replay = replays and sequel is Sequel.INFERENCE
+    obstacle = obstacle_in(graph) if may_replay else None
+    parts = cut(graph) if may_replay and not obstacle else []
     programs = [] if sequel is Sequel.NONE else make_programs(graph, sequel is Sequel.TRAINING)
-    function = leaving_modes_on_error(graph, module)
-    return Optimised(function, graph, list(editor.rewrites.values()), editor.misses, programs, *effects)
+    function, sections = outline(graph, module, parts) if any(parts) else (leaving_modes_on_error(graph, module), [])
+    return Optimised(
+        function, graph, list(editor.rewrites.values()), editor.misses, programs, *effects, sections, obstacle
+    )

@@ -126,9 +126,24 @@ CUDNN_SETTINGS = [
     for name, getter in _matching("_get_cudnn_(?!.*tf32).*").items()
     if hasattr(torch._C, name.replace("_get", "_set", 1))
 ]
+PRECISION_SETTINGS = [
+    functools.partial(_find("torch._C:_get_fp32_precision_getter"), "cuda", each) for each in ("matmul", "conv")
+]
+_sdp_priorities = _find("torch._C:_get_sdp_priority_order")
+ATTENTION_SETTINGS = [*_matching("_get_.*_sdp_.*").values(), lambda: tuple(_sdp_priorities())]
 dropout_from = _find("torch:_fused_dropout")  # a generator of the caller's
 raw_stream = _find("torch._C:_cuda_getCurrentRawStream", noted_in=missing if torch.version.cuda else [])
 gpu_sleep = _find("torch.cuda:_sleep", noted_in=[])  # for the benchmark alone
+
+# Replay
+missing_for_replay: list[str] = []
+_for_replay = functools.partial(_find, noted_in=missing_for_replay)
+begin_pool = _for_replay("torch._C:_cuda_beginAllocateCurrentThreadToPool")
+end_pool = _for_replay("torch._C:_cuda_endAllocateToPool")
+release_pool = _for_replay("torch._C:_cuda_releasePool")
+on_out_of_memory = _for_replay("torch._C:_cuda_attach_out_of_memory_observer")
+extension = torch._C
+DEVICE_SYNCS = list(_matching("_(cuda|accelerator)_(synchronize|synchronizeDevice|emptyCache)"))
 
 # Modules and graphs
 _example = nn.Module()

@@ -18,6 +18,16 @@ EPIFUSE_KERNEL(cast_many, 0, Casts, __launch_bounds__(kBlock)) {
   }
 }
 
+EPIFUSE_KERNEL(copy_many, 0, Copies, __launch_bounds__(kBlock)) {
+  const auto& [from, to, bytes] = p.jobs[blockIdx.y];
+  const std::int64_t head = min(bytes, -reinterpret_cast<std::int64_t>(from) & 15), vectors = (bytes - head) / 16;
+#pragma unroll 4
+  for (std::int64_t i = blockIdx.x * kBlock + threadIdx.x; i < vectors; i += gridDim.x * kBlock)
+    reinterpret_cast<uint4*>(to + head)[i] = __ldg(reinterpret_cast<const uint4*>(from + head) + i);
+  const std::int64_t odd = threadIdx.x < head ? threadIdx.x : threadIdx.x + 16 * vectors;
+  if (blockIdx.x == 0 && odd < bytes) to[odd] = from[odd];
+}
+
 EPIFUSE_KERNEL(transpose_tiles, 0, Transposition, __launch_bounds__(kBlock)) {
   __shared__ std::uint16_t tile[kTile][kTile + 2];  // padded, so that a column meets every bank
   const std::int64_t batch = blockIdx.x / (p.down * p.across);

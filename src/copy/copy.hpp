@@ -1,4 +1,4 @@
-// Two copies that PyTorch makes slowly, on a GPU. They serve the operators, and are not in the public API.
+// Copies that PyTorch makes slowly, on a GPU. They serve the operators, and are not in the public API.
 #pragma once
 
 #include "epifuse/context.hpp"
@@ -23,6 +23,22 @@ struct Casts {
 };
 
 void cast(const Casts& casts, DType dtype, const Context& context);
+
+// Of plain bytes, in one launch. A job's two ends are equally far from a multiple of 16.
+struct Copies {
+  static constexpr int kMost = 16;
+  struct Job {
+    const char* from;
+    char* to;
+    std::int64_t bytes;
+  };
+
+  Job jobs[kMost]{};
+  int size = 0;
+};
+
+void add_copy(Copies& copies, const Copies::Job& job, const Context& context);
+void finish_copies(Copies& copies, const Context& context);
 
 struct Transposition {
   static constexpr int kTile = 64;

@@ -41,17 +41,33 @@ inline constexpr std::array kKernelNames = {"elementwise",
 
 inline std::array<std::atomic<std::int64_t>, kKernelNames.size()> launch_counts{};
 
-inline std::atomic<std::int64_t> compilations = 0;
+inline std::atomic<std::int64_t> compilations = 0, replays = 0;
 
-// A bit for each kernel that this thread has run since it was last cleared.
+// A bit for each kernel that this thread has run since it was last cleared, and after those one for a replay.
 inline thread_local unsigned recent_kernels = 0;
 
 inline thread_local bool is_in_trial = false;  // whose kernels are not counted
 
-inline void count_launch(Kernel kernel) {
-  if (is_in_trial) return;
-  recent_kernels |= 1U << static_cast<int>(kernel);
-  launch_counts[static_cast<int>(kernel)].fetch_add(1, std::memory_order_relaxed);
+using Tally = std::array<int, kKernelNames.size()>;
+
+inline thread_local Tally* recorded_launches = nullptr;  // while this thread records: they count at each replay
+
+inline void count_launch(Kernel kernel, int times = 1) {
+  const auto place = static_cast<int>(kernel);
+  if (is_in_trial || times == 0) return;
+  if (recorded_launches != nullptr) {
+    (*recorded_launches)[place] += times;
+    return;
+  }
+  recent_kernels |= 1U << place;
+  launch_counts[place].fetch_add(times, std::memory_order_relaxed);
+}
+
+inline void count_replay(const Tally& launches) {
+  for (std::size_t place = 0; place < launches.size(); ++place)
+    count_launch(static_cast<Kernel>(place), launches[place]);
+  recent_kernels |= 1U << launches.size();
+  replays.fetch_add(1, std::memory_order_relaxed);
 }
 
 }  // namespace epifuse

@@ -83,9 +83,10 @@ void launch(void* kernel, const Geometry& geometry, void** arguments, const Cont
 }
 
 bool is_capturing(const Context& context) {
+  static const auto ask = driver().function<void*, int*>("cuStreamIsCapturing");
   int state = 0;
   enter(context);
-  return driver().call("cuStreamIsCapturing", context.stream, &state) != 0 || state != 0;
+  return ask(context.stream, &state) != 0 || state != 0;
 }
 
 float milliseconds_of(const std::function<void()>& work, const Context& context) {

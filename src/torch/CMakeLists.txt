@@ -26,6 +26,8 @@ add_library(
   platform.cpp
   product.cpp
   programs.cpp
+  recording.cpp
+  replay.cpp
   route.cpp
   runner.cpp
   swoosh.cpp

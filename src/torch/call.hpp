@@ -37,6 +37,14 @@ inline void raise_unless_ok(const Status& status) {
   if (!status.ok()) raise(status);
 }
 
+// For a function that Python calls through ctypes: why the body failed, or null.
+template <class Body>
+const char* problem_of(Body body) {
+  thread_local Status status;
+  status = answer(body);
+  return status.ok() ? nullptr : status.message();
+}
+
 template <class Function>
 Function* cuda_shim(const char* name) {
   void* symbol = torch_cuda_symbol(name);

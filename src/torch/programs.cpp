@@ -6,18 +6,12 @@
 #include "torch/runner.hpp"
 
 using namespace epifuse;
+using binding::problem_of;
 using binding::Runner;
 using binding::Tensors;
 using program::Ints;
 
 namespace {
-
-template <class Body>
-const char* problem_of(Body body) {
-  thread_local Status status;
-  status = answer(body);
-  return status.ok() ? nullptr : status.message();
-}
 
 // NOLINTNEXTLINE(performance-no-int-to-ptr)
 Runner& runner_at(std::int64_t address) { return *reinterpret_cast<Runner*>(address); }

@@ -8,6 +8,7 @@
 #include "driver/driver.hpp"
 #include "nvrtc/compiler.hpp"
 #include "torch/eager.hpp"
+#include "torch/tensors.hpp"
 
 namespace epifuse::binding {
 namespace {
@@ -27,36 +28,19 @@ const auto& shim_dtypes() {
 }
 
 Type type_of(const Tensor& tensor) {
-  std::int32_t code = 0;
-  aoti_torch_get_dtype(tensor.get(), &code);
-  return static_cast<Type>(std::ranges::find(shim_dtypes(), code) - shim_dtypes().begin());
+  return static_cast<Type>(std::ranges::find(shim_dtypes(), dtype_code_of(tensor)) - shim_dtypes().begin());
 }
-
-// Unlike data_ptr, this does not count as a write.
-void* start_of(const Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); }
 
 std::int64_t alignment_of(const Tensor& tensor) {
   return std::gcd(reinterpret_cast<std::intptr_t>(start_of(tensor)), program::kAlignment);
-}
-
-int device_of(const Tensor& tensor) { return tensor.is_cuda() ? tensor.get_device_index() : kCpu; }
-
-Tensor allocate(const Layout& layout, int device) {
-  AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      layout.rank(), layout.shape.data(), layout.strides.data(), shim_dtypes()[static_cast<int>(layout.type)],
-      device == kCpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), device, &handle));
-  return Tensor(handle);
 }
 
 Ints key_of(const Tensors& inputs) {
   Ints key;
   key.reserve(16 * inputs.size());
   for (const Tensor& tensor : inputs) {
-    const auto shape = tensor.sizes(), strides = tensor.strides();
-    key.insert(key.end(), {static_cast<int>(type_of(tensor)), device_of(tensor), alignment_of(tensor)});
-    key.insert(key.end(), shape.begin(), shape.end());
-    key.insert(key.end(), strides.begin(), strides.end());
+    key.push_back(alignment_of(tensor));
+    append_layout(key, tensor);
   }
   return key;
 }
@@ -111,8 +95,11 @@ Tensors Runner::launch(const Prepared& prepared, Tensors buffers) const {
   const program::Plan& plan = prepared.plan;
   std::optional<Call> call;
   if (!plan.kernels.empty()) call.emplace(buffers[0]);
-  while (buffers.size() < plan.buffers.size())
-    buffers.push_back(allocate(plan.buffers[buffers.size()], call->context().device));
+  while (buffers.size() < plan.buffers.size()) {
+    const Layout& layout = plan.buffers[buffers.size()];
+    buffers.push_back(
+        allocate(layout.shape, layout.strides, shim_dtypes()[static_cast<int>(layout.type)], call->context().device));
+  }
   for (std::size_t at = 0; at < plan.kernels.size(); ++at) {
     const program::Kernel& kernel = plan.kernels[at];
     std::vector<void*> data, arguments;

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import epifuse
 from chains import POINTWISE
 from epifuse._compare import hard_values, inexactness
-from epifuse._program import orders
+from epifuse._program import nvrtc, orders
 from models import module_of
 from programs import Generated, Trained
 from support import assert_exact, differentiate, every_float, every_half, randn, runs
@@ -88,6 +88,7 @@ def test_a_group_norm_follows_the_release(dtype, candidate, monkeypatch):
     def in_eager(order, x, parameters):
         return F.group_norm(x.float(), order.sizes[0], *(each.float() for each in parameters), eps).to(dtype)
 
+    assert nvrtc.is_loaded()
     monkeypatch.setattr(orders.Order, "in_eager", in_eager)
     x = randn(2, 32, 9, 11, device="cuda", dtype=dtype)
     order = orders.Order("group_norm", dtype, (True, True), (8,), (1e-3,), 1e-3)

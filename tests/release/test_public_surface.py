@@ -24,7 +24,7 @@ SIGNATURES = {
         "norm_conv1d": "x, weight, bias=None, *, norm=None, norm_weight=None, norm_bias=None, eps=1e-05",
         "timestep_embedding": "t, dim, *, flip_sin_to_cos=False, downscale_freq_shift=1.0, scale=1.0, "
         "max_period=10000, dtype=torch.float32",
-        "fuse": "model, *, exact=True, example_inputs=None",
+        "fuse": "model, *, exact=True, example_inputs=None, replay=True",
         "unfuse": "model",
         "Report": "fused, skipped",
         "route": "name",
@@ -82,7 +82,7 @@ def test_names_and_signatures(name):
 
 
 def test_reports_and_layers():
-    assert spelling(Fused) == "name, replacement, exact, route=''"
+    assert spelling(Fused) == "name, replacement, exact, route='', replayed=False"
     assert spelling(Skipped) == "name, reason, remedy=''"
     with pytest.raises(dataclasses.FrozenInstanceError):
         epifuse.Layer(None).bias = 1

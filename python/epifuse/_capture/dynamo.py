@@ -34,10 +34,10 @@ from epifuse._capture.variables import expression_for, function_of_scope
 from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._patterns.functions import function_classes
-from epifuse._patterns.history import SHARES_TENSORS
+from epifuse._patterns.history import RESIDENT, SHARES_TENSORS
 from epifuse._patterns.spelling import name_of
 from epifuse._patterns.swiglu import rescaled_swiglu
-from epifuse._pipeline import Optimised, optimise
+from epifuse._pipeline import Optimised, Style, optimise
 from epifuse._torch import RootTranslator, Translator, dynamo_config, dynamo_utils, entries_of, version_of
 
 _dynamos_tracing_state, _dynamos_call, _dynamos_step = (
@@ -240,7 +240,7 @@ class Capture:
     last_found = 0  # by the count of its Graphs
 
     def __init__(
-        self, name: str, exact: bool, scope: dict[str, Any], children: Children, loosens: bool, fixes_sizes: bool
+        self, name: str, style: Style, scope: dict[str, Any], children: Children, loosens: bool, fixes_sizes: bool
     ) -> None:
         """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward.
 
@@ -259,7 +259,7 @@ class Capture:
 
         def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
             observer = _observer_of(RootTranslator.current_tx())
-            self._take(module, inputs, exact, calls, observer)
+            self._take(module, inputs, style, calls, observer)
             watches.append(observer.reads.finish())
             stack.enter_context(guards.collecting())  # which Dynamo makes next
             return run
@@ -286,7 +286,7 @@ class Capture:
         if not self.holds(scope):
             raise Uncapturable("its trace has read other values than Python would, such as past a cache")
 
-    def _take(self, module: fx.GraphModule, inputs: list[Any], exact: bool, calls: Calls, observer: Observer) -> None:
+    def _take(self, module: fx.GraphModule, inputs: list[Any], style: Style, calls: Calls, observer: Observer) -> None:
         if capture.refusal:  # which Dynamo has taken for an error that the model caught
             raise Uncapturable
         graph = module.graph
@@ -298,8 +298,10 @@ class Capture:
         for node in graph.nodes:
             node.meta["epifuse_pure"] = node.meta.get("epifuse_pure") or node.target in NODES
             node.meta[SHARES_TENSORS] = node.target in (call_child, fetch)
+        for node in graph.find_nodes(op="placeholder"):
+            node.meta[RESIDENT] = "local_name='module'" in repr(node.meta["grapharg"].source)
         checks_layouts = any([check_layout(node) for node in observer.asked_for_strides])  # noqa: C419
-        self.optimised = optimise(module, exact)
+        self.optimised = optimise(module, *style)
         self.limits, self.reads_block = tuple(observer.limits), calls.is_used
         self.handles_errors, can_start_again = observer.handles_errors, self.optimised.can_start_again
         if calls.impure and (self.optimised.draws_on or self.optimised.changes_modes or not can_start_again):

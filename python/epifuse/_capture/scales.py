@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from epifuse._capture.children import child_at, running
 from epifuse._ops.routing import FLOATS
+from epifuse._patterns.history import RESIDENT
 from epifuse._patterns.spelling import example_of, read
 from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules import times
@@ -69,6 +70,8 @@ def take_scales_in(graph: fx.Graph) -> bool:
         scales = insert(start, _read_scales, devices.pop(), [each.args for each in used], example=examples)
         scales.meta["epifuse_comes_first"] = True
         items = {marker: insert(start, operator.getitem, scales, place) for place, marker in enumerate(used)}
+        for node in scales, *items.values():
+            node.meta[RESIDENT] = True
         for user, x, marker in products:
             replace(user, insert(user, times, x, items[marker], example=example_of(user)))
     for marker in markers:

@@ -30,7 +30,7 @@ def acoustic_model(checkout: Path, phonemes: int) -> nn.Module:
     import yaml
 
     base, own = (yaml.safe_load((checkout / "configs" / name).read_bytes()) for name in ("base.yaml", "acoustic.yaml"))
-    return _diffsinger(checkout, "modules.toplevel", **base | own).DiffSingerAcoustic(
+    return _diffsinger(checkout, "modules.toplevel", **base | own | {"infer": False}).DiffSingerAcoustic(
         phonemes, own["audio_num_mel_bins"]
     )
 
@@ -45,6 +45,11 @@ def lynxnet2(checkout: Path | None, channels: int, bins: int, glu_type: str = "a
     )
     torch.nn.init.xavier_uniform_(model.output_projection.weight)  # it starts at zero, which would hide every fault
     return model
+
+
+def zipvoice(checkout: Path) -> nn.Module:
+    sys.modules.setdefault("torch.utils.tensorboard", mock.Mock())  # which only its training needs
+    return _import(checkout, "zipvoice.models.zipvoice").ZipVoice()
 
 
 def zipvoice_decoder(checkout: Path, width: int = 512, layers: tuple[int, ...] = (2, 2, 4, 4, 4)) -> nn.Module:

@@ -11,22 +11,27 @@ from epifuse._fuse.blocks import blocks_in
 from epifuse._fuse.graphs import renew_all
 from epifuse._fuse.introspection import classes_told_apart
 from epifuse._fuse.report import LiveReport
-from epifuse._fuse.site import Exactness, lack_of_support
+from epifuse._fuse.site import Options, lack_of_support
+from epifuse._replay import memory
 from epifuse._torch import children_in
 
 
-def fuse(model: Any, *, exact: bool = True, example_inputs: Any = None) -> LiveReport:
+def fuse(model: Any, *, exact: bool = True, example_inputs: Any = None, replay: bool = True) -> LiveReport:
     """Speeds up a module, or a pipeline's modules, in place. Parameters and `state_dict` keys stay as they are.
 
-    With `exact`, the forward keeps its bits on CUDA. `example_inputs` is a tensor, a tuple or a dict of keyword
-    arguments: the model is run on it once, and a block that breaks its promise there is left to its own forward.
+    With `exact`, the forward keeps its bits on CUDA. With `replay`, calls that repeat become CUDA graphs where the GPU
+    would wait. `example_inputs` is a tensor, a tuple or a dict of keyword arguments: the model is run on it once, and a
+    block that breaks its promise there is left to its own forward.
     """
-    return fuse_with(model, Exactness(bool(exact), bool(exact)), example_inputs)
+    return fuse_with(model, Options(bool(exact), bool(exact), bool(replay)), example_inputs)
 
 
 def unfuse(model: Any) -> None:
     """Undoes `fuse`."""
-    for module in _whole(model).modules():
+    modules = list(_whole(model).modules())
+    if any(map(patch.site_of, modules)):
+        memory.drop_all()
+    for module in modules:
         patch.remove(module)
 
 
@@ -41,15 +46,15 @@ def _whole(model: Any) -> nn.Module:
     return whole
 
 
-def fuse_with(model: Any, exactness: Exactness, example_inputs: Any = None) -> LiveReport:
+def fuse_with(model: Any, options: Options, example_inputs: Any = None) -> LiveReport:
     whole = _whole(model)
     if problem := lack_of_support():
-        return LiveReport({"": patch.refused(exactness, problem)})
+        return LiveReport({"": patch.refused(options, problem)})
     blocks = dict(blocks_in(whole))
     unfuse(whole)
     renew_all()
     told_apart = classes_told_apart(whole)
-    report = LiveReport({name: patch.take_over(block, exactness, told_apart) for name, block in blocks.items()})
+    report = LiveReport({name: patch.take_over(block, options, told_apart) for name, block in blocks.items()})
     if example_inputs is not None:
         try:
             audit(model, example_inputs, list(whole.modules()))

@@ -22,6 +22,10 @@ class Ran(NamedTuple):
     gemm_obstacle: bytes | None
     left: tuple[str, ...]  # why generated kernels did not run
 
+    @property
+    def is_replay(self) -> bool:
+        return bool(self.kernels >> len(_native.KERNELS))
+
 
 class GivenUp(NamedTuple):
     reason: str

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from epifuse._fuse.patch import take_over
-from epifuse._fuse.site import Exactness
+from epifuse._fuse.site import Options
 
 
 @functools.cache
@@ -16,5 +16,5 @@ def fused_function(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*arguments)
 
     module = type(function.__name__, (nn.Module,), {"forward": forward})()
-    take_over(module, Exactness(True, True))
+    take_over(module, Options(True, True))
     return module.forward

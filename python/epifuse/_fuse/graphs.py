@@ -14,6 +14,7 @@ from epifuse._capture.scales import has_scales
 from epifuse._capture.wrappers import original_class
 from epifuse._ops import overrides
 from epifuse._ops.routing import is_pipelined
+from epifuse._pipeline import Style
 from epifuse._torch import is_any_autocast_on
 
 if TYPE_CHECKING:
@@ -28,11 +29,11 @@ def _brief(value: Any) -> Any:
     return (type(value), value.dtype, value.device, value.ndim) if isinstance(value, Tensor) else type(value)
 
 
-def kind_of_call(module: nn.Module, exact: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def kind_of_call(module: nn.Module, style: Style, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """Calls of one kind are captured, or not, alike. It also holds what no guard watches."""
     attention = getattr(sys.modules.get("diffusers.models.attention_dispatch"), "_AttentionBackendRegistry", None)
     return (
-        exact,
+        style,
         module.training,
         torch.is_grad_enabled(),
         is_pipelined(),
@@ -98,16 +99,16 @@ class Graphs:
         self.refusals[call].append(reasons[may_loosen])
         return reasons[may_loosen]
 
-    def _capture(self, exact: bool, scope: dict[str, Any], children: Children, loosens: bool) -> "Capture":
+    def _capture(self, style: Style, scope: dict[str, Any], children: Children, loosens: bool) -> "Capture":
         from epifuse._capture.dynamo import Capture  # Dynamo takes two seconds to import
 
         kinds = frozenset(map(original_class, scope["module"].modules()))
         if kinds not in _with_fixed_sizes:
             try:
-                return Capture(self.name, exact, scope, children, loosens, fixes_sizes=False)
+                return Capture(self.name, style, scope, children, loosens, fixes_sizes=False)
             except NeedsFixedSizes:
                 _with_fixed_sizes.add(kinds)
-        return Capture(self.name, exact, scope, children, loosens, fixes_sizes=True)
+        return Capture(self.name, style, scope, children, loosens, fixes_sizes=True)
 
 
 _by_make: dict[tuple[Any, ...], Graphs] = {}

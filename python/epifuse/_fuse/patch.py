@@ -18,7 +18,7 @@ from epifuse._capture.flag import is_capturing
 from epifuse._capture.wrappers import ORIGINAL_CLASS, is_wrapped, original_class, redirect
 from epifuse._fuse.blocks import blocks_in
 from epifuse._fuse.introspection import classes_told_apart
-from epifuse._fuse.site import Exactness, Site
+from epifuse._fuse.site import Options, Site
 from epifuse._ops.routing import wants_definitions
 from epifuse._patterns.swiglu import rescaled_swiglu, rescales
 from epifuse._torch import frame_hook
@@ -68,7 +68,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
         elif not wants_definitions():
             from epifuse._capture.on_top import ask_for_pass
 
-            ask_for_pass(site.exactness.in_training if self.training else site.exactness.in_eval)
+            ask_for_pass(site.options.exact_in_training if self.training else site.options.exact_in_eval)
         return kind.forward(self, *args, **kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
@@ -77,12 +77,12 @@ def _fused_class(kind: type[nn.Module]) -> type:
         blank = copyreg._reconstructor  # type: ignore[attr-defined]
         if type(self) is not fused:  # another library has put its class on top
             return kind.__reduce_ex__(self, protocol)
-        return (blank, (kind, object, None), state) if site is None else (restore, (kind, *site.exactness), state)
+        return (blank, (kind, object, None), state) if site is None else (restore, (kind, *site.options), state)
 
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         kind.__setstate__(self, state)
         if _SITE in vars(self):
-            take_over(self, vars(self)[_SITE].exactness)
+            take_over(self, vars(self)[_SITE].options)
 
     def __prepare_scriptable__(self: nn.Module) -> None:
         raise RuntimeError("torch.jit.script cannot read a fused module: call epifuse.unfuse(model) first, or trace it")
@@ -101,8 +101,8 @@ def _fused_class(kind: type[nn.Module]) -> type:
     return fused
 
 
-def _new_site(exactness: Exactness) -> Site:
-    return Site(exactness, _open_children)
+def _new_site(options: Options) -> Site:
+    return Site(options, _open_children)
 
 
 def _change_class(module: nn.Module, kind: Any) -> None:
@@ -113,8 +113,8 @@ def _change_class(module: nn.Module, kind: Any) -> None:
         vars(module).pop("forward", None)
 
 
-def _patch(module: nn.Module, exactness: Exactness) -> Site:
-    kind, site = original_class(module), _new_site(exactness)
+def _patch(module: nn.Module, options: Options) -> Site:
+    kind, site = original_class(module), _new_site(options)
     try:
         fused = kind if hasattr(kind, ORIGINAL_CLASS) else _fused_class(kind)
         _change_class(module, fused)
@@ -124,28 +124,28 @@ def _patch(module: nn.Module, exactness: Exactness) -> Site:
     return site
 
 
-def refused(exactness: Exactness, reason: str, children: dict[str, Site] | None = None) -> Site:
+def refused(options: Options, reason: str, children: dict[str, Site] | None = None) -> Site:
     """For the report alone."""
-    site = _new_site(exactness)
+    site = _new_site(options)
     site.refuse_always(reason, children)
     return site
 
 
-def take_over(block: nn.Module, exactness: Exactness, told_apart: Collection[type] = ()) -> Site:
+def take_over(block: nn.Module, options: Options, told_apart: Collection[type] = ()) -> Site:
     # Removing a parametrisation edits the module's class, and then takes that one's base.
     if original_class(block) in told_apart or is_parametrized(block):
         reason = "it is parametrised, or the model's code asks for its very class, and `fuse` would give it a subclass"
-        return refused(exactness, reason, _open_children(block, exactness, told_apart))
-    site = _patch(block, exactness)
+        return refused(options, reason, _open_children(block, options, told_apart))
+    site = _patch(block, options)
     for module in block.modules():
         if rescales(module, original_class(module).forward):
-            (site_of(module) or _patch(module, exactness)).rescales = True
+            (site_of(module) or _patch(module, options)).rescales = True
     return site
 
 
-def _open_children(module: nn.Module, exactness: Exactness, told_apart: Collection[type] = ()) -> dict[str, Site]:
+def _open_children(module: nn.Module, options: Options, told_apart: Collection[type] = ()) -> dict[str, Site]:
     told_apart, children = {*told_apart, *classes_told_apart(module)}, blocks_in(module, inside=True)
-    return {name: site_of(child) or take_over(child, exactness, told_apart) for name, child in children}
+    return {name: site_of(child) or take_over(child, options, told_apart) for name, child in children}
 
 
 def site_of(module: nn.Module) -> Site | None:
@@ -159,8 +159,8 @@ def remove(module: nn.Module) -> None:
         _change_class(module, original_class(module))
 
 
-def restore(kind: type[nn.Module], exact_in_eval: bool, exact_in_training: bool) -> nn.Module:
+def restore(kind: type[nn.Module], exact_in_eval: bool, exact_in_training: bool, replays: bool = True) -> nn.Module:
     """Pickles of fused models name this function: keep its name, place and arguments."""
     module: nn.Module = object.__new__(_fused_class(kind))
-    vars(module)[_SITE] = _new_site(Exactness(exact_in_eval, exact_in_training))
+    vars(module)[_SITE] = _new_site(Options(exact_in_eval, exact_in_training, replays))
     return module

@@ -20,6 +20,7 @@ class Fused:
     replacement: str
     exact: bool
     route: str = ""
+    replayed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +47,12 @@ class Report:
 
     def __str__(self) -> str:
         fused = [
-            [site.name or "(model)", site.replacement, "yes" if site.exact else "no", site.route] for site in self.fused
+            [each.name or "(model)", each.replacement, "yes" if each.exact else "no", "yes" * each.replayed, each.route]
+            for each in self.fused
         ]
         skipped = [[site.name or "(model)", site.reason, site.remedy] for site in self.skipped]
         tables = (
-            _table(["fused", "into", "exact", "route"], fused),
+            _table(["fused", "into", "exact", "replayed", "route"], fused),
             _table(["left alone", "because", "reached by"], skipped),
         )
         waiting = sum(not site.route for site in self.fused)
@@ -76,7 +78,7 @@ def _latest(sites: Mapping[str, Site], prefix: str = "") -> Iterator[tuple[str, 
 def _fused(name: str, ran: Ran) -> Fused | None:
     optimised = ran.capture.optimised
     kernels = [kernel for bit, kernel in enumerate(_native.KERNELS) if ran.kernels >> bit & 1]
-    if not kernels:
+    if not ran.kernels:
         return None
     counts = collections.Counter(f"{each.kind}({each.detail})" for each in optimised.rewrites)
     parts = [text if count == 1 else f"{count} x {text}" for text, count in counts.items()]
@@ -85,7 +87,7 @@ def _fused(name: str, ran: Ran) -> Fused | None:
     if route == "portable" and has_product and ran.gemm_obstacle:
         route += f": {ran.gemm_obstacle.decode()}"
     replacement = ", ".join([*parts, *["generated kernels"] * ("generated" in kernels)])
-    return Fused(name, replacement, all(each.exact for each in optimised.rewrites), route)
+    return Fused(name, replacement, all(each.exact for each in optimised.rewrites), route, ran.is_replay)
 
 
 def _skipped(name: str, last: Ran | Refusal) -> Iterator[Skipped]:
@@ -111,7 +113,7 @@ class LiveReport(Report):
     @property
     def fused(self) -> list[Fused]:  # type: ignore[override]
         found = (
-            Fused(name, "a graph, captured at its first call", all(site.exactness))
+            Fused(name, "a graph, captured at its first call", all(site.options[:2]))
             if site.last is None
             else isinstance(site.last, Ran) and _fused(name, site.last)
             for name, site in _latest(self._sites)

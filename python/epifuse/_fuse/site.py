@@ -19,6 +19,7 @@ from epifuse._fuse.attempt import Ran, attempt
 from epifuse._fuse.checkpoint import chosen_once
 from epifuse._fuse.graphs import Graphs, graphs_of, kind_of_call
 from epifuse._ops import routing
+from epifuse._pipeline import Style
 from epifuse._program import generates_on
 from epifuse._torch import count_dispatch_modes, top_saved_hooks, tree_leaves
 
@@ -36,9 +37,13 @@ _WIDE, _FEW_ROWS = 1024, 8
 auditor = contextvars.ContextVar[Callable[..., Any] | None]("auditor", default=None)
 
 
-class Exactness(NamedTuple):
-    in_eval: bool
-    in_training: bool
+class Options(NamedTuple):
+    exact_in_eval: bool
+    exact_in_training: bool
+    replays: bool = True
+
+
+Exactness = Options  # as stored pickles name it
 
 
 class Refusal(NamedTuple):
@@ -105,10 +110,9 @@ def _obstacle_in(children: Children) -> str | None:
 class Site:
     """It holds no module and no tensor, so that it serves replicas and keeps nothing alive."""
 
-    def __init__(
-        self, exactness: Exactness, open_children: Callable[[nn.Module, Exactness], dict[str, "Site"]]
-    ) -> None:
-        self.exactness = exactness
+    def __init__(self, options: Options, open_children: Callable[[nn.Module, Options], dict[str, "Site"]]) -> None:
+        self.options = options
+        self._styles = [Style(exact, options.replays) for exact in options[:2]]  # by the module's `training`
         self.last: Ran | Refusal | None = None
         self.children: dict[str, Site] | None = None  # taken over once it has run its own forward
         self.ban: str | None = None
@@ -129,7 +133,7 @@ class Site:
 
     def __reduce__(self) -> Any:
         """For a module whose class another library has replaced, and so copies by its own rules."""
-        return Site, (self.exactness, self._open_children)
+        return Site, (self.options, self._open_children)
 
     def run(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hooks, mode = top_saved_hooks(False), (module.training, torch.is_grad_enabled())
@@ -185,7 +189,7 @@ class Site:
     def _run_own(self, refusal: Refusal, module: nn.Module, own: Callable[[], Any]) -> Any:
         self.last = refusal
         if refusal.tries_children and self.children is None:
-            self.children = self._open_children(module, self.exactness)
+            self.children = self._open_children(module, self.options)
         try:
             result = own()
         except Exception:
@@ -219,7 +223,7 @@ class Site:
         children = self._treatments(module) if self._special else ()
         if problem := _obstacle_in(children):
             return Refusal(problem)
-        call = (*kind_of_call(module, self.exactness[module.training], args, kwargs), children)
+        call = (*kind_of_call(module, self._styles[module.training], args, kwargs), children)
         graphs = self._graphs or self._look_again(module)
         if problem := self.narrow_cache(scope):
             return Refusal(problem)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +39,18 @@ def _caches() -> bool:
     return torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
 
 
+@contextlib.contextmanager
+def uncached() -> Iterator[None]:
+    """No cast is kept, or taken from those that are. Ours still need a gradient wherever a kept one would."""
+    before, _region.would_cache = torch.is_autocast_cache_enabled(), _caches()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+        _region.would_cache = False
+
+
 def _is_cached(weight: Tensor) -> bool:
     """Whether autocast, if it `_caches`, keeps this one's cast until the region ends."""
     return weight.requires_grad and weight.dtype == torch.float32 and weight.is_leaf and not is_view(weight)
@@ -46,9 +58,9 @@ def _is_cached(weight: Tensor) -> bool:
 
 def _needs_gradient(weight: Tensor) -> bool:
     """A cast that autocast keeps needs a gradient even under no_grad, and that decides how eager multiplies."""
-    return (
-        weight.requires_grad if torch.is_grad_enabled() else _CACHES_WITH_GRADIENT and _caches() and _is_cached(weight)
-    )
+    if torch.is_grad_enabled():
+        return weight.requires_grad
+    return _CACHES_WITH_GRADIENT and (_caches() or vars(_region).get("would_cache", False)) and _is_cached(weight)
 
 
 def cast_weight(weight: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:

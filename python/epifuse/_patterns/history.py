@@ -10,6 +10,7 @@ from epifuse._patterns.spelling import is_barrier, memories_in, memory_of, name_
 from epifuse._torch import saved_by, tree_leaves
 
 SHARES_TENSORS = "epifuse_shares_tensors"  # in the meta of a call that hands its tensors to other people's code
+RESIDENT = "epifuse_resident"  # in that of a tensor that stays where it is from call to call, as a weight does
 _SAVES, _ENDS = "epifuse_saves", "epifuse_ends"
 # These read nothing of their later tensors but the shape, dtype or device.
 TAKE_MODELS = ("view_as", "reshape_as", "expand_as", "type_as", "to")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from epifuse._capture.flag import is_capturing
 from epifuse._fuse import fuse_with
-from epifuse._fuse.site import Exactness
+from epifuse._fuse.site import Options
 from epifuse._ops import definitions
 from epifuse._ops.elementwise import glu
 from epifuse._ops.form import form_of
@@ -67,7 +67,7 @@ def _wrap(block: nn.Module) -> bool:
     linears = [each for each in block.modules() if isinstance(each, nn.Linear)]
     has_gates = any(first.out_features == 2 * second.in_features for first, second in itertools.pairwise(linears))
     if has_gates:
-        fuse_with(block, Exactness(in_eval=True, in_training=False))
+        fuse_with(block, Options(exact_in_eval=True, exact_in_training=False))
     else:
         warnings.warn(f"this {type(block).__name__} has an unexpected layout, and stays unpatched", stacklevel=3)
     return has_gates

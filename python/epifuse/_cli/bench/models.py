@@ -22,13 +22,20 @@ from torch.profiler import ProfilerActivity, profile
 
 import epifuse
 from epifuse import _native
-from epifuse._cli.bench import training, workloads
+from epifuse._cli.bench import serving, training, workloads
 from epifuse._cli.bench.case import Checkouts, Thunk, fused, peak_megabytes, twin
 from epifuse._cli.bench.timing import microseconds, wall
+from epifuse._replay import memory
 
-SUITES = {"models": workloads.MODELS, "more_models": workloads.MORE_MODELS, "training": training.TRAINING}
+SUITES = {
+    "models": workloads.MODELS,
+    "more_models": workloads.MORE_MODELS,
+    "serving": serving.SERVING,
+    "training": training.TRAINING,
+}
 _HEAVY = ("mm", "conv", "attention")  # in the names of products, convolutions and attention
 _BYTES_EACH = 6e9
+_CALLS_TO_SETTLE = 6  # by when we, and the peers, have recorded what there is to record
 
 
 def _floor(step: Thunk) -> float:
@@ -86,8 +93,7 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
     if workload is None:
         return None
     variants: dict[str, Any] = {"eager": workload.model, "epifuse": twin(workload.model)}
-    if with_compile and workload.compiles:
-        variants["compile"] = torch.compile(twin(workload.model))
+    variants |= {key: compiled(twin(workload.model)) for key, compiled in workload.peers.items() if with_compile}
     steps: dict[str, Thunk] = {key: functools.partial(workload.call, variant) for key, variant in variants.items()}
     steps |= {key: make() for key, make in workload.others.items()}
     torch.manual_seed(1)
@@ -98,27 +104,32 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
     report = epifuse.fuse(variants["epifuse"])
     patching = time.perf_counter() - start
     firsts = {key: _checked(step, expected) for key, step in steps.items() if key != "eager"}
-    with _native.launches() as ran:
-        later = _checked(steps["epifuse"], expected)
-    first = firsts["epifuse"]
-    firsts["epifuse"] = _Checked(first.seconds + patching, *map(max, first[1:], later[1:]))
 
     def finish() -> dict[str, Any]:
+        for key in steps.keys() - {"eager"}:
+            microseconds(steps[key], 2 if workload.is_job else _CALLS_TO_SETTLE)
+        times = wall(steps, rounds=3 if workload.is_job else 5, span=150000)
+        with _native.launches() as ran:
+            first, later = firsts["epifuse"], _checked(steps["epifuse"], expected)
+        firsts["epifuse"] = _Checked(first.seconds + patching, *map(max, first[1:], later[1:]))
         row = {
             "name": name,
             "exact": not firsts["epifuse"].differing,
             "kernels": sorted(ran),
-            "microseconds": {**wall(steps, rounds=5, span=150000), "floor": _floor(steps["eager"])},
+            "blocks": {"fused": len(report.fused), "replayed": sum(each.replayed for each in report.fused)},
+            "microseconds": times if workload.is_job else {**times, "floor": _floor(steps["eager"])},
             "gpu_microseconds": {key: _busy(step) for key, step in steps.items()},
-            "host_microseconds": {key: _queueing(step) for key, step in steps.items()},
+            "host_microseconds": {key: _queueing(step) for key, step in steps.items() if not workload.is_job},
             "peak_megabytes": {key: peak_megabytes(step) for key, step in steps.items()},
+            "replay_megabytes": memory.bytes_on(torch.device("cuda", torch.cuda.current_device())) / 1e6,
             "start_seconds": {key: each.seconds for key, each in firsts.items()},
             "differing": {key: each.differing for key, each in firsts.items()},
             "gradient_error": {key: each.gradient_error for key, each in firsts.items() if len(expected) > 1},
             "left_alone": sorted({each.reason for each in report.skipped}),
         }
         if workload.call_anew:
-            variants["inexact"] = fused(workload.model, exact=False)
+            if "inexact" in workload.others:
+                variants["inexact"] = fused(workload.model, exact=False)
             row["new_length_microseconds"] = {
                 key: _at_new_lengths(functools.partial(workload.call_anew, each)) for key, each in variants.items()
             }

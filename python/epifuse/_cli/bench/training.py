@@ -55,7 +55,7 @@ def _acoustic(found: Checkouts) -> Workload | None:
         return output.aux_out + output.diff_out[0][:, 0].mT
 
     lengths = itertools.count(frames - 1, -1)
-    workload = Workload(model, training_step(model, forward, torch.float16), compiles=False)
+    workload = Workload(model, training_step(model, forward, torch.float16), peers={})
     workload.call_anew = training_step(model, lambda variant: forward(variant, next(lengths)), torch.float16)
     workload.others["inexact"] = lambda: _inexact(workload)
     return workload
@@ -75,7 +75,7 @@ def _zipvoice(found: Checkouts) -> Workload | None:
         random.seed(0)  # so that every step has the same balancers at work
         return variant(*inputs)
 
-    workload = Workload(model, training_step(model, forward, torch.float16), compiles=False)
+    workload = Workload(model, training_step(model, forward, torch.float16), peers={})
 
     def with_k2(variant: Any) -> tuple[Tensor, ...]:
         sys.modules["k2"] = k2

@@ -20,14 +20,16 @@ Step = Callable[[Any], tuple[Tensor, ...]]
 class Workload:
     """`call` runs a step of the model, or of a twin. It returns the output, and in training a gradient.
 
-    `others` make more candidates. `call_anew` is a step on a length that this process has not seen.
+    `peers` compile a twin, and `others` make more candidates. `call_anew` is a step on a length that this process has
+    not seen.
     """
 
     model: nn.Module
     call: Step
-    compiles: bool = True
+    peers: dict[str, Callable[[Any], Any]] = dataclasses.field(default_factory=lambda: {"compile": torch.compile})
     others: dict[str, Callable[[], Thunk]] = dataclasses.field(default_factory=dict)
     call_anew: Step | None = None
+    is_job: bool = False  # of many steps, so that it is timed fewer times
 
 
 def build(make: Callable[..., Any], *arguments: Any, dtype: torch.dtype = torch.bfloat16, **options: Any) -> nn.Module:
@@ -39,13 +41,13 @@ def build(make: Callable[..., Any], *arguments: Any, dtype: torch.dtype = torch.
     return nn.Module.to(model, "cuda", dtype).eval()
 
 
-def _diffusers(name: str, **options: Any) -> nn.Module:
+def from_diffusers(name: str, **options: Any) -> nn.Module:
     import diffusers
 
     return build(getattr(diffusers, name), **options)
 
 
-def _transformers(name: str, **options: Any) -> nn.Module:
+def from_transformers(name: str, **options: Any) -> nn.Module:
     import transformers
 
     kind = getattr(transformers, name)
@@ -56,7 +58,7 @@ def _first(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else _first(output[0])
 
 
-def _inference(model: nn.Module, *inputs: Any, **options: Any) -> Workload:
+def inference(model: nn.Module, *inputs: Any, **options: Any) -> Workload:
     return Workload(model, torch.no_grad()(lambda variant: (_first(variant(*inputs, **options)),)))
 
 
@@ -86,14 +88,14 @@ def _times(batch: int) -> Tensor:
     return 1000 * torch.rand(batch, device="cuda")
 
 
-def _tokens(*shape: int) -> Tensor:
+def tokens(*shape: int) -> Tensor:
     return torch.randint(5, 30000, shape, device="cuda")
 
 
 def flux(double: int = 2, single: int = 4) -> Workload:
-    model = _diffusers("FluxTransformer2DModel", num_layers=double, num_single_layers=single)
+    model = from_diffusers("FluxTransformer2DModel", num_layers=double, num_single_layers=single)
     places = torch.randint(64, (4096, 3), device="cuda").float(), torch.zeros(512, 3, device="cuda")
-    return _inference(model, randn(1, 4096, 64), randn(1, 512, 4096), randn(1, 768), _times(1) / 1000, *places)
+    return inference(model, randn(1, 4096, 64), randn(1, 512, 4096), randn(1, 768), _times(1) / 1000, *places)
 
 
 def with_lora(model: nn.Module) -> None:
@@ -113,18 +115,18 @@ def _flux_lora() -> Workload:
 
 
 def _wan() -> Workload:
-    model = _diffusers("WanTransformer3DModel", num_attention_heads=12, ffn_dim=8960, num_layers=5)
-    return _inference(model, randn(1, 16, 5, 60, 104), _times(1), randn(1, 512, 4096))
+    model = from_diffusers("WanTransformer3DModel", num_attention_heads=12, ffn_dim=8960, num_layers=5)
+    return inference(model, randn(1, 16, 5, 60, 104), _times(1), randn(1, 512, 4096))
 
 
 def _sana() -> Workload:
-    return _inference(
-        _diffusers("SanaTransformer2DModel", num_layers=6), randn(2, 32, 32, 32), randn(2, 300, 2304), _times(2)
+    return inference(
+        from_diffusers("SanaTransformer2DModel", num_layers=6), randn(2, 32, 32, 32), randn(2, 300, 2304), _times(2)
     )
 
 
 def _sdxl() -> Workload:
-    model = _diffusers(
+    model = from_diffusers(
         "UNet2DConditionModel",
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
@@ -137,47 +139,49 @@ def _sdxl() -> Workload:
         projection_class_embeddings_input_dim=2816,
     )
     added = {"text_embeds": randn(4, 1280), "time_ids": randn(4, 6)}
-    return _inference(model, randn(4, 4, 128, 128), _times(4), randn(4, 77, 2048), added_cond_kwargs=added)
+    return inference(model, randn(4, 4, 128, 128), _times(4), randn(4, 77, 2048), added_cond_kwargs=added)
 
 
 _QWEN3 = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
 
 
 def _qwen3() -> Workload:
-    return _inference(_transformers("Qwen3Model", num_hidden_layers=4, **_QWEN3), _tokens(8, 1024), use_cache=False)
+    return inference(from_transformers("Qwen3Model", num_hidden_layers=4, **_QWEN3), tokens(8, 1024), use_cache=False)
 
 
 def _generation() -> Workload:
-    model, prompt = _transformers("Qwen3ForCausalLM", num_hidden_layers=28, **_QWEN3), _tokens(1, 64)
+    model, prompt = from_transformers("Qwen3ForCausalLM", num_hidden_layers=28, **_QWEN3), tokens(1, 64)
     options = {"min_new_tokens": 16, "max_new_tokens": 16, "output_logits": True, "return_dict_in_generate": True}
-    return Workload(model, lambda variant: (torch.cat(variant.generate(prompt, **options).logits),), compiles=False)
+    return Workload(
+        model, lambda variant: (torch.cat(variant.generate(prompt, **options).logits),), peers={}, is_job=True
+    )
 
 
 def _whisper() -> Workload:
     from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
 
     sizes: Any = {"d_model": 1280, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120, "num_mel_bins": 128}
-    return _inference(build(WhisperEncoder, WhisperConfig(encoder_layers=4, **sizes)), randn(8, 128, 3000))
+    return inference(build(WhisperEncoder, WhisperConfig(encoder_layers=4, **sizes)), randn(8, 128, 3000))
 
 
 def _dit() -> Workload:
-    model = _diffusers("DiTTransformer2DModel", num_layers=3, dtype=torch.float32)
+    model = from_diffusers("DiTTransformer2DModel", num_layers=3, dtype=torch.float32)
     for block in model.transformer_blocks:  # type: ignore[union-attr]
         block.norm1.emb.class_embedder.dropout_prob = 0
     inputs = randn(64, 4, 32, 32, dtype=torch.float32), _times(64), torch.randint(1000, (64,), device="cuda")
-    return _training(_inference(model, *inputs), torch.bfloat16)
+    return _training(inference(model, *inputs), torch.bfloat16)
 
 
-def zipvoice_inputs(batch: int) -> tuple[Tensor, ...]:
-    padding = torch.arange(1000, device="cuda") >= 1000 - 10 * torch.arange(batch, device="cuda")[:, None]
-    return randn(batch, 1000, 300, dtype=torch.float32), _times(batch) / 1000, padding
+def zipvoice_inputs(batch: int, frames: int = 1000) -> tuple[Tensor, ...]:
+    padding = torch.arange(frames, device="cuda") >= frames - 10 * torch.arange(batch, device="cuda")[:, None]
+    return randn(batch, frames, 300, dtype=torch.float32), _times(batch) / 1000, padding
 
 
 def _zipvoice(found: Checkouts) -> Workload | None:
     if found.zipvoice is None:
         return None
     model = build(checkouts.zipvoice_decoder, found.zipvoice, dtype=torch.float32)
-    return Workload(model, torch.autocast("cuda", torch.float16)(_inference(model, *zipvoice_inputs(16)).call))
+    return Workload(model, torch.autocast("cuda", torch.float16)(inference(model, *zipvoice_inputs(16)).call))
 
 
 def _sampling(found: Checkouts) -> Workload:
@@ -193,14 +197,21 @@ def _sampling(found: Checkouts) -> Workload:
     return Workload(model, sample)
 
 
+def stable_diffusion_vae(dtype: torch.dtype = torch.bfloat16) -> Any:
+    blocks = {"up_block_types": ["UpDecoderBlock2D"] * 4, "down_block_types": ["DownEncoderBlock2D"] * 4}
+    return from_diffusers(
+        "AutoencoderKL", **blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2, dtype=dtype
+    )
+
+
 def _timm(name: str) -> Workload:
     import timm
 
-    return _inference(build(timm.create_model, name), randn(64, 3, 224, 224))
+    return inference(build(timm.create_model, name), randn(64, 3, 224, 224))
 
 
 def _text(name: str, *shape: int, **options: Any) -> Workload:
-    return _inference(_transformers(name, **options), _tokens(*shape))
+    return inference(from_transformers(name, **options), tokens(*shape))
 
 
 Make = Callable[[Checkouts], Workload | None]
@@ -222,30 +233,21 @@ MODELS: dict[str, Make] = {
 
 # Nothing in the library was written for these.
 MORE_MODELS: dict[str, Make] = {
-    "SD3 medium": lambda _: _inference(
-        _diffusers("SD3Transformer2DModel", num_layers=4, num_attention_heads=24, caption_projection_dim=1536),
+    "SD3 medium": lambda _: inference(
+        from_diffusers("SD3Transformer2DModel", num_layers=4, num_attention_heads=24, caption_projection_dim=1536),
         *(randn(2, 16, 128, 128), randn(2, 333, 4096), randn(2, 2048), _times(2)),
     ),
-    "Qwen-Image": lambda _: _inference(
-        _diffusers("QwenImageTransformer2DModel", num_layers=3),
+    "Qwen-Image": lambda _: inference(
+        from_diffusers("QwenImageTransformer2DModel", num_layers=3),
         *(randn(1, 4096, 64), randn(1, 256, 3584)),
         timestep=_times(1) / 1000,
         img_shapes=[[(1, 64, 64)]],
     ),
-    "CogVideoX 2B": lambda _: _inference(
-        _diffusers("CogVideoXTransformer3DModel", num_layers=3, sample_frames=17),
+    "CogVideoX 2B": lambda _: inference(
+        from_diffusers("CogVideoXTransformer3DModel", num_layers=3, sample_frames=17),
         *(randn(1, 5, 16, 60, 90), randn(1, 226, 4096), _times(1)),
     ),
-    "SD VAE decoder": lambda _: _inference(
-        _diffusers(
-            "AutoencoderKL",
-            up_block_types=["UpDecoderBlock2D"] * 4,
-            down_block_types=["DownEncoderBlock2D"] * 4,
-            block_out_channels=(128, 256, 512, 512),
-            layers_per_block=2,
-        ).decoder,  # type: ignore[arg-type]
-        randn(2, 4, 64, 64),
-    ),
+    "SD VAE decoder": lambda _: inference(stable_diffusion_vae().decoder, randn(2, 4, 64, 64)),
     "T5-XXL encoder": lambda _: _text(
         "T5EncoderModel", 8, 512, d_model=4096, d_ff=10240, num_heads=64, num_layers=3, feed_forward_proj="gated-gelu"
     ),
@@ -254,5 +256,5 @@ MORE_MODELS: dict[str, Make] = {
     "Gemma 3": lambda _: _text("Gemma3TextModel", 8, 1024, num_hidden_layers=4),
     "ViT-B/16": lambda _: _timm("vit_base_patch16_224"),
     "ConvNeXt tiny": lambda _: _timm("convnext_tiny"),
-    "wav2vec 2.0 base": lambda _: _inference(_transformers("Wav2Vec2Model"), randn(16, 160000)),
+    "wav2vec 2.0 base": lambda _: inference(from_transformers("Wav2Vec2Model"), randn(16, 160000)),
 }

@@ -1,0 +1,136 @@
+"""Small steps and whole jobs, which wait on the host. The peer is `torch.compile` with CUDA graphs."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from epifuse._cli import checkouts
+from epifuse._cli.bench.case import Checkouts, randn
+from epifuse._cli.bench.workloads import (
+    Make,
+    Workload,
+    build,
+    from_diffusers,
+    from_transformers,
+    inference,
+    stable_diffusion_vae,
+    tokens,
+    zipvoice_inputs,
+)
+from epifuse._cli.lynxnet2 import denoising_batch
+
+_PEER = "reduce-overhead"
+
+
+def _step(model: nn.Module, *inputs: Tensor, autocast: torch.dtype | None = None) -> Workload:
+    call = torch.autocast("cuda", autocast, enabled=autocast is not None)(inference(model, *inputs).call)
+    return Workload(model, call, peers={_PEER: lambda twin: torch.compile(twin, mode=_PEER)})
+
+
+def _lynxnet2(found: Checkouts) -> Workload:
+    model = build(checkouts.lynxnet2, found.diffsinger, 1024, 128, dtype=torch.float32)
+    return _step(model, *denoising_batch(128, 1, 1000, "cuda", seed=0)[0], autocast=torch.float16)
+
+
+def _zipvoice(found: Checkouts) -> Workload | None:
+    if found.zipvoice is None:
+        return None
+    model = build(checkouts.zipvoice_decoder, found.zipvoice, layers=(1,) * 5, dtype=torch.float32)
+    return _step(model, *zipvoice_inputs(2, 600), autocast=torch.float16)
+
+
+def _resnet(_: Checkouts) -> Workload:
+    import timm
+
+    return _step(build(timm.create_model, "resnet50"), randn(32, 3, 224, 224))
+
+
+def _with_static_cache(model: Any) -> Any:
+    """transformers then compiles each token's step, in that mode."""
+    model.generation_config.cache_implementation = "static"
+    return model
+
+
+def _generation(batch: int, count: int, has_peer: bool = False) -> Workload:
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    model, prompt = from_transformers("Qwen3ForCausalLM", num_hidden_layers=28, **sizes), tokens(batch, 100)
+    mask = (torch.arange(100, device="cuda") >= 5 * torch.arange(batch, device="cuda")[:, None]).long()
+    options = {"min_new_tokens": count, "max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
+
+    def generate(variant: Any) -> tuple[Tensor]:
+        return (torch.cat(variant.generate(prompt, attention_mask=mask, **options).logits),)
+
+    return Workload(model, generate, peers={_PEER: _with_static_cache} if has_peer else {}, is_job=True)
+
+
+def _stable_diffusion(_: Checkouts) -> Workload:
+    import diffusers
+
+    unet = from_diffusers("UNet2DConditionModel", cross_attention_dim=768, sample_size=64, dtype=torch.float16)
+    model = nn.ModuleDict({"unet": unet, "vae": stable_diffusion_vae(torch.float16)})
+    scheduler = diffusers.DDIMScheduler(beta_end=0.012, clip_sample=False, steps_offset=1)
+    prompts = randn(2, 77, 768, dtype=torch.float16)
+
+    def draw(variant: Any) -> tuple[Tensor]:
+        parts = {"text_encoder": None, "tokenizer": None, "safety_checker": None, "feature_extractor": None}
+        pipeline: Any = diffusers.StableDiffusionPipeline(
+            **variant, **parts, scheduler=scheduler, requires_safety_checker=False
+        )
+        pipeline.set_progress_bar_config(disable=True)
+        embeddings = {"prompt_embeds": prompts[:1], "negative_prompt_embeds": prompts[1:]}
+        return (pipeline(**embeddings, num_inference_steps=20, output_type="pt").images,)
+
+    return Workload(model, draw, peers={}, is_job=True)
+
+
+def _at_any_length(model: nn.Module, job: Any, usual: int, lengths: range) -> Workload:
+    job, fresh = torch.no_grad()(job), itertools.cycle(lengths)
+    return Workload(
+        model,
+        lambda variant: job(variant, usual),
+        peers={},
+        call_anew=lambda variant: job(variant, next(fresh)),
+        is_job=True,
+    )
+
+
+def _singing(found: Checkouts) -> Workload | None:
+    if found.diffsinger is None:
+        return None
+    phonemes = torch.randint(1, 64, (1, 60), device="cuda")
+
+    def sing(variant: Any, frames: int) -> tuple[Tensor]:
+        places = torch.arange(frames, device="cuda")[None]
+        return (variant(phonemes, 1 + places * 60 // frames, 200 + 50 * places.sin(), infer=True).diff_out,)
+
+    model = build(checkouts.acoustic_model, found.diffsinger, 64, dtype=torch.float32)
+    # Each variant gets seven lengths, so they must hardly differ.
+    return _at_any_length(model, sing, 800, range(801, 1300))
+
+
+def _speaking(found: Checkouts) -> Workload | None:
+    if found.zipvoice is None:
+        return None
+    prompt, words = randn(1, 200, 100, dtype=torch.float32), [[1 + place % 25 for place in range(40)]]
+
+    def speak(variant: Any, frames: int) -> tuple[Tensor]:
+        before, after = torch.tensor([[200], [frames - 200]], device="cuda")
+        return variant.sample(words, words, prompt, before, after, duration="real", num_step=16, guidance_scale=1.0)[:1]
+
+    return _at_any_length(build(checkouts.zipvoice, found.zipvoice, dtype=torch.float32), speak, 600, range(601, 900))
+
+
+SERVING: dict[str, Make] = {
+    "BERT base": lambda _: _step(from_transformers("BertModel"), tokens(1, 128)),
+    "LYNXNet2": _lynxnet2,
+    "ZipVoice decoder": _zipvoice,
+    "ResNet-50": _resnet,
+    "Qwen3 0.6B generate, 12 tokens": lambda _: _generation(1, 12, has_peer=True),
+    "Qwen3 0.6B generate, 64 tokens": lambda _: _generation(1, 64),
+    "Qwen3 0.6B generate, 8 x 64 tokens": lambda _: _generation(8, 64),
+    "Stable Diffusion 1.5": _stable_diffusion,
+    "DiffSinger acoustic model": _singing,
+    "ZipVoice sample": _speaking,
+}

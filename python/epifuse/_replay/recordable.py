@@ -1,0 +1,64 @@
+"""Which graphs can be recorded: those that only queue kernels on one GPU, and keep nothing on the host for them."""
+
+import functools
+
+import torch
+from torch import Tensor, fx
+
+from epifuse import _torch
+from epifuse._ops import routing
+from epifuse._patterns.effects import draws_at_random
+from epifuse._patterns.history import SHARES_TENSORS
+from epifuse._patterns.spelling import EDITING_OPERATORS, name_of
+from epifuse._program.calls import CALLS
+from epifuse._program.rules import RULES, SPLITS
+from epifuse._program.symbols import value_of
+from epifuse._torch import enter_autocast, exit_autocast, tree_leaves
+
+# Beside those that programs know. Others may hold a plan that a cache can drop, as FFTs do, or read pinned memory.
+_OTHERS = """
+    adaptive_avg_pool1d adaptive_avg_pool2d addmm amax amin and and_ arange argmax argmin as_strided avg_pool1d
+    avg_pool2d avg_pool3d baddbmm batch_norm ceil conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d copy cumsum einsum embedding empty fill flip floor floordiv full full_like gather glu hardtanh
+    index_select int interpolate isinf isnan lerp log_softmax logical_and logical_or logsigmoid long max max_pool1d
+    max_pool2d min mm mod movedim new_empty new_full new_ones new_zeros norm normalize ones or or_ outer pixel_shuffle
+    pixel_unshuffle polar prelu relu6 repeat roll round sign softmax std tile tril triu var view_as_complex
+    view_as_real zero zeros
+"""
+_KNOWN = {*RULES, *CALLS, *SPLITS, *EDITING_OPERATORS, *_OTHERS.split()}
+
+
+@functools.cache
+def _process_obstacle() -> str | None:
+    if _torch.missing_for_replay:
+        routing.warn(f"epifuse replays nothing, because this PyTorch has no {', '.join(_torch.missing_for_replay)}.")
+        return "this PyTorch lacks a name that we need"
+    backend = torch.cuda.get_allocator_backend()
+    return None if backend == "native" else f"PyTorch's allocator is {backend}"
+
+
+def _is_known(node: fx.Node) -> bool:
+    if node.target is enter_autocast:  # one that turns it on may also turn on its cache of weights
+        return node.args[2:3] == (False,) and [user.target for user in node.users] == [exit_autocast]
+    examples = tree_leaves(value_of(node))
+    if not node.op.startswith("call") or node.target is exit_autocast:
+        return node.op in ("output", "call_function") or isinstance(value_of(node), (Tensor, torch.SymInt))
+    if name := name_of(node):
+        is_arithmetic = bool(examples) and all(
+            isinstance(each, (int, torch.SymInt, torch.SymFloat)) for each in examples
+        )
+        return is_arithmetic or name in _KNOWN or name.removesuffix("_") in _KNOWN
+    return bool(node.meta.get("epifuse_pure")) and not node.meta.get(SHARES_TENSORS)
+
+
+def obstacle_in(graph: fx.Graph) -> str | None:
+    examples = tree_leaves([value_of(node) for node in graph.nodes])
+    devices = {each.device for each in examples if isinstance(each, Tensor)}
+    if len(devices) != 1:
+        return "its tensors are not all on one device"
+    if any(map(draws_at_random, graph.nodes)):
+        return "it may draw at random"
+    for node in graph.nodes:
+        if not _is_known(node):
+            return f"it has {name_of(node) or getattr(node.target, '__name__', node.target)}"
+    return _process_obstacle() if devices.pop().type == "cuda" else None

@@ -1,0 +1,71 @@
+"""A part of a block's graph, which is replayed if it has a recording for the call, and else run."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from epifuse import _native, _torch
+from epifuse._ops import routing
+from epifuse._ops.failures import call_native
+from epifuse._program.runner import left_to_pytorch
+from epifuse._replay import memory, recorder
+from epifuse._replay.native import REPLAY
+from epifuse._torch import count_dispatch_modes
+
+_numbers = itertools.count()
+# Whatever may choose another kernel for the same operands. Autocast's cache decides how eager multiplies.
+_SETTINGS: list[Callable[[], object]] = [
+    *_torch.BLAS_SETTINGS.values(),
+    *_torch.PRECISION_SETTINGS,
+    *_torch.CUDNN_SETTINGS,
+    *_torch.ATTENTION_SETTINGS,
+    torch.are_deterministic_algorithms_enabled,
+    torch.is_autocast_cache_enabled,
+    torch.is_inference_mode_enabled,
+]
+
+
+class Section:
+    def __init__(self, function: Callable[..., Sequence[Tensor]], copied: int, calls_cudnn: bool) -> None:
+        """The function takes the graph's symbols, the `copied` inputs that a replay copies, and then the weights."""
+        self.problem = ""  # why it is no longer recorded
+        self._function, self._copied, self._calls_cudnn = function, copied, calls_cudnn
+        self._number, self._too_many_bytes = next(_numbers), math.inf
+        self._left: tuple[str, ...] = ()
+
+    def run(self, lengths: list[int], inputs: list[Tensor], *symbols: int) -> Sequence[Tensor]:
+        """`lengths` are those of the symbols that it depends on."""
+        if inputs[-1].is_cuda and not (self.problem or count_dispatch_modes()):
+            lengths += routing.forced.code, hash(tuple([setting() for setting in _SETTINGS]))
+            if results := call_native(REPLAY, (self._number, inputs, self._copied, lengths)):
+                if self._left:
+                    left_to_pytorch.reasons = self._left
+                return results
+            if _native.library.epifuse_has_draft():
+                return self._run_and_record(functools.partial(self._function, *symbols), inputs)
+        return self._function(*symbols, *inputs)
+
+    def _run_and_record(self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]) -> Sequence[Tensor]:
+        size, weights = sum(each.nbytes for each in inputs[: self._copied]), inputs[self._copied :]
+        if (
+            size >= self._too_many_bytes
+            or not memory.have_stayed(weights)
+            or not recorder.can_record(inputs[-1].device)
+        ):
+            return function(*inputs)
+        direct = recorder.timed(function, inputs)
+        self._left = left_to_pytorch.reasons
+        try:
+            if direct.leaves_gpu_waiting():
+                recorder.record(function, inputs, self._copied, direct, self._calls_cudnn)
+        except torch.OutOfMemoryError:
+            self._too_many_bytes = size
+        except Exception as error:
+            self.problem = str(error).removeprefix("epifuse: ").partition("\n")[0] or repr(error)
+        finally:
+            _native.library.epifuse_close_draft(False)
+        return direct.results

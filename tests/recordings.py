@@ -1,0 +1,66 @@
+"""Makes replay happen whatever the timings are, as on a GPU that other tests share."""
+
+import contextlib
+import math
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from epifuse import _native
+from epifuse._fuse import trial
+from epifuse._replay import recorder
+from epifuse._replay.section import Section
+from support import assert_exact
+
+
+class Block(nn.Module):
+    def __init__(self, width=128):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x):
+        heads = self.qkv(self.norm(x)).unflatten(-1, (3, -1, 32)).permute(2, 0, 3, 1, 4)
+        return x + self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)).tanh()
+
+
+@contextlib.contextmanager
+def on_a_waiting_gpu():
+    run = Section.run
+
+    def after_a_wait(*arguments):
+        torch.cuda.current_stream().synchronize()
+        return run(*arguments)
+
+    times = dict.fromkeys(["_MOST_GPU_TIME", "_MOST_REPLAY_TIME"], math.inf)
+    with mock.patch.object(Section, "run", after_a_wait), mock.patch.multiple(recorder, **times):
+        yield
+
+
+def warm(call, times=5):
+    with on_a_waiting_gpu():
+        for _ in range(times):
+            call()
+
+
+@contextlib.contextmanager
+def replays(count, report=None):
+    before = _native.replays()
+    yield
+    assert _native.replays() - before == count, report and [report.plan(each.name) for each in report.fused]
+
+
+def assert_as_own_forward(actual, call):
+    expected = trial.as_eager(call)
+    assert_exact(actual, expected)
+    assert [each.stride() for each in tree_leaves(actual)] == [each.stride() for each in tree_leaves(expected)]
+
+
+def assert_replayed(call, count=1, report=None):
+    """A further call is `count` replays, and has the bits and strides of the model's own forward."""
+    with replays(count, report):
+        actual = call()
+    assert_as_own_forward(actual, call)
+    return actual
