@@ -1,82 +1,158 @@
-// The calls of a program that need no Python. python/epifuse/_program/calls.py lays their arguments out.
+#include "torch/calls.hpp"
+
+#include <algorithm>
+
 #include "torch/eager.hpp"
 #include "torch/linears.hpp"
-#include "torch/runner.hpp"
 
 namespace epifuse::binding {
-namespace {
 
-// Its sizes are the route and how many tensors go before and after the result, and then the forms.
-Tensor chain(Tensor& x, const std::vector<MaybeTensor>& given, const Ints& sizes, const std::vector<double>& clamps,
-             std::int64_t route) {
-  const Ints forms(sizes.begin() + 3, sizes.end());
-  const auto neighbours = given.end() - sizes[1] - sizes[2];
-  const std::vector<MaybeTensor> parameters(given.begin() + 1, neighbours);
-  if (neighbours == given.end()) return mlp_taking(x, parameters, forms, clamps, route);
-  Tensors before, after;
-  for (auto each = neighbours; each != given.end(); ++each)
-    (each - neighbours < sizes[1] ? before : after).push_back(**each);
-  return mlp_between(before, after, x, parameters, forms, clamps, route);
+using program::Int;
+using program::Ints;
+using MaybeDouble = std::optional<double>;
+using MaybeFloat32 = std::optional<ScalarType>;  // a flag
+using MaybeTensors = std::vector<MaybeTensor>;
+
+template <class Type>
+Type Arguments::next() {
+  if constexpr (std::is_same_v<Type, MaybeTensor>) {
+    return node_.inputs.at(inputs_read_++) == program::kAbsent ? MaybeTensor() : inputs_.at(tensors_read_++);
+  } else if constexpr (std::is_same_v<Type, Tensor>) {
+    return next<MaybeTensor>().value();
+  } else if constexpr (std::is_same_v<Type, Ints>) {
+    Ints list(next<Int>());
+    std::ranges::generate(list, [&] { return next<Int>(); });
+    return list;
+  } else if constexpr (std::is_same_v<Type, double>) {
+    return node_.scalars.at(scalars_read_++);
+  } else if constexpr (std::is_same_v<Type, MaybeDouble>) {
+    return scalars_read_ < node_.scalars.size() ? MaybeDouble(next<double>()) : std::nullopt;
+  } else if constexpr (std::is_same_v<Type, MaybeFloat32>) {
+    return next<bool>() ? MaybeFloat32(ScalarType::Float) : std::nullopt;
+  } else {
+    return static_cast<Type>(node_.sizes.at(sizes_read_++).in(sizes_));
+  }
 }
 
-// Its sizes are the groups, and then the stride, padding and dilation of each axis.
-Tensor convolution(const Tensor& x, const Tensor& weight, const Ints& sizes) {
-  const std::int64_t axes = std::ssize(sizes) / 3;
-  const auto option = [&](int which) {
-    return Ints(sizes.begin() + 1 + which * axes, sizes.begin() + 1 + (which + 1) * axes);
-  };
-  return eager::dispatch("aten::convolution", "", x, weight, MaybeTensor(), option(0), option(1), option(2), false,
-                         Ints(axes), sizes[0]);
+Tensor& Arguments::take_first() {
+  inputs_read_ = tensors_read_ = 1;
+  return inputs_.at(0);
+}
+
+std::int64_t Arguments::route() {
+  const Int usual = next<Int>();
+  return route_ != 0 ? route_ : usual;
+}
+
+namespace {
+
+template <std::size_t kSize>
+struct Text {
+  constexpr Text(const char (&text)[kSize]) { std::copy_n(text, kSize, letters); }  // NOLINT(*-explicit-*)
+
+  char letters[kSize]{};
+};
+
+// One of PyTorch's operators, with the types of its schema.
+template <Text kName, Text kOverload, class... Types>
+Tensors pytorchs(Arguments& arguments) {
+  const std::tuple<Types...> read{arguments.next<Types>()...};
+  return {
+      std::apply([](const auto&... each) { return eager::dispatch(kName.letters, kOverload.letters, each...); }, read)};
+}
+
+template <Text kName>
+constexpr auto kConvolution = pytorchs<kName, "", Tensor, Tensor, MaybeTensor, Ints, Ints, Ints, Int>;
+
+template <Text kName, Text kOverload>
+constexpr auto kTransposed = pytorchs<kName, kOverload, Tensor, Tensor, MaybeTensor, Ints, Ints, Ints, Int, Ints>;
+
+template <class Type>
+std::vector<Type> next_few(Arguments& arguments, std::size_t count) {
+  std::vector<Type> list;
+  list.reserve(count);
+  while (list.size() < count) list.push_back(arguments.next<Type>());
+  return list;
+}
+
+// After its parameters come the tensors that go before and after the result, and after their counts the forms.
+Tensors chain(Arguments& arguments) {
+  Tensor& x = arguments.take_first();
+  const Int route = arguments.route(), first = arguments.next<Int>(), last = arguments.next<Int>();
+  const auto forms = arguments.next<Ints>();
+  const auto parameters = next_few<MaybeTensor>(arguments, arguments.inputs_left() - first - last);
+  if (first + last == 0) return {mlp_taking(x, parameters, forms, arguments.scalars(), route)};
+  const Tensors before = next_few<Tensor>(arguments, first), after = next_few<Tensor>(arguments, last);
+  return {mlp_between(before, after, x, parameters, forms, arguments.scalars(), route)};
+}
+
+Tensors merged_linears(Arguments& arguments) {
+  const auto x = arguments.next<Tensor>();
+  const Tensors weights = next_few<Tensor>(arguments, arguments.inputs_left() / 2);
+  return multi_linear(x, weights, next_few<MaybeTensor>(arguments, weights.size()), arguments.route());
+}
+
+Tensors linear_apart(Arguments& arguments) {
+  const Tensors given = next_few<Tensor>(arguments, 3);
+  if (given[0].dim() != 2) return {};
+  return {eager::dispatch("aten::linear", "", given[0], given[1], MaybeTensor()), given[2]};
+}
+
+Tensors convolution_apart(Arguments& arguments) {
+  const Tensors given = next_few<Tensor>(arguments, 3);
+  const auto options = next_few<Ints>(arguments, 3);
+  return {eager::dispatch("aten::convolution", "", given[0], given[1], MaybeTensor(), options[0], options[1],
+                          options[2], false, Ints(options[0].size()), arguments.next<Int>()),
+          given[2]};
 }
 
 // Of one tap, on a channels-last image.
-Tensor convolution_as_product(const Tensor& x, const Tensor& weight) {
-  const std::int64_t depth = x.size(1), width = weight.size(0), line = x.size(3), pixels = x.size(2) * line;
+Tensors convolution_as_product(Arguments& arguments) {
+  const auto x = arguments.next<Tensor>(), weight = arguments.next<Tensor>();
+  const Int depth = x.size(1), width = weight.size(0), line = x.size(3), pixels = x.size(2) * line;
   const auto matrix = [&](const Tensor& of) {
     return eager::restrided(of, {of.numel() / depth, depth}, {depth, 1}, 0);
   };
   const Tensor rows = eager::dispatch("aten::linear", "", matrix(x), matrix(weight), MaybeTensor());
-  return eager::restrided(rows, {x.size(0), width, x.size(2), line}, {pixels * width, 1, line * width, width}, 0);
+  Tensors results{
+      eager::restrided(rows, {x.size(0), width, x.size(2), line}, {pixels * width, 1, line * width, width}, 0)};
+  if (const auto bias = arguments.next<MaybeTensor>()) results.push_back(*bias);
+  return results;
 }
+
+constexpr CallRow kCalls[] = {
+    {"mlp", chain},
+    {"multi_linear", merged_linears},
+    {"linear, bias apart", linear_apart},
+    {"convolution, bias apart", convolution_apart, true},
+    {"convolution, as a product", convolution_as_product, true},
+    {"linear", pytorchs<"aten::linear", "", Tensor, Tensor, MaybeTensor>},
+    {"matmul", pytorchs<"aten::matmul", "", Tensor, Tensor>},
+    {"bmm", pytorchs<"aten::bmm", "", Tensor, Tensor>},
+    {"attention", pytorchs<"aten::scaled_dot_product_attention", "", Tensor, Tensor, Tensor, MaybeTensor, double, bool,
+                           MaybeDouble, bool>},
+    {"conv1d", kConvolution<"aten::conv1d">},
+    {"conv2d", kConvolution<"aten::conv2d">},
+    {"conv3d", kConvolution<"aten::conv3d">},
+    {"conv_transpose1d", kTransposed<"aten::conv_transpose1d", "">},
+    {"conv_transpose2d", kTransposed<"aten::conv_transpose2d", "input">},
+    {"conv_transpose3d", kTransposed<"aten::conv_transpose3d", "input">},
+    {"batch_norm", pytorchs<"aten::batch_norm", "", Tensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, bool,
+                            double, double, bool>},
+    {"layer_norm", pytorchs<"aten::layer_norm", "", Tensor, Ints, MaybeTensor, MaybeTensor, double, bool>},
+    {"group_norm", pytorchs<"aten::group_norm", "", Tensor, Int, MaybeTensor, MaybeTensor, double, bool>},
+    {"rms_norm", pytorchs<"aten::rms_norm", "", Tensor, Ints, MaybeTensor, MaybeDouble>},
+    {"softmax", pytorchs<"aten::softmax", "int", Tensor, Int, MaybeFloat32>},
+    {"log_softmax", pytorchs<"aten::log_softmax", "int", Tensor, Int, MaybeFloat32>},
+    {"embedding", pytorchs<"aten::embedding", "", Tensor, Tensor, Int, bool, bool>},
+    {"gather", pytorchs<"aten::gather", "", Tensor, Int, Tensor, bool>},
+};
 
 }  // namespace
 
-bool needs_approval(const program::Node& node) { return node.name.starts_with("call convolution"); }
-
-std::optional<Tensors> call_natively(const program::Node& node, Tensors& inputs, std::int64_t route) {
-  std::vector<MaybeTensor> given;
-  given.reserve(node.inputs.size());
-  auto next = inputs.begin();
-  for (const int id : node.inputs) given.push_back(id == program::kAbsent ? std::nullopt : MaybeTensor(*next++));
-  Ints sizes;
-  for (const program::Size& size : node.sizes) sizes.push_back(size.value);
-
-  if (node.name == "call linear") return Tensors{eager::dispatch("aten::linear", "", *given[0], *given[1], given[2])};
-  if (node.name == "call linear, bias apart" && given[0]->dim() == 2) {
-    return Tensors{eager::dispatch("aten::linear", "", *given[0], *given[1], MaybeTensor()), *given[2]};
-  }
-  if (node.name == "call convolution, bias apart") return Tensors{convolution(*given[0], *given[1], sizes), *given[2]};
-  if (node.name == "call convolution, as a product") {
-    const Tensor product = convolution_as_product(*given[0], *given[1]);
-    return given[2] ? Tensors{product, *given[2]} : Tensors{product};
-  }
-  if (node.name == "call matmul") return Tensors{eager::dispatch("aten::matmul", "", *given[0], *given[1])};
-  if (node.name == "call bmm") return Tensors{eager::dispatch("aten::bmm", "", *given[0], *given[1])};
-  if (node.name == "call attention") {
-    const auto scale = node.scalars.empty() ? std::nullopt : std::optional(node.scalars[0]);
-    return Tensors{eager::dispatch("aten::scaled_dot_product_attention", "", *given[0], *given[1], *given[2], given[3],
-                                   0., sizes[0] != 0, scale, sizes[1] != 0)};
-  }
-  if (node.name == "call mlp") {
-    given[0].reset();
-    return Tensors{chain(inputs[0], given, sizes, node.scalars, route != 0 ? route : sizes[0])};
-  }
-  if (node.name == "call multi_linear") {
-    const auto biases = given.begin() + 1 + std::ssize(given) / 2;
-    const Tensors weights(inputs.begin() + 1, inputs.begin() + (biases - given.begin()));
-    return multi_linear(*given[0], weights, std::vector(biases, given.end()), route != 0 ? route : sizes[0]);
-  }
-  return {};
+const CallRow* call_row(std::string_view node_name) {
+  const auto* found = std::ranges::find(kCalls, node_name.substr(std::string_view("call ").size()), &CallRow::name);
+  return found == std::end(kCalls) ? nullptr : found;
 }
 
 }  // namespace epifuse::binding

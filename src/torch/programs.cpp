@@ -52,7 +52,7 @@ EPIFUSE_EXPORT const char* epifuse_program_add(Runner* runner, const char* name,
 
 // Returns the number of stages.
 EPIFUSE_EXPORT int epifuse_program_finish(Runner* runner, const int* outputs, int count) {
-  runner->program.finish({outputs, outputs + count});
+  runner->finish({outputs, outputs + count});
   return static_cast<int>(runner->program.stages.size());
 }
 

@@ -51,6 +51,13 @@ std::string without_prefix(std::string_view text) {
 
 }  // namespace
 
+void Runner::finish(std::vector<int> outputs) {
+  program.finish(std::move(outputs));
+  calls_.clear();
+  for (const program::Stage& stage : program.stages)
+    calls_.push_back(stage.is_call ? call_row(program.nodes[stage.nodes[0]].name) : nullptr);
+}
+
 std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors& inputs, const Ints& sizes) {
   Ints key = key_of(inputs);
   for (const int id : program.stages[stage].nodes) {
@@ -176,9 +183,10 @@ Tensors Runner::run_stage(int stage, Tensors inputs, const Ints& sizes, std::int
   std::string reason;
   try {
     if (const program::Stage& steps = program.stages[stage]; steps.is_call) {
-      const program::Node& node = program.nodes[steps.nodes[0]];
-      const bool may_call = !needs_approval(node) || is_approved(stage, inputs, sizes);
-      if (auto results = may_call ? call_natively(node, inputs, route) : std::nullopt) return *std::move(results);
+      if (const CallRow* row = calls_[stage]; row && (!row->needs_approval || is_approved(stage, inputs, sizes))) {
+        Arguments arguments(program.nodes[steps.nodes[0]], inputs, sizes, route);
+        if (Tensors results = row->run(arguments); !results.empty()) return results;
+      }
     } else {
       const auto prepared = prepare(stage, inputs, sizes);
       reason = obstacle(*prepared, stage, inputs, sizes);

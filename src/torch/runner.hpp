@@ -6,21 +6,17 @@
 #include <mutex>
 
 #include "generate/plan.hpp"
-#include "torch/call.hpp"
+#include "torch/calls.hpp"
 
 namespace epifuse::binding {
 
 using program::Ints;
 
-// One of PyTorch's or our operators that needs no Python. Nothing, if this call is not one. It may take its first
-// input.
-std::optional<Tensors> call_natively(const program::Node& node, Tensors& inputs, std::int64_t route);
-
-// Whether Python must first say, for each layout of its inputs, that the native call has eager's bits.
-bool needs_approval(const program::Node& node);
-
 class Runner {
  public:
+  // Once the program has all its nodes.
+  void finish(std::vector<int> outputs);
+
   // Python knows it by its address. Nothing comes back if a stage that Python ran has raised.
   Tensors run(const Tensors& inputs, const Ints& sizes, std::int64_t route);
 
@@ -66,7 +62,8 @@ class Runner {
   Tensors launch(const Prepared& prepared, Tensors buffers) const;
   Tensors run_stage(int stage, Tensors inputs, const Ints& sizes, std::int64_t route);
 
-  std::mutex mutex_;  // never held across a call of Python
+  std::vector<const CallRow*> calls_;  // for each stage
+  std::mutex mutex_;                   // never held across a call of Python
   std::map<int, Memory> memories_;
 };
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from epifuse._ops.chain import run_chain, run_chain_between
@@ -12,36 +13,56 @@ from epifuse._ops.routing import FLOATS, strided_route
 from epifuse._program.builder import Builder, need
 from epifuse._program.prepare import products
 from epifuse._program.symbols import value_of
+from epifuse._torch import tree_leaves
 
 
-def _linear(b: Builder, input: fx.Node, weight: fx.Node, bias: Any = None) -> int:
-    return b.add("call linear", [b.any_tensor(each) for each in (input, weight, bias)])
+Rule = Callable[..., int]
+_CUDNN = True  # a flag that the norms take, and no longer read
 
 
-def _linear_and_bias(b: Builder, *operands: fx.Node) -> int:
-    return b.add("call linear, bias apart", [b.any_tensor(each) for each in operands])
+def _call(b: Builder, name: str, tensors: Sequence[Any], sizes: Sequence[Any] = (), scalars: Sequence[Any] = ()) -> int:
+    """A list among the sizes goes as its length and then its items."""
+    need(all(isinstance(each, (int, float)) for each in scalars))
+    flat = [size for each in sizes for size in ((len(each), *each) if isinstance(each, (tuple, list)) else [each])]
+    return b.add(f"call {name}", [b.any_tensor(each) for each in tensors], flat, scalars)
 
 
-def _convolution(approves: Callable[..., bool], how: str = "bias apart") -> Callable[..., int]:
+def _for_each_axis(weight: fx.Node, *options: Any) -> list[list[Any]]:
+    lists = [list(each) if isinstance(each, (tuple, list)) else [each] for each in options]
+    return [each * (value_of(weight).dim() - 2) if len(each) == 1 else each for each in lists]
+
+
+def _convolution_apart(approves: Callable[..., bool], how: str = "bias apart") -> Rule:
     def rule(b: Builder, x: fx.Node, weight: fx.Node, bias: Any, *options: Any) -> int:
-        *per_axis, groups = options
-        axes = value_of(weight).dim() - 2
-        lists = [list(each) if isinstance(each, (tuple, list)) else [each] for each in per_axis]
-        sizes = [groups, *(size for each in lists for size in each * (axes // len(each)))]
-        need(all(isinstance(each, int) for each in sizes) and len({x, weight, bias}) == 3)
-        call = b.add(f"call convolution, {how}", [b.any_tensor(each) for each in (x, weight, bias)], sizes)
+        need(len({x, weight, bias}) == 3 and not any(isinstance(each, fx.Node) for each in tree_leaves(options)))
+        call = _call(b, f"convolution, {how}", (x, weight, bias), [*_for_each_axis(weight, *options[:3]), options[3]])
         b.approvers[call] = lambda x, weight, bias=None: approves(x, weight, bias, *options)
         return call
 
     return rule
 
 
-def _matmul(b: Builder, input: fx.Node, other: fx.Node) -> int:
-    return b.add("call matmul", [b.any_tensor(input), b.any_tensor(other)])
+def _convolution(name: str) -> Rule:
+    return lambda b, input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: _call(
+        b, name, (input, weight, bias), [*_for_each_axis(weight, stride, padding, dilation), groups]
+    )
 
 
-def _bmm(b: Builder, input: fx.Node, mat2: fx.Node) -> int:
-    return b.add("call bmm", [b.any_tensor(input), b.any_tensor(mat2)])
+def _transposed_convolution(name: str) -> Rule:
+    return lambda b, input, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1: _call(
+        b,
+        name,
+        (input, weight, bias),
+        [*_for_each_axis(weight, stride, padding, output_padding), groups, *_for_each_axis(weight, dilation)],
+    )
+
+
+def _softmax(name: str) -> Rule:
+    def rule(b: Builder, input: fx.Node, dim: Any, _stacklevel: Any = 3, dtype: Any = None) -> int:
+        need(isinstance(_stacklevel, int) and dtype in (None, torch.float32))
+        return _call(b, name, [input], [dim, dtype is not None])
+
+    return rule
 
 
 def _attention(
@@ -55,9 +76,32 @@ def _attention(
     scale: Any = None,
     enable_gqa: Any = False,
 ) -> int:
-    need(dropout_p == 0 and not any(isinstance(each, fx.Node) for each in (is_causal, scale, enable_gqa)))
-    inputs = [b.any_tensor(each) for each in (query, key, value, attn_mask)]
-    return b.add("call attention", inputs, [is_causal, enable_gqa], [] if scale is None else [scale])
+    need(dropout_p == 0)
+    scalars = [0.0] if scale is None else [0.0, scale]
+    return _call(b, "attention", (query, key, value, attn_mask), [is_causal, enable_gqa], scalars)
+
+
+def _batch_norm(
+    b: Builder,
+    input: fx.Node,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> int:
+    need(training is False)
+    return _call(b, "batch_norm", (input, weight, bias, running_mean, running_var), [False, _CUDNN], [momentum, eps])
+
+
+def _embedding(
+    b: Builder, input: fx.Node, weight: fx.Node, padding_idx: Any = None, max_norm: Any = None, *_: Any
+) -> int:
+    """The other options bear only on its gradient. `torch.embedding` takes the weight first."""
+    need(max_norm is None and value_of(weight).is_floating_point())
+    return _call(b, "embedding", (weight, input), [-1, False, False])
 
 
 def _need_one_dtype(x: fx.Node, parameters: Sequence[Any]) -> None:
@@ -68,9 +112,8 @@ def _need_one_dtype(x: fx.Node, parameters: Sequence[Any]) -> None:
 def _chain_between(b: Builder, before: Any, after: Any, x: fx.Node, forms: Sequence[Form], *parameters: Any) -> int:
     _need_one_dtype(x, parameters)
     route = strided_route([value_of(each) for each in parameters[:2]])
-    sizes = [route, len(before), len(after), *(form.code for form in forms)]
-    inputs = [b.any_tensor(each) for each in (x, *parameters, *before, *after)]
-    return b.add("call mlp", inputs, sizes, [form.clamp for form in forms])
+    sizes = [route, len(before), len(after), [form.code for form in forms]]
+    return _call(b, "mlp", (x, *parameters, *before, *after), sizes, [form.clamp for form in forms])
 
 
 def _chain(b: Builder, *arguments: Any) -> int:
@@ -79,19 +122,33 @@ def _chain(b: Builder, *arguments: Any) -> int:
 
 def _multi_linear(b: Builder, x: fx.Node, weights: Sequence[fx.Node], biases: Sequence[Any]) -> int:
     _need_one_dtype(x, [*weights, *biases])
-    inputs = [b.any_tensor(each) for each in (x, *weights, *biases)]
-    return b.add("call multi_linear", inputs, [strided_route([value_of(each) for each in weights])])
+    return _call(b, "multi_linear", (x, *weights, *biases), [strided_route([value_of(each) for each in weights])])
 
 
-CALLS: dict[Any, Callable[..., int]] = {
-    "linear": _linear,
-    "matmul": _matmul,
-    "bmm": _bmm,
+CALLS: dict[Any, Rule] = {
+    "linear": lambda b, input, weight, bias=None: _call(b, "linear", (input, weight, bias)),
+    "matmul": lambda b, input, other: _call(b, "matmul", (input, other)),
+    "bmm": lambda b, input, mat2: _call(b, "bmm", (input, mat2)),
     "scaled_dot_product_attention": _attention,
-    products.linear_and_bias: _linear_and_bias,
-    products.convolution_and_bias: _convolution(products.has_late_bias),
-    products.planar_convolution_and_bias: _convolution(products.is_alike_channels_last),
-    products.pointwise_convolution: _convolution(products.is_a_product, "as a product"),
+    **{f"conv{axes}d": _convolution(f"conv{axes}d") for axes in (1, 2, 3)},
+    **{f"conv_transpose{axes}d": _transposed_convolution(f"conv_transpose{axes}d") for axes in (1, 2, 3)},
+    "batch_norm": _batch_norm,
+    "layer_norm": lambda b, input, normalized_shape, weight=None, bias=None, eps=1e-5: _call(
+        b, "layer_norm", (input, weight, bias), [tuple(normalized_shape), _CUDNN], [eps]
+    ),
+    "group_norm": lambda b, input, num_groups, weight=None, bias=None, eps=1e-5: _call(
+        b, "group_norm", (input, weight, bias), [num_groups, _CUDNN], [eps]
+    ),
+    "rms_norm": lambda b, input, normalized_shape, weight=None, eps=None: _call(
+        b, "rms_norm", (input, weight), [tuple(normalized_shape)], [] if eps is None else [eps]
+    ),
+    **{name: _softmax(name) for name in ("softmax", "log_softmax")},
+    "embedding": _embedding,
+    "gather": lambda b, input, dim, index: _call(b, "gather", (input, index), [dim, False]),
+    products.linear_and_bias: lambda b, *operands: _call(b, "linear, bias apart", operands),
+    products.convolution_and_bias: _convolution_apart(products.has_late_bias),
+    products.planar_convolution_and_bias: _convolution_apart(products.is_alike_channels_last),
+    products.pointwise_convolution: _convolution_apart(products.is_a_product, "as a product"),
     run_chain: _chain,
     run_chain_between: _chain_between,
     multi_linear: _multi_linear,

@@ -14,6 +14,7 @@ from epifuse._patterns.spelling import name_of
 from epifuse._program.builder import FREE, Builder, Untranslatable
 from epifuse._program.calls import CALLS
 from epifuse._program.nodes import fits, put_call, views_seen_outside
+from epifuse._program.prepare.casts import is_outside_autocast
 from epifuse._program.rules import FRESH, SPLITS, VIEWS, has_tensor_for_size, translate
 from epifuse._program.runner import Program
 from epifuse._program.symbols import Symbols, is_symbolic, value_of
@@ -59,8 +60,6 @@ class _Translation:
             source, index = cast(tuple[fx.Node, int], node.args)
             return builder.name(node, self._calls[source] + 1 + index % len(value_of(source)))
         with contextlib.suppress(Untranslatable, TypeError):
-            if name in CALLS:
-                return self._add_results(node, CALLS[name](builder, *node.args, **node.kwargs))
             if not _is_seen_with_history(node) and name in SPLITS:
                 if node.args and all(map(builder.suits, builder.result)) and not has_tensor_for_size(node):
                     return None  # each part is a slice
@@ -69,6 +68,9 @@ class _Translation:
                 builder.name(node, translate(builder, node))
                 self.computed += any(step.name not in FREE for step in builder.steps[first:])
                 return None
+        with contextlib.suppress(Untranslatable, TypeError):
+            if name in CALLS and not is_outside_autocast(node):
+                return self._add_results(node, CALLS[name](builder, *node.args, **node.kwargs))
         label = name if isinstance(name, str) else getattr(name, "__name__", "")
         inputs = [builder.any_tensor(each) for each in node.all_input_nodes if not is_symbolic(each)]
         self.in_python += 1

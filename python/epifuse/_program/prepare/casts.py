@@ -59,9 +59,13 @@ def dissolve_region(entry: fx.Node) -> None:
         entry.graph.erase_node(entry)
 
 
+def is_outside_autocast(node: fx.Node) -> bool:
+    return _OFF_FOR in node.meta
+
+
 def restore_mode(node: fx.Node) -> None:
     """For a node that PyTorch is to run after all."""
-    if _OFF_FOR not in node.meta:
+    if not is_outside_autocast(node):
         return
     device, function = (
         node.meta.pop(_OFF_FOR),

@@ -1,0 +1,79 @@
+"""PyTorch's operators that a program calls with no Python."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from epifuse._program.runner import Program
+from programs import Generated
+from support import assert_exact, randn
+
+
+def weight_of(x, *taps):
+    return x.flatten()[: 4 * 4 * torch.Size(taps).numel()].view(4, 4, *taps) * 1
+
+
+def indices_of(x):
+    return (x > 0).long()
+
+
+CALLS = {
+    "conv1d": lambda x, v: F.conv1d(x[..., 0], weight_of(x, 3), None, 2, [1], dilation=(2,)),
+    "conv2d": lambda x, v: F.conv2d(x, weight_of(x, 3, 2)[:, :2], stride=(2, 1), padding=1, groups=2),
+    "conv3d": lambda x, v: F.conv3d(x[..., None], weight_of(x, 1, 2, 1), padding=(0, 1, 0)),
+    "conv_transpose1d": lambda x, v: F.conv_transpose1d(x[..., 0], weight_of(x, 3), v, 3, 1, 2, 1, 2),
+    "conv_transpose2d": lambda x, v: F.conv_transpose2d(x, weight_of(x, 2, 3), v, 2, output_padding=(1, 0)),
+    "conv_transpose3d": lambda x, v: F.conv_transpose3d(x[..., None], weight_of(x, 1, 2, 1), stride=2),
+    "batch_norm": lambda x, v: F.batch_norm(x, v, v * v, -v, v + 1, False, 0.3, 0.01),
+    "layer_norm": lambda x, v: F.layer_norm(x, (9, 7), x[0, 0], eps=0.01),
+    "rms_norm": lambda x, v: F.rms_norm(x, (9, 7)) + F.rms_norm(x, [7], x[0, 0, 0], 0.1),
+    "group_norm": lambda x, v: F.group_norm(x[..., 0, 0], 2, v, -v, 0.01),
+    "softmax": lambda x, v: F.softmax(x, 1, dtype=torch.float32) + x.softmax(dim=-1),
+    "log_softmax": lambda x, v: torch.log_softmax(x, -2),
+    "embedding": lambda x, v: F.embedding(indices_of(x), x[0, 0], 1),
+    "gather": lambda x, v: x.gather(2, indices_of(x)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("mode", ["plain", "autocast", "no cuDNN"])
+def test_a_call_is_eagers(device, name, mode, monkeypatch):
+    generated = Generated(lambda x, v: -CALLS[name](-x, -v) * 2)
+    x, v, in_python, eager = randn(2, 4, 9, 7, device=device), randn(4, device=device), [], Program.eager
+
+    with (
+        torch.autocast(device, enabled=mode == "autocast"),
+        torch.backends.cudnn.flags(mode != "no cuDNN", deterministic=True),
+    ):
+        generated(x, v)
+        monkeypatch.setattr(Program, "eager", lambda *given: in_python.append(given[1]) or eager(*given))
+        assert_exact(generated(x, v), generated.function(x, v))
+    assert f"call {name}(" in generated.plan()
+    assert len(in_python) == 2 * generated.plan().count("call python:")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: F.conv2d(x, weight_of(x, 3, 3), padding="same"),
+        lambda x: torch.softmax(x, 1, torch.float64),
+        lambda x: torch.embedding(x[0, 0], indices_of(x)),
+        lambda x: torch.batch_norm(x, None, None, x[0, :, 0, 0], x[0, :, 0, 1].abs(), False, 0.1, 1e-5, True),
+    ],
+)
+def test_other_spellings_are_left_to_python(device, call):
+    generated, x = Generated(lambda x: -call(-x) * 2), randn(2, 4, 9, 7, device=device)
+    assert_exact(generated(x), generated.function(x))
+    assert generated.launches > 0
+
+
+def test_a_norm_outside_autocast_stays_outside(device):
+    def function(x):
+        with torch.autocast(device, enabled=False):
+            y = F.layer_norm(-x, (9, 7))
+        return -y * 2
+
+    generated, x = Generated(function), randn(2, 4, 9, 7, device=device, dtype=torch.bfloat16)
+    with torch.autocast(device):
+        assert_exact(generated(x), function(x))
+    assert generated.launches > 0
