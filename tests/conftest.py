@@ -5,7 +5,7 @@ from hypothesis import settings
 from epifuse._ops import blas, proofs
 from epifuse._ops.cache import open_cache
 
-pytest.register_assert_rewrite("hazards", "models", "programs", "support")
+pytest.register_assert_rewrite("hazards", "models", "programs", "recordings", "support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 

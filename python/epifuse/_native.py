@@ -37,6 +37,8 @@ def _load() -> tuple[Any, str | None]:
 
 
 library, load_problem = _load()
+# It keeps the interpreter's lock, so that no other thread frees what it reads.
+words_match = library and ctypes.PYFUNCTYPE(ctypes.c_bool)(("epifuse_words_match", library))
 
 
 def ask(question: str, *arguments: object) -> str | None:

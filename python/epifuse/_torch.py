@@ -185,6 +185,7 @@ _FOR_CAPTURE = {
     "guard_absence": "torch._dynamo.guards:GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT",
     "GuardManager": "torch._C:_dynamo.guards.GuardManager",
     "RootGuardManager": "torch._C:_dynamo.guards.RootGuardManager",
+    "TensorGuards": "torch._C:_dynamo.guards.TensorGuards",
     "AttrSource": "torch._dynamo.source:AttrSource",
     "RootTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
     "Translator": "torch._dynamo.symbolic_convert:InstructionTranslatorBase",

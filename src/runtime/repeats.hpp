@@ -10,14 +10,14 @@
 
 namespace epifuse::runtime {
 
-// A try at recording takes as long as about four calls. Tries are paid for from what calls earn, so that shapes which
+// A try at recording takes as long as about ten calls. Tries are paid for from what calls earn, so that shapes which
 // come back too seldom to repay one cost a few hundredths of the time at most.
 class Allowance {
  public:
-  static constexpr int kPrice = 128, kMostTries = 1024;
+  static constexpr int kPrice = 256, kMostTries = 1024;
 
   void earn_by_call() { earn(1); }
-  void earn_by_replay() { earn(kPrice / 8); }
+  void earn_by_replay() { earn(kPrice / 16); }
 
   bool pay() {
     if (left_ < kPrice) return false;

@@ -1,4 +1,5 @@
 // What Python asks of the library outside any operator, through ctypes.
+#include <algorithm>
 #include <utility>
 
 #include "core/cache.hpp"
@@ -75,5 +76,15 @@ EPIFUSE_EXPORT const char* epifuse_read_cached(const char* key) {
 }
 
 EPIFUSE_EXPORT void epifuse_write_cached(const char* key, const char* value) { write_cached(key, value); }
+
+// For python/epifuse/_capture/words.py. Each entry is an address, how many bytes lie there, and their value.
+EPIFUSE_EXPORT bool epifuse_words_match(const std::uintptr_t (*entries)[3], int count) {
+  return std::all_of(entries, entries + count, [](const auto& entry) {
+    const auto& [address, bytes, value] = entry;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return value ==
+           (bytes == 4 ? *reinterpret_cast<std::uint32_t*>(address) : *reinterpret_cast<std::uintptr_t*>(address));
+  });
+}
 
 EPIFUSE_EXPORT const char* epifuse_last_obstacle() { return binding::last_obstacle; }

@@ -66,13 +66,14 @@ def test_recordings_share_their_memory_and_keep_to_the_limit(monkeypatch):
     block, report = recorded()
     device, sizes = torch.device("cuda", 0), []
     monkeypatch.setattr(memory, "limit_on", lambda _: 2**24)
-    for length in 49, 48, 47, 8000:
+    monkeypatch.setattr(memory, "is_small", lambda _: True)
+    for length in 49, 48, 47, 8000, 46:
         x = data(length)
         warm(lambda: block(x))  # noqa: B023
         assert_replayed(lambda: block(x), length < 8000, report)  # noqa: B023
         sizes.append(memory.bytes_on(device))
     assert 0 < sizes[0] == sizes[2]
-    assert sizes[3] <= 2**24
+    assert (sizes[3], sizes[4]) == (0, sizes[0])
 
 
 def test_cublas_keeps_its_workspace():
@@ -108,6 +109,16 @@ def test_a_shape_that_comes_back_only_after_many_others_is_not_recorded():
     (block, _), before = recorded(), _native.replays()
     warm(lambda: [block(data(length)) for length in range(2, 8)])
     assert _native.replays() == before
+
+
+def test_a_recording_goes_before_cudnn_can_evict_its_plans(monkeypatch):
+    block, _ = recorded()
+    monkeypatch.setattr(memory, "_cudnn_shapes", set())
+    monkeypatch.setattr(memory, "_MOST_SHAPES", 3)
+    for length in range(2, 6):
+        block(data(length))
+    x = data()
+    assert_replayed(lambda: block(x), 0)
 
 
 UNDER_AN_ALLOCATOR = """

@@ -6,10 +6,11 @@ import operator
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from epifuse._capture.words import Words
+
 # CPython gives each class a tag, and takes it away when that class or one of its bases changes.
 _TAG_OFFSET = object.__basicsize__ + 46 * ctypes.sizeof(ctypes.c_void_p)
 _IS_IMMUTABLE = 1 << 8
-_value_of = operator.attrgetter("value")
 
 
 def _tag_of(kind: type) -> ctypes.c_uint:
@@ -30,12 +31,12 @@ class Classes:
 
     def __init__(self, kinds: Iterable[type], names: Collection[str]) -> None:
         self._kinds, self._names = [kind for kind in kinds if not kind.__flags__ & _IS_IMMUTABLE], names
-        self._tags = [_tag_of(kind) for kind in self._kinds if _has_tags()]
-        self._last, self._members = self._tags_now(), self._members_now()
+        self._tags, self._members = self._tags_now(), self._members_now()
 
-    def _tags_now(self) -> list[int] | None:
-        tags = [_tag_of(kind).value for kind in self._kinds if _has_tags()]
-        return tags if tags and all(tags) else None
+    def _tags_now(self) -> Words | None:
+        tags = [_tag_of(kind) for kind in self._kinds if _has_tags()]
+        words = Words(map(ctypes.addressof, tags), ctypes.c_uint)
+        return words if tags and all(each.value for each in tags) and words.are_unchanged() else None
 
     def _members_now(self) -> list[Any]:
         members: list[Any] = []
@@ -47,10 +48,10 @@ class Classes:
         return members
 
     def are_unchanged(self) -> bool:
-        if list(map(_value_of, self._tags)) == self._last:
+        if self._tags and self._tags.are_unchanged():
             return True
         tags, members = self._tags_now(), self._members_now()
         if len(members) != len(self._members) or not all(map(operator.is_, members, self._members)):
             return False
-        self._last = tags
+        self._tags = tags
         return True

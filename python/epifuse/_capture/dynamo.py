@@ -30,6 +30,7 @@ from epifuse._capture.layouts import check_layout
 from epifuse._capture.observer import Observer
 from epifuse._capture.process import undisturbed
 from epifuse._capture.scales import take_scales_in
+from epifuse._capture.unchanged import Shortcuts
 from epifuse._capture.variables import expression_for, function_of_scope
 from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.routing import PLAIN_TYPES
@@ -279,6 +280,7 @@ class Capture:
             raise _refusal_for(error) from None
         (entry,) = entries_of(self._original)
         self._guards, self.holds = entry.guard_manager, guards.joined(entry.guard_manager.root, names, watches[-1]())
+        self.shortcuts = Shortcuts(entry.guard_manager.root, names)
         names = {name: _QUICK_UTILS if each is dynamo_utils else each for name, each in names.items()}
         # These only tidy `names`, which is ours, and would print errors if they ran as the interpreter exits.
         _torch.CleanupManager.instance.get(entry.code, []).clear()

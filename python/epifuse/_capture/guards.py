@@ -33,20 +33,21 @@ class Guards:
         ):
             yield
 
-    def joined(self, root: Any, globals_: dict[str, Any], last: Check) -> Check:
-        """Dynamo's check, then what was taken out of it, and then `last`."""
+    def joined(self, root: Any, globals_: dict[str, Any], last: Check) -> Callable[..., bool]:
+        """Dynamo's check, then what was taken out of it, and then `last`. The first can be swapped for a shorter one."""
         names = {"taken": [function for _, function in self._taken], "last": last}
         calls = [f"taken[{place}]({source})" for place, (source, _) in enumerate(self._taken)]
         check = function_of_scope(" and ".join([*calls, "last(L)"]), globals_, names)
-        dynamos = root.check
+        turn = threading.RLock()  # a shorter check shares the state of those guards that compare two objects
 
-        def holds(scope: dict[str, Any]) -> bool:
+        def holds(scope: dict[str, Any], dynamos: Check = root.check) -> bool:
             try:
-                if dynamos(scope):
-                    return check(scope)
-                # The rest may still run Python, as for a property. Only a signal there gives a miss and then a hit.
-                if dynamos(scope) and _gets_signals_alone():
-                    raise KeyboardInterrupt
+                with turn:
+                    has_passed = dynamos(scope)
+                    # It may still run Python, as for a property. Only a signal there gives a miss and then a hit.
+                    if not has_passed and dynamos(scope) and _gets_signals_alone():
+                        raise KeyboardInterrupt
+                return has_passed and check(scope)
             except SystemError as error:  # its C++ has returned with an error still set
                 raise error.__cause__ or error from None
             except (AttributeError, LookupError, TypeError, ArithmeticError):  # what it read is no longer there

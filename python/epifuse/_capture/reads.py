@@ -40,6 +40,12 @@ def _keeps_defaults(function: Callable[[], Any], defaults: Any, keywords: list[A
     )
 
 
+def _order_of(table: dict[Any, Any]) -> list[int]:
+    """`move_to_end` leaves the order that Dynamo's guards see, which is that of the dict underneath."""
+    places = {key: place for place, key in enumerate(dict.keys(table))}
+    return [places[key] for key in table]
+
+
 class Reads:
     def __init__(self, output: Any) -> None:
         self._output = output
@@ -139,10 +145,13 @@ class Reads:
             terms.append(
                 f"copysign(1, {text}) == {math.copysign(1, value)}" if is_number else f"repr({text}) == {repr(value)!r}"
             )
+        for text in map(expression_for, self._output.guard_on_key_order):
+            if isinstance(table := fetch_now(text, self._output), collections.OrderedDict) and len(table) > 1:
+                terms.append(f"order_of({text}) == {_order_of(table)}")
         check = function_of_scope(
             " and ".join(terms),
             self._output.global_scope,
-            {"checks": [*self._checks.values()], "copysign": math.copysign},
+            {"checks": [*self._checks.values()], "copysign": math.copysign, "order_of": _order_of},
         )
         kinds, names = self._kinds, self._names
 

@@ -8,12 +8,16 @@ from torch import nn
 from epifuse._fuse import patch
 from epifuse._fuse.audit import audit
 from epifuse._fuse.blocks import blocks_in
+from epifuse._fuse.functions import fused_function
 from epifuse._fuse.graphs import renew_all
 from epifuse._fuse.introspection import classes_told_apart
 from epifuse._fuse.report import LiveReport
 from epifuse._fuse.site import Options, lack_of_support
+from epifuse._ops import proofs
 from epifuse._replay import memory
 from epifuse._torch import children_in
+
+proofs.Fallback.fused = fused_function
 
 
 def fuse(model: Any, *, exact: bool = True, example_inputs: Any = None, replay: bool = True) -> LiveReport:

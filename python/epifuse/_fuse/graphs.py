@@ -12,6 +12,7 @@ from epifuse._capture.children import Children, with_foreign_linears
 from epifuse._capture.flag import NeedsFixedSizes, Uncapturable
 from epifuse._capture.scales import has_scales
 from epifuse._capture.wrappers import original_class
+from epifuse._fuse.checker import Checker
 from epifuse._ops import overrides
 from epifuse._ops.routing import is_pipelined
 from epifuse._pipeline import Style
@@ -62,10 +63,10 @@ class Graphs:
         """Once two modules have failed and none has been captured, the others need not spend a second on trying."""
         return self.refusals[call][-1] if len(self.refusals[call]) >= 2 and not self.captures[call] else None
 
-    def find(self, call: tuple[Any, ...], scope: dict[str, Any]) -> "Capture | None":
+    def find(self, call: tuple[Any, ...], scope: dict[str, Any], checker: Checker) -> "Capture | None":
         self._looks += 1
         for capture in self.captures[call]:
-            if capture.holds(scope) and capture.is_alive():
+            if checker.holds(capture, scope) and capture.is_alive():
                 capture.last_found = self._looks
                 return capture
         return None

@@ -16,6 +16,7 @@ from epifuse._capture.children import Children, Opaque, child_at, children_of, t
 from epifuse._capture.flag import OUR_FAULT
 from epifuse._fuse import trial
 from epifuse._fuse.attempt import Ran, attempt
+from epifuse._fuse.checker import Checker
 from epifuse._fuse.checkpoint import chosen_once
 from epifuse._fuse.graphs import Graphs, graphs_of, kind_of_call
 from epifuse._ops import routing
@@ -119,6 +120,7 @@ class Site:
         self.rescales = False  # see _patterns/swiglu.py
         self._open_children = open_children
         self._graphs: Graphs | None = None
+        self._checker = Checker()
         self._captures: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self._refusals: dict[tuple[Any, ...], str] = {}
         self._surprises: dict[Capture, str] = {}
@@ -229,7 +231,7 @@ class Site:
             return Refusal(problem)
         if problem := self._refusal(graphs, call, module):
             return Refusal(problem, is_lasting=True)
-        capture: Capture | str | None = graphs.find(call, scope)
+        capture: Capture | str | None = graphs.find(call, scope, self._checker)
         if capture is None:
             call = (*call[:-1], children_of(module))
             capture = self._capture(call, scope)
@@ -263,7 +265,7 @@ class Site:
         if problem := _obstacle_in(children):
             return problem
         graphs = self._look_again(module)
-        if known := graphs.find(call, scope) or graphs.refusal(call):
+        if known := graphs.find(call, scope, self._checker) or graphs.refusal(call):
             return known
         if self._captures[call] >= _MOST_CAPTURES + (self._calls // _CALLS_FOR_A_CAPTURE).bit_length():
             return f"what it reads has changed more than {_MOST_CAPTURES} times"

@@ -75,13 +75,15 @@ def are_proved(forms: Sequence[Form], x: Tensor, dtype: torch.dtype | None = Non
     return True
 
 
+class Fallback:
+    fused: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]  # `_fuse`, which is built on this package, sets it
+
+
 def in_generated_kernels(definition: Callable[..., Tensor], *arguments: object) -> Tensor:
     """Those have PyTorch's own math library, and prove themselves. What they cannot take stays the definition."""
     if torch.compiler.is_dynamo_compiling():
         return definition(*arguments)
-    from epifuse._fuse.functions import fused_function  # which is built on this package
-
-    return fused_function(definition)(*arguments)
+    return Fallback.fused(definition)(*arguments)
 
 
 def cancelling_operands(

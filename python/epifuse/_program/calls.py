@@ -15,7 +15,6 @@ from epifuse._program.prepare import products
 from epifuse._program.symbols import value_of
 from epifuse._torch import tree_leaves
 
-
 Rule = Callable[..., int]
 _CUDNN = True  # a flag that the norms take, and no longer read
 

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from epifuse import _native, _torch
 
 _SHARE, _MOST_BYTES = 1 / 32, 2**30
+_MOST_SHAPES = 256  # each of which may make dozens of plans
 
 
 class Pool:
@@ -38,10 +39,12 @@ class _Held:
     def __init__(self, follows_others: bool = False) -> None:
         self.follows_others = follows_others
         self.pools: dict[torch.cuda.Stream, Pool] = {}
+        self.growths: list[tuple[int, Callable[[], None]]] = []  # of the pools, each with a way to forbid its cause
         self.watches: dict[int, weakref.ref[object]] = {}
 
 
 _held, _thread, _process = _Held(), threading.local(), os.getpid()
+_cudnn_shapes: set[tuple[int, ...]] = set()
 _seen = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
 
 
@@ -59,13 +62,25 @@ def _drop_recordings() -> None:
         _native.library.epifuse_drop_recordings()
 
 
-def drop_with(weights: Sequence[Tensor], this_thread: bool) -> None:
-    """When one of these is freed, as by `.to()` or `del`. cuDNN's plans, with their code, are freed with a thread."""
+def drop_with(weights: Sequence[Tensor]) -> None:
+    """When one of these is freed, as by `.to()` or `del`."""
     for storage in (each.untyped_storage() for each in weights):
         _held.watches.setdefault(id(storage), weakref.ref(storage, drop_all))
-    if this_thread and not vars(_thread):
+
+
+def drop_with_this_thread() -> None:
+    """PyTorch frees cuDNN's plans, and so their code, with the thread that made them."""
+    if not vars(_thread):
         _thread.token = threading.Event()  # any object
         weakref.finalize(_thread.token, _drop_recordings).atexit = False
+
+
+def note_cudnn_call(shape: tuple[int, ...]) -> None:
+    """It also frees those that it has not used for 10,000 plans, and a replay is no use to it."""
+    _cudnn_shapes.add(shape)
+    if len(_cudnn_shapes) > _MOST_SHAPES:
+        _cudnn_shapes.clear()
+        _drop_recordings()
 
 
 def have_stayed(weights: Sequence[Tensor]) -> bool:
@@ -79,6 +94,11 @@ def have_stayed(weights: Sequence[Tensor]) -> bool:
 @functools.cache
 def limit_on(device: torch.device) -> int:
     return min(int(torch.cuda.get_device_properties(device).total_memory * _SHARE), _MOST_BYTES)
+
+
+def is_small(tensors: Sequence[Tensor]) -> bool:
+    """Whether a section with these inputs and results is likely to fit."""
+    return sum(each.nbytes for each in tensors) <= limit_on(tensors[-1].device) // 16
 
 
 def has_room(device: torch.device) -> bool:
@@ -107,8 +127,8 @@ def bytes_on(device: torch.device) -> int:
     return sum(pool.bytes for pool in list(_held.pools.values()) if pool.device == device)
 
 
-def accepts(pool: Pool, addresses: Sequence[int]) -> bool:
-    """After a capture, which was given these addresses. Past the limit, every recording goes, so that it can shrink."""
+def accepts(pool: Pool, addresses: Sequence[int], forbid: Callable[[], None]) -> bool:
+    """After a capture, which was given these addresses. `forbid` keeps it from being made again."""
     segments = [each for each in torch.cuda.memory_snapshot(pool.id) if each["segment_pool_id"] == pool.id]
     before, pool.bytes = pool.bytes, sum(each["total_size"] for each in segments)
     spans = [range(each["address"], each["address"] + each["total_size"]) for each in segments]
@@ -116,9 +136,16 @@ def accepts(pool: Pool, addresses: Sequence[int]) -> bool:
         raise RuntimeError("PyTorch does not keep its memory in our pool")
     if any(each["allocated_size"] for each in segments):
         raise RuntimeError("an operator has kept some of the recording's memory")
-    if bytes_on(pool.device) <= limit_on(pool.device):
-        return pool in _held.pools.values()
+    _held.growths += [(pool.bytes - before, forbid)] * (pool.bytes > before)
+    if bytes_on(pool.device) > limit_on(pool.device):
+        _start_afresh(limit_on(pool.device) // 2)
+    return pool in _held.pools.values()
+
+
+def _start_afresh(spared_bytes: int) -> None:
+    """A pool can shrink only as a whole. The recordings that took the most are not made again."""
+    for growth, forbid in sorted(_held.growths, key=lambda each: -each[0]):
+        if spared_bytes > 0:
+            forbid()
+        spared_bytes -= growth
     drop_all()
-    if pool.bytes - before > limit_on(pool.device) // 4:
-        raise torch.OutOfMemoryError
-    return False

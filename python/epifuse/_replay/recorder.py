@@ -85,19 +85,23 @@ def _compare(replayed: Sequence[Tensor], direct: Sequence[Tensor]) -> None:
 
 
 def record(
-    function: Callable[..., Sequence[Tensor]], inputs: list[Tensor], copied: int, direct: Timed, calls_cudnn: bool
+    function: Callable[..., Sequence[Tensor]],
+    inputs: list[Tensor],
+    copied: int,
+    direct: Timed,
+    forbid: Callable[[], None],
 ) -> None:
-    """Raises why the section cannot be recorded, or OutOfMemoryError if it cannot at this size."""
+    """Raises why the section cannot be recorded. `forbid` is called, perhaps later, if it takes too much memory."""
     device = inputs[-1].device
     pool, stream = memory.pool_of(torch.cuda.current_stream()), native.capture_stream(device)
-    memory.drop_with(inputs[copied:], this_thread=calls_cudnn)
+    memory.drop_with(inputs[copied:])
 
     def capture() -> bool:
         with torch.cuda.stream(stream):
             _give_cublas_a_workspace(stream)
             with pool.allocating():
                 addresses = _capture(function, inputs, copied)
-        return memory.accepts(pool, addresses)
+        return memory.accepts(pool, addresses, forbid)
 
     if not with_no_device_sync(capture):
         return

@@ -45,25 +45,31 @@ class Section:
                 if self._left:
                     left_to_pytorch.reasons = self._left
                 return results
+            if self._calls_cudnn:
+                memory.note_cudnn_call((self._number, *lengths))
             if _native.library.epifuse_has_draft():
                 return self._run_and_record(functools.partial(self._function, *symbols), inputs)
         return self._function(*symbols, *inputs)
 
+    def _forbid(self, size: int) -> None:
+        self._too_many_bytes = min(self._too_many_bytes, size)
+
     def _run_and_record(self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]) -> Sequence[Tensor]:
-        size, weights = sum(each.nbytes for each in inputs[: self._copied]), inputs[self._copied :]
-        if (
-            size >= self._too_many_bytes
-            or not memory.have_stayed(weights)
-            or not recorder.can_record(inputs[-1].device)
-        ):
+        copied, weights = inputs[: self._copied], inputs[self._copied :]
+        size = sum(each.nbytes for each in copied)
+        if size >= self._too_many_bytes or not (memory.have_stayed(weights) and recorder.can_record(inputs[-1].device)):
             return function(*inputs)
-        direct = recorder.timed(function, inputs)
+        direct, forbid = recorder.timed(function, inputs), functools.partial(self._forbid, size)
         self._left = left_to_pytorch.reasons
         try:
-            if direct.leaves_gpu_waiting():
-                recorder.record(function, inputs, self._copied, direct, self._calls_cudnn)
+            if not memory.is_small([*copied, *direct.results]):
+                forbid()
+            elif direct.leaves_gpu_waiting():
+                if self._calls_cudnn:
+                    memory.drop_with_this_thread()
+                recorder.record(function, inputs, self._copied, direct, forbid)
         except torch.OutOfMemoryError:
-            self._too_many_bytes = size
+            forbid()
         except Exception as error:
             self.problem = str(error).removeprefix("epifuse: ").partition("\n")[0] or repr(error)
         finally:

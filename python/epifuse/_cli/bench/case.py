@@ -55,9 +55,9 @@ def twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def fused(model: nn.Module, exact: bool = True) -> nn.Module:
+def fused(model: nn.Module, **options: bool) -> nn.Module:
     model = twin(model)
-    epifuse.fuse(model, exact=exact)
+    epifuse.fuse(model, **options)
     return model
 
 

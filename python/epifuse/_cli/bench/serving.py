@@ -1,5 +1,6 @@
 """Small steps and whole jobs, which wait on the host. The peer is `torch.compile` with CUDA graphs."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from epifuse._cli import checkouts
-from epifuse._cli.bench.case import Checkouts, randn
+from epifuse._cli.bench.case import Checkouts, fused, randn
 from epifuse._cli.bench.workloads import (
     Make,
     Workload,
@@ -26,7 +27,8 @@ _PEER = "reduce-overhead"
 
 def _step(model: nn.Module, *inputs: Tensor, autocast: torch.dtype | None = None) -> Workload:
     call = torch.autocast("cuda", autocast, enabled=autocast is not None)(inference(model, *inputs).call)
-    return Workload(model, call, peers={_PEER: lambda twin: torch.compile(twin, mode=_PEER)})
+    others = {"replay=False": lambda: functools.partial(call, fused(model, replay=False))}
+    return Workload(model, call, {_PEER: lambda twin: torch.compile(twin, mode=_PEER)}, dict(others))
 
 
 def _lynxnet2(found: Checkouts) -> Workload:
@@ -37,7 +39,7 @@ def _lynxnet2(found: Checkouts) -> Workload:
 def _zipvoice(found: Checkouts) -> Workload | None:
     if found.zipvoice is None:
         return None
-    model = build(checkouts.zipvoice_decoder, found.zipvoice, layers=(1,) * 5, dtype=torch.float32)
+    model = build(checkouts.zipvoice_decoder, found.zipvoice, layers=(2,) * 5, dtype=torch.float32)
     return _step(model, *zipvoice_inputs(2, 600), autocast=torch.float16)
 
 

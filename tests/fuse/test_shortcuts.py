@@ -1,0 +1,164 @@
+"""Guards that are skipped while a block is unchanged must still see every change."""
+
+import collections
+import gc
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import epifuse
+from epifuse._capture import unchanged, words
+from models import assert_near
+
+pytestmark = pytest.mark.skipif(not words.dicts_have_versions(), reason="this Python's dicts have no versions")
+
+
+class Scale(nn.Module):
+    def __init__(self, factor=2.0):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return x * self.factor
+
+
+class Shift(Scale):
+    def forward(self, x):
+        return x + self.factor
+
+
+class Settings:
+    gain = property(lambda self: self.values["gain"])
+
+    def __init__(self):
+        self.values = {"gain": 1.0}
+
+
+class Inner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.scale = nn.Linear(16, 16), Scale()
+        self.steps = nn.Sequential(Scale(3.0), Shift(1.0))
+        self.table, self.terms, self.pair = {"a": 1.0, "b": 2.0}, [1.0, 2.0], (1.0, [2.0])
+        self.ordered, self.settings = collections.OrderedDict(a=1.0, b=2.0), Settings()
+        self.register_buffer("offset", torch.randn(5, 16))
+
+    def forward(self, x):
+        y = self.steps(self.scale(F.gelu(self.up(x)))) * self.settings.gain + self.pair[1][0]
+        for term in *self.table.values(), *self.terms, *self.ordered.values():
+            y = y * 0.5 + term
+        y = y * 2 if x is self.offset or hasattr(self, "extra") or hasattr(self.up.weight, "extra") else y
+        return (y if self.training else -y) + self.offset + self.up.bias.requires_grad + self.offset.shape[0]
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Inner()
+
+    def forward(self, x):
+        return self.inner(x).sin()
+
+
+def assign_often(inner):
+    for turn in range(100):  # so that the interpreter takes its own shortcuts
+        object.__setattr__(inner.scale, "factor", float(turn))
+
+
+def put_last(table, key):
+    table[key] = table.pop(key)
+
+
+CHANGES = {
+    "an attribute": lambda m: setattr(m.scale, "factor", 3.0),
+    "an attribute, often": assign_often,
+    "a new attribute": lambda m: setattr(m, "extra", None),
+    "a new buffer": lambda m: m.register_buffer("extra", torch.ones(1)),
+    "an attribute of a weight": lambda m: setattr(m.up.weight, "extra", None),
+    "the whole dict": lambda m: object.__setattr__(m.scale, "__dict__", vars(Scale(5.0))),
+    "the class": lambda m: setattr(m.scale, "__class__", Shift),
+    "a forward": lambda m: setattr(m.up, "forward", torch.tanh),
+    "a hook": lambda m: m.up.register_forward_hook(lambda *given: -given[2]),
+    "a hook before": lambda m: m.scale.register_forward_pre_hook(lambda _, given: -given[0]),
+    "a child": lambda m: setattr(m, "scale", Shift()),
+    "a child more": lambda m: m.steps.append(Scale()),
+    "the order of children": lambda m: put_last(m.steps._modules, "0"),
+    "eval": lambda m: m.eval(),
+    "a dict's value": lambda m: m.table.update(b=3.0),
+    "a dict's order": lambda m: put_last(m.table, "a"),
+    "an OrderedDict's order": lambda m: m.ordered.move_to_end("a"),
+    "a list": lambda m: m.terms.reverse(),
+    "a list in a tuple": lambda m: m.pair[1].insert(0, 5.0),
+    "what a property reads": lambda m: m.settings.values.update(gain=2.0),
+    "freezing": lambda m: m.up.bias.requires_grad_(False),
+    "a buffer's shape": lambda m: setattr(m.offset, "data", m.offset[:1]),
+    "swapping tensors": lambda m: torch.utils.swap_tensors(m.offset, torch.ones(1, 16)),
+}
+
+
+def settled(x):
+    block = Outer()
+    report = epifuse.fuse(block)
+    for _ in range(5):
+        block(x)
+    site = report._sites[""]
+    assert site._checker._long_ways == {site.last.capture: 2}
+    return block, report
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_change_is_seen(change):
+    x = torch.randn(5, 16)
+    block, report = settled(x)
+    before = block(x)
+    CHANGES[change](block.inner)
+    expected = block.inner(x).sin()
+    assert not torch.allclose(expected, before)
+    for _ in range(5):
+        assert_near(block(x), expected)
+    assert "epifuse failed" not in str(report)
+
+
+@torch.no_grad()
+def test_an_argument_that_is_one_of_its_tensors():
+    block, _ = settled(torch.randn(5, 16))
+    assert_near(block(block.inner.offset), block.inner(block.inner.offset).sin())
+
+
+@torch.no_grad()
+def test_most_guards_are_skipped_and_nothing_is_kept_alive():
+    block, report = settled(torch.randn(5, 16))
+    shortcuts = report._sites[""].last.capture.shortcuts
+    whole, *rests = shortcuts._tree, *map(unchanged._tree_of, shortcuts._rests.values())
+    for source in "._forward_pre_hooks", ".factor", "['bias']":
+        left = [each.manager.get_source().endswith(source) for tree in rests for each in unchanged._all_in(tree, {})]
+        assert any(each.manager.get_source().endswith(source) for each in unchanged._all_in(whole, {}))
+        assert not any(left)
+    gc.collect()
+    parts = [weakref.ref(each) for each in (block, block.inner.up, block.inner.up.weight)]
+    del block
+    assert [each() for each in parts] == [None] * 3
+
+
+@torch.no_grad()
+def test_threads_on_the_short_way_and_the_long():
+    x = torch.randn(5, 16)
+    block, report = settled(x)
+    capture, scope = (
+        report._sites[""].last.capture,
+        {"forward": Outer.forward, "module": block, "args": (x,), "kwargs": {}},
+    )
+    rest, interval = capture.shortcuts.from_now(block).rest, sys.getswitchinterval()
+    check = torch.no_grad()(lambda way: all(capture.holds(scope, *way) for _ in range(3000)))
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(check, [(), (rest,)])) == [True, True]
+    finally:
+        sys.setswitchinterval(interval)
