@@ -283,7 +283,7 @@ def test_ctrl_c_in_a_guard_is_not_swallowed(where):
 
 
 def test_ctrl_c_as_a_program_calls_python_is_not_swallowed():
-    model, x = module_of(lambda self, x: ((x * 2).tanh().softmax(-1) + 1).tanh()), torch.randn(3, 32)
+    model, x = module_of(lambda self, x: ((x * 2).tanh().cumsum(-1) + 1).tanh()), torch.randn(3, 32)
     epifuse.fuse(model)
     with torch.no_grad(), evaluating_on_the_cpu():
         model(x)

@@ -34,7 +34,7 @@ class Guards:
             yield
 
     def joined(self, root: Any, globals_: dict[str, Any], last: Check) -> Callable[..., bool]:
-        """Dynamo's check, then what was taken out of it, and then `last`. The first can be swapped for a shorter one."""
+        """Dynamo's check, then what was taken out of it, and then `last`. The first may be given shorter."""
         names = {"taken": [function for _, function in self._taken], "last": last}
         calls = [f"taken[{place}]({source})" for place, (source, _) in enumerate(self._taken)]
         check = function_of_scope(" and ".join([*calls, "last(L)"]), globals_, names)
