@@ -50,7 +50,7 @@ enum class Op : std::uint8_t {
   summed,     // x, and a model that broadcasts to it; whether short axes are there at every length
   unshaped,   // x, and a model with as many elements
   part,       // x, and models that it is the concatenation of; the axis, and which of them
-  settled,    // x and a model. A copy with the model's order of axes, unless x has that and the type
+  settled,    // x and a model. A copy with the model's order of axes, unless x is as good as it is
   restrided,  // x and a model. The same with the model's very strides
   model,      // models; a Model, which says how its layout follows from theirs. It has no elements
   // The planner makes these.

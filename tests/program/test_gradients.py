@@ -125,6 +125,7 @@ def test_a_residuals_gradient_is_added_inside_the_norms(device):
     with evaluating_on_the_cpu():
         inputs = block_inputs(device)
         first, *others = trained.programs
+        inputs = [each * 1 for each in inputs]  # a leaf's gradient is copied
         y = trained.compiled(*inputs)
         with runs("generated_backward"), torch.profiler.profile(record_shapes=True) as recorded:
             torch.autograd.grad(y, inputs[0], y.detach())
@@ -206,3 +207,15 @@ def test_a_new_length_needs_no_new_source(device):
         sources.add(trained.programs[0].describe(source=True).partition("backward")[2].partition("// stage")[2])
     assert len(sources) == 1
     assert "team_sum<4" in sources.pop()
+
+
+def test_a_part_of_a_concatenations_gradient_is_not_copied(device):
+    trained = Trained(lambda heads, x: torch.cat([heads.transpose(1, 2).flatten(2), F.gelu(x * 2)], -1))
+    inputs = [randn(*shape, device=device).requires_grad_() for shape in ((2, 4, 30, 16), (2, 30, 128))]
+    trained.check(*inputs)
+    with evaluating_on_the_cpu(), runs("generated_backward"):
+        inputs = [each * 1 for each in inputs]  # a leaf's gradient is copied
+        y = trained.compiled(*inputs)
+        grad = torch.randn_like(y)
+        part, _ = torch.autograd.grad(y, inputs, grad)
+    assert part.data_ptr() == grad.data_ptr()

@@ -47,7 +47,7 @@ def dicts_have_versions() -> bool:
         (vars(owner), _assign),
         (vars(owner), lambda owner, turn: object.__setattr__(owner, "entry", object())),
         (vars(owner), lambda owner, turn: setattr(owner, "other", 0) if turn % 2 else delattr(owner, "other")),
-        (vars(owner), lambda owner, turn: vars(owner).update(entry=object())),
+        (vars(owner), lambda owner, turn: owner.__dict__.update(entry=object())),
         (ordered, lambda _, turn: ordered.setdefault(0) if turn % 2 else ordered.clear()),
     ]
     for changed, change in changes:

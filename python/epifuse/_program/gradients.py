@@ -166,7 +166,8 @@ class _ChainFunction(torch.autograd.Function):
             return None, None, *spread(found, derivative.answers)
         found = derivative.launch(given, ctx.sizes)
         answers, starts = list(spread(found, derivative.answers)), [each.data_ptr() for each in (*seeds, *found)]
-        for place in ctx.leaves:  # autograd may take a leaf's gradient for its own, and add to it in place
-            if (answer := answers[place]) is not None and starts.count(answer.data_ptr()) > 1:
+        for place in ctx.leaves:  # autograd may take a leaf's gradient for its own, if it is dense, and add to it
+            answer = answers[place]
+            if answer is not None and starts.count(answer.data_ptr()) > 1 and span_of(answer) == answer.numel():
                 answers[place] = answer.clone()
         return None, None, *answers

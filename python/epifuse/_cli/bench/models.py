@@ -35,6 +35,7 @@ SUITES = {
 }
 _HEAVY = ("mm", "conv", "attention")  # in the names of products, convolutions and attention
 _BYTES_EACH = 6e9
+_CALLS_TO_FREE_LENGTHS = 4
 _CALLS_TO_SETTLE = 6  # by when we, and the peers, have recorded what there is to record
 
 
@@ -82,11 +83,6 @@ def _checked(step: Thunk, expected: Sequence[Tensor]) -> _Checked:
     return _Checked(seconds, differing, error)
 
 
-def _at_new_lengths(step: Thunk) -> float:
-    """The median, after the two steps that make lengths dynamic."""
-    return statistics.median([microseconds(step, 1) for _ in range(7)][2:])
-
-
 def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Callable[[], dict[str, Any]] | None:
     torch.manual_seed(0)
     workload = SUITES[suite][name](found)
@@ -104,6 +100,12 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
     report = epifuse.fuse(variants["epifuse"])
     patching = time.perf_counter() - start
     firsts = {key: _checked(step, expected) for key, step in steps.items() if key != "eager"}
+    anew: dict[str, Thunk] = {}
+    if workload.call_anew:
+        variants |= {"inexact": fused(workload.model, exact=False)} if "inexact" in steps else {}
+        anew = {key: functools.partial(workload.call_anew, each) for key, each in variants.items()}
+    for key in anew.keys() - {"eager"}:
+        microseconds(anew[key], _CALLS_TO_FREE_LENGTHS)
 
     def finish() -> dict[str, Any]:
         for key in steps.keys() - {"eager"}:
@@ -127,11 +129,9 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
             "gradient_error": {key: each.gradient_error for key, each in firsts.items() if len(expected) > 1},
             "left_alone": sorted({each.reason for each in report.skipped}),
         }
-        if workload.call_anew:
-            if "inexact" in workload.others:
-                variants["inexact"] = fused(workload.model, exact=False)
+        if anew:
             row["new_length_microseconds"] = {
-                key: _at_new_lengths(functools.partial(workload.call_anew, each)) for key, each in variants.items()
+                key: statistics.median(microseconds(step, 1) for _ in range(5)) for key, step in anew.items()
             }
         torch.cuda.empty_cache()
         return row

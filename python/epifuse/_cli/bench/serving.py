@@ -108,7 +108,6 @@ def _singing(found: Checkouts) -> Workload | None:
         return (variant(phonemes, 1 + places * 60 // frames, 200 + 50 * places.sin(), infer=True).diff_out,)
 
     model = build(checkouts.acoustic_model, found.diffsinger, 64, dtype=torch.float32)
-    # Each variant gets seven lengths, so they must hardly differ.
     return _at_any_length(model, sing, 800, range(801, 1300))
 
 
