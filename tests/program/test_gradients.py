@@ -125,7 +125,6 @@ def test_a_residuals_gradient_is_added_inside_the_norms(device):
     with evaluating_on_the_cpu():
         inputs = block_inputs(device)
         first, *others = trained.programs
-        inputs = [each * 1 for each in inputs]  # a leaf's gradient is copied
         y = trained.compiled(*inputs)
         with runs("generated_backward"), torch.profiler.profile(record_shapes=True) as recorded:
             torch.autograd.grad(y, inputs[0], y.detach())
@@ -214,7 +213,6 @@ def test_a_part_of_a_concatenations_gradient_is_not_copied(device):
     inputs = [randn(*shape, device=device).requires_grad_() for shape in ((2, 4, 30, 16), (2, 30, 128))]
     trained.check(*inputs)
     with evaluating_on_the_cpu(), runs("generated_backward"):
-        inputs = [each * 1 for each in inputs]  # a leaf's gradient is copied
         y = trained.compiled(*inputs)
         grad = torch.randn_like(y)
         part, _ = torch.autograd.grad(y, inputs, grad)

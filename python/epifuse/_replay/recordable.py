@@ -18,7 +18,7 @@ from epifuse._torch import enter_autocast, exit_autocast, tree_leaves
 # Beside those that programs know. Others may hold a plan that a cache can drop, as FFTs do, or read pinned memory.
 _OTHERS = """
     adaptive_avg_pool1d adaptive_avg_pool2d addmm amax amin and and_ arange argmax argmin as_strided avg_pool1d
-    avg_pool2d avg_pool3d baddbmm ceil copy cumsum dropout einsum empty fill flip floor floordiv full full_like glu
+    avg_pool2d avg_pool3d baddbmm ceil copy cumsum dropout empty fill flip floor floordiv full full_like glu
     grid_sample hardtanh index_select int interpolate isinf isnan lerp linalg_vector_norm linspace logical_and
     logical_or logsigmoid logsumexp long max max_pool1d max_pool2d meshgrid min mm mod movedim new_empty new_full
     new_ones new_zeros norm normalize ones or or_ outer pixel_shuffle pixel_unshuffle polar prelu relu6 repeat
@@ -42,6 +42,8 @@ def _is_known(node: fx.Node) -> bool:
     examples = tree_leaves(value_of(node))
     if not node.op.startswith("call") or node.target is exit_autocast:
         return node.op in ("output", "call_function") or isinstance(value_of(node), (Tensor, torch.SymInt))
+    if name_of(node) == "einsum":  # with more operands, their order is a setting of opt_einsum's
+        return len(tree_leaves(node.args)) <= 3
     if name := name_of(node):
         is_arithmetic = bool(examples) and all(
             isinstance(each, (int, torch.SymInt, torch.SymFloat)) for each in examples
