@@ -81,9 +81,8 @@ EPIFUSE_EXPORT void epifuse_write_cached(const char* key, const char* value) { w
 EPIFUSE_EXPORT bool epifuse_words_match(const std::uintptr_t (*entries)[3], int count) {
   return std::all_of(entries, entries + count, [](const auto& entry) {
     const auto& [address, bytes, value] = entry;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return value ==
-           (bytes == 4 ? *reinterpret_cast<std::uint32_t*>(address) : *reinterpret_cast<std::uintptr_t*>(address));
+    const auto* word = reinterpret_cast<const void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    return value == (bytes == 4 ? *static_cast<const std::uint32_t*>(word) : *static_cast<const std::uintptr_t*>(word));
   });
 }
 
