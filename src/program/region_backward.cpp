@@ -75,7 +75,9 @@ int Region::place_backward(const Value& value) {
       const Layout wanted = layout_like(model.type, model);
       // Eager hands on a part of a gradient with its gaps, so a copy would have to have them too.
       const bool is_a_part = values[owner(first)].op == Op::input && x.span() > x.count();
-      return x.type == model.type && (is_a_part || is_dense(x, memory_order(wanted))) ? first : add({Op::copy, wanted, {first}});
+      return x.type == model.type && (is_a_part || is_dense(x, memory_order(wanted)))
+                 ? first
+                 : add({Op::copy, wanted, {first}});
     }
   }
 }

@@ -313,3 +313,11 @@ def test_a_site_that_breaks_its_promise_on_the_example_is_left_out(monkeypatch):
 def test_only_modules_and_pipelines():
     with pytest.raises(TypeError, match="model is a function"):
         epifuse.fuse(sequential)
+
+
+def test_options_survive_pickling():
+    model = nn.Sequential(nn.Linear(4, 4), nn.SiLU())
+    epifuse.fuse(model, exact=False, replay=False)
+    assert vars(pickle.loads(pickle.dumps(model)))["_epifuse_site"].options == (False, False, False)
+    # As a module holds them whose class another library has replaced, from before there was replay.
+    assert pickle.loads(b"cepifuse._fuse.site\nExactness\n(I01\nI00\ntR.") == (True, False, True)
