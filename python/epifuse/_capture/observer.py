@@ -68,7 +68,7 @@ class Observer:
     def after_step(self, translator: Any) -> None:
         if translator.stack:
             self.reads.note_object(translator.stack[-1])
-        if translator.current_instruction.opname == "YIELD_VALUE" and _is_handled(translator):
+        if translator.current_instruction.opname in ("YIELD_VALUE", "YIELD_FROM") and _is_handled(translator):
             self._suspended.add(translator)
         made = []
         for node in reversed(self.output.graph.nodes):
