@@ -4,6 +4,7 @@
 #include <string>
 
 #include "copy/copy.hpp"
+#include "torch/tensors.hpp"
 
 namespace epifuse::binding {
 namespace {
@@ -86,9 +87,8 @@ Call::Call(const Tensor& first) {
 }
 
 View Call::view(const char* name, const Tensor& tensor) const {
-  const bool cuda = tensor.is_cuda();
-  require(cuda || tensor.is_cpu(), "%s is on neither the CPU nor a CUDA device", name);
-  if (const int device = cuda ? tensor.get_device_index() : kCpu; device != context_.device) {
+  require(tensor.is_cuda() || tensor.is_cpu(), "%s is on neither the CPU nor a CUDA device", name);
+  if (const int device = device_of(tensor); device != context_.device) {
     refuse(Code::invalid_argument, "%s is on %s, but must be on %s", name, device_name(device).c_str(),
            device_name(context_.device).c_str());
   }

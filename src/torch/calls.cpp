@@ -11,7 +11,6 @@ using program::Int;
 using program::Ints;
 using MaybeDouble = std::optional<double>;
 using MaybeFloat32 = std::optional<ScalarType>;  // a flag
-using MaybeTensors = std::vector<MaybeTensor>;
 
 template <class Type>
 Type Arguments::next() {

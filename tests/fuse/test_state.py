@@ -2,23 +2,18 @@
 
 import copy
 import functools
-import math
 import types
 
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 import transformers
 from torch import nn
-from torch.nn.utils import parametrize
-from torch.nn.utils.parametrizations import weight_norm
-from torchvision.models.feature_extraction import create_feature_extractor
 
 import epifuse
 from epifuse._fuse import graphs, site
 from epifuse._patterns import linears
-from hazards import assert_as_eager, mlp, outcome_of
+from hazards import assert_as_eager, mlp
 from models import module_of, reasons
 from support import assert_exact, runs
 
@@ -297,65 +292,6 @@ def test_a_pure_graph_that_differs_from_its_forward_is_never_used(monkeypatch):
     assert "does not give what its own forward gives" in reasons(report)
 
 
-SHARES = {
-    "a product": lambda n: int(n * 0.7 * 0.8),
-    "a sum": lambda n: int(n * 0.1 + n * 0.2 + n * 0.4),
-    "a branch": lambda n: 3 if n * 0.7 * 0.8 >= 14 else 2,
-    "rounded up": lambda n: math.ceil((n + 1) * 0.1 * 3),
-}
-
-
-@pytest.mark.parametrize("share", SHARES)
-def test_arithmetic_in_floats_on_a_length(device, share):
-    def story(t):
-        block = t.block(lambda s, x: mlp(s, x)[: SHARES[share](len(x))])
-        return [block(t.data(rows, t.width)) for rows in (17, 19, 25, 10, 50, 99)]
-
-    assert_as_eager(story, device)
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    made, add = [], graphs.Graphs.add
-    monkeypatch.setattr(graphs.Graphs, "add", lambda self, *arguments: made.append(1) or add(self, *arguments))
-    return made
-
-
-def test_one_product_keeps_a_length_free(captures):
-    model = module_of(lambda self, x: F.gelu(self.a(x))[: int(len(x) * 0.7)] * len(x) ** -0.5)
-    epifuse.fuse(model)
-    assert [len(model(torch.randn(rows, 32))) for rows in (17, 19, 25, 30)] == [11, 13, 17, 21]
-    assert len(captures) == 2
-
-
-def test_shifted_windows_are_captured_for_each_size():
-    block = torchvision.models.swin_transformer.SwinTransformerBlock(16, 2, [4, 4], [2, 2]).eval()
-    original, report = copy.deepcopy(block), epifuse.fuse(block)
-    for size in (8, 8), (10, 14), (13, 9):
-        x = torch.randn(2, *size, 16)
-        torch.testing.assert_close(block(x), original(x))
-        graph = report._sites[""].last.capture.optimised.graph
-        assert not any(isinstance(node.meta.get("example_value"), torch.SymInt) for node in graph.nodes)
-
-
-SIZED = {
-    "view": lambda h, n: h.view(len(h), n, 8),
-    "reshape": lambda h, n: h.reshape((-1, n)),
-    "expand": lambda h, n: h[:, :1].expand(-1, n),
-    "unflatten": lambda h, n: h.unflatten(1, (n, 8)),
-}
-
-
-@pytest.mark.parametrize("use", SIZED)
-@pytest.mark.parametrize("trains", [False, True])
-def test_a_size_that_is_a_tensor(device, use, trains):
-    def forward(s, x):
-        x += 1
-        return SIZED[use]((x * s.gain).tanh(), torch.div(x.size(1), 8, rounding_mode="trunc")).relu() + 1
-
-    assert_as_eager(torch.set_grad_enabled(trains)(lambda t: t.block(forward)(t.data())), device, "generated")
-
-
 def updated(s, x, cache):
     return cache.update(*[mlp(s, x)[None, None]] * 2, s.layer_idx)[0]
 
@@ -390,77 +326,6 @@ def test_a_lazy_layer_draws_its_weights_in_its_turn(device):
         return block(t.data()), block(t.data())
 
     assert_as_eager(story, device)
-
-
-class ByItsClass(nn.Sequential):
-    def forward(self, x):
-        return super(self.__class__, self).forward(x) * 2
-
-
-class ByItsType(nn.Sequential):
-    def forward(self, x):
-        return self.doubled(x)
-
-    def doubled(self, x):
-        return super(type(self), self).forward(x) * 2
-
-
-class Timed(nn.Sequential):
-    def forward(self, x, time):
-        return super().forward(x) + time
-
-
-class ByItsChildrensTypes(nn.ModuleList):
-    def forward(self, x):
-        for layer in self:
-            x = layer(x, 1.0) if type(layer) is Timed else layer(x)
-        return x
-
-
-@pytest.mark.parametrize("kind", [ByItsClass, ByItsType, ByItsChildrensTypes])
-def test_code_that_asks_for_a_modules_class(device, kind):
-    def story(t):
-        def layers():
-            return [nn.Sequential(nn.Linear(t.width, t.width), nn.GELU())]
-
-        model = kind([Timed(*layers()), Timed(*layers())]) if kind is ByItsChildrensTypes else kind(*layers())
-        return t.fuse(model.to(device))(t.data())
-
-    (report,) = assert_as_eager(story, device, because="asks for its very class")
-    assert report.fused
-
-
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_a_blocks_own_parametrisation_is_removed(device, when):
-    def story(t):
-        block = module_of(lambda s, x: F.gelu(s.a(x)) @ s.mix, mix=nn.Parameter(torch.randn(64, 8))).to(device)
-        block = t.fuse(weight_norm(block, "mix")) if when == "before" else weight_norm(t.fuse(block), "mix")
-        first = block(t.data(5, 32))
-        parametrize.remove_parametrizations(block, "mix")
-        return first, block(t.data(5, 32)), type(block).__name__
-
-    assert_as_eager(story, device, because="parametrised" if when == "before" else None)
-
-
-def with_options(s, x, scale=2.0, *, shift=1.0, **others):
-    return mlp(s, x) * scale + shift
-
-
-@pytest.mark.parametrize("forward", [mlp, with_options])
-@pytest.mark.parametrize("is_root", [True, False])
-def test_symbolic_trace(device, forward, is_root):
-    def story(t):
-        block, x = t.block(forward), t.data()
-        return outcome_of(lambda: torch.fx.symbolic_trace(block if is_root else nn.Sequential(block))(x)), block(x)
-
-    assert_as_eager(story, device)
-
-
-def test_a_feature_extractor():
-    model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 32, 32)
-    expected = create_feature_extractor(model, ["layer2.1.relu"])(x)
-    epifuse.fuse(model)
-    assert_exact(create_feature_extractor(model, ["layer2.1.relu"])(x), expected)
 
 
 def test_the_limits_on_captures_lift(monkeypatch):

@@ -2,7 +2,7 @@
 
 import ast
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +50,7 @@ def _tree_of(manager: Any) -> _Guard:
     return _Guard(manager, {type(each).__name__ for each in tests}, children)
 
 
-def _all_in(guard: _Guard, without: dict[int, Any]) -> Iterator[_Guard]:
+def _all_in(guard: _Guard, without: Container[int]) -> Iterator[_Guard]:
     if id(guard.manager) not in without:
         yield guard
         for *_, child in guard.children:
@@ -67,12 +67,12 @@ class _Survey:
     def __init__(self, guard: _Guard, module: nn.Module) -> None:
         self.addresses: list[int] = []
         self.tensors: dict[str, Tensor] = {}  # by the Python that fetches each
-        self.settled: dict[int, Any] = {}
+        self.settled: set[int] = set()  # ids of managers, which the tree keeps alive
         self._visit(guard, module, "L['module']")
 
     def _visit(self, guard: _Guard, value: Any, text: str) -> bool:
         if _is_constant(value):
-            is_settled = all(each.tests <= _OF_CONSTANTS for each in _all_in(guard, {}))
+            is_settled = all(each.tests <= _OF_CONSTANTS for each in _all_in(guard, ()))
         elif type(value) in (dict, collections.OrderedDict):
             is_settled = self._visit_dict(guard, value, text)
         elif type(value) in (Tensor, nn.Parameter):
@@ -80,7 +80,8 @@ class _Survey:
             self.tensors |= {text: value} if is_settled else {}
         else:
             is_settled = self._visit_object(guard, value, text)
-        self.settled |= {id(guard.manager): guard.manager} if is_settled else {}
+        if is_settled:
+            self.settled.add(id(guard.manager))
         return is_settled
 
     def _visit_object(self, guard: _Guard, value: Any, text: str) -> bool:
@@ -123,9 +124,11 @@ class Shortcuts:
 
     def from_now(self, module: nn.Module) -> Shortcut | None:
         """It may be taken if all the guards are found to hold while it is open. It keeps no module or tensor alive."""
+        if not words.dicts_have_versions():
+            return None
         self._tree = self._tree or _tree_of(self._root)
         own = [each for *_, each in self._tree.children if each.manager.get_source() == "L['module']"]
-        if not (own and words.dicts_have_versions()):
+        if not own:
             return None
         survey, address = _Survey(own[0], module), id(module)
         if (settled := frozenset(survey.settled)) not in self._rests:

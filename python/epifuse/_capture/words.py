@@ -1,4 +1,4 @@
-"""Notices changes to Python's objects from a few words of their memory, in a hundredth of the time of looking."""
+"""Notices changes to Python's objects from a few words of their memory, with no look at their contents."""
 
 import collections
 import ctypes

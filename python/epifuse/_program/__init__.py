@@ -13,7 +13,7 @@ from epifuse._program import inference, nvrtc
 from epifuse._program.prepare import prepare
 from epifuse._program.prepare.casts import restore_mode
 from epifuse._program.runner import Program
-from epifuse._program.symbols import Symbols, value_of
+from epifuse._program.symbols import Symbols, tensors_in, value_of
 from epifuse._program.training import Chainer
 from epifuse._torch import tree_leaves
 
@@ -38,19 +38,15 @@ def generates_on(device: torch.device) -> bool:
     return device.type == "cpu" and _Evaluator.is_on
 
 
-def _tensors_in(graph: fx.Graph) -> list[Tensor]:
-    return [each for each in tree_leaves([value_of(node) for node in graph.nodes]) if isinstance(each, Tensor)]
-
-
 def _device_of(graph: fx.Graph) -> torch.device:
     return max(
-        (each.device for each in _tensors_in(graph)), key=lambda each: each.type != "cpu", default=torch.device("cpu")
+        (each.device for each in tensors_in(graph)), key=lambda each: each.type != "cpu", default=torch.device("cpu")
     )
 
 
 def sequel_of(graph: fx.Graph) -> Sequel:
     """What the generator will make of this graph."""
-    is_plain = not changes_metadata(graph) and all(type(each) in routing.PLAIN_TYPES for each in _tensors_in(graph))
+    is_plain = not changes_metadata(graph) and all(type(each) in routing.PLAIN_TYPES for each in tensors_in(graph))
     if routing.wants_definitions() or not (is_plain and generates_on(_device_of(graph)) and Symbols(graph).cover()):
         return Sequel.NONE
     made = tree_leaves([value_of(node) for node in graph.nodes if node.op != "placeholder"])

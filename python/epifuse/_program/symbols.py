@@ -18,6 +18,12 @@ def value_of(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
 
 
+def tensors_in(graph: fx.Graph) -> list[torch.Tensor]:
+    """The examples of all its nodes."""
+    examples = _torch.tree_leaves([value_of(node) for node in graph.nodes])
+    return [each for each in examples if isinstance(each, torch.Tensor)]
+
+
 def elements_of(node: fx.Node) -> int:
     """In the call that was captured."""
     example = value_of(node)

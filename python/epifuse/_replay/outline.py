@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +17,12 @@ from epifuse._program.symbols import is_symbolic, value_of
 from epifuse._replay.section import Section
 from epifuse._torch import tree_leaves
 
-Part = tuple[set[Any], bool] | None  # the symbols of a section and whether it may call cuDNN, or None for no section
+
+class Part(NamedTuple):
+    """What must be known of a section before its nodes go into programs."""
+
+    symbols: set[Any]
+    calls_cudnn: bool
 
 
 def _boundary() -> None:
@@ -49,17 +54,17 @@ def _touches_its_inputs(nodes: Sequence[fx.Node]) -> bool:
     return False
 
 
-def _part_of(nodes: Sequence[fx.Node]) -> Part:
+def _part_of(nodes: Sequence[fx.Node]) -> Part | None:
     """Mere arithmetic is a kernel or two, and a replay is three launches."""
     if all((name_of(node) or node.target) in RULES or splits(node) or changes_mode(node) for node in nodes):
         return None
     if _touches_its_inputs(nodes):
         return None
     names = (name_of(node) or getattr(node.target, "__name__", "") for node in nodes)
-    return _symbols_in(nodes), any(part in name for name in names for part in ("conv", "depthwise", "attention"))
+    return Part(_symbols_in(nodes), any(word in name for name in names for word in ("conv", "depthwise", "attention")))
 
 
-def cut(graph: fx.Graph) -> list[Part]:
+def cut(graph: fx.Graph) -> list[Part | None]:
     """Comes before the programs are made. What reads a growing cache never repeats, so it lies between two sections."""
     calls = [node for node in graph.nodes if node.op.startswith("call") and not isinstance(value_of(node), torch.Size)]
     calls = [node for node in calls if not is_symbolic(node)]
@@ -111,7 +116,7 @@ def _copier(graph: fx.Graph, made: dict[fx.Node, fx.Node]) -> Callable[[fx.Node]
     return copy
 
 
-def outline(graph: fx.Graph, root: object, parts: list[Part]) -> tuple[Callable[..., Any], list[Section]]:
+def outline(graph: fx.Graph, root: object, parts: list[Part | None]) -> tuple[Callable[..., Any], list[Section]]:
     """The graph as a function. It is itself left whole, for the plan."""
     outer, made, sections = fx.Graph(), dict[fx.Node, fx.Node](), []
     copy, symbols = _copier(outer, made), [*filter(is_symbolic, graph.find_nodes(op="placeholder"))]
@@ -128,8 +133,8 @@ def outline(graph: fx.Graph, root: object, parts: list[Part]) -> tuple[Callable[
                 copy(node)
         if part and among:
             function = _function_for(nodes, [*symbols, *inputs], results, root)
-            sections.append(Section(function, sum(not _is_resident(each) for each in inputs), part[1]))
-            keyed = [each for each in symbols if not part[0].isdisjoint(_symbols_in([each]))]
+            sections.append(Section(function, sum(not _is_resident(each) for each in inputs), part.calls_cudnn))
+            keyed = [each for each in symbols if not part.symbols.isdisjoint(_symbols_in([each]))]
             arguments = [*map(copy, keyed)], [*map(copy, inputs)], *map(copy, symbols)
             made |= _results_from(outer, sections[-1], arguments, results)
     copy(graph.output_node())

@@ -12,7 +12,7 @@ from epifuse._patterns.history import SHARES_TENSORS
 from epifuse._patterns.spelling import EDITING_OPERATORS, name_of
 from epifuse._program.calls import CALLS
 from epifuse._program.rules import RULES, SPLITS
-from epifuse._program.symbols import value_of
+from epifuse._program.symbols import tensors_in, value_of
 from epifuse._torch import enter_autocast, exit_autocast, tree_leaves
 
 # Beside those that programs know. Others may hold a plan that a cache can drop, as FFTs do, or read pinned memory.
@@ -53,8 +53,7 @@ def _is_known(node: fx.Node) -> bool:
 
 
 def obstacle_in(graph: fx.Graph) -> str | None:
-    examples = tree_leaves([value_of(node) for node in graph.nodes])
-    devices = {each.device for each in examples if isinstance(each, Tensor)}
+    devices = {each.device for each in tensors_in(graph)}
     if len(devices) != 1:
         return "its tensors are not all on one device"
     if any(map(draws_at_random, graph.nodes)):

@@ -15,6 +15,7 @@ from epifuse._cli.bench.workloads import (
     build,
     from_diffusers,
     from_transformers,
+    generating,
     inference,
     stable_diffusion_vae,
     tokens,
@@ -59,11 +60,7 @@ def _generation(batch: int, count: int, has_peer: bool = False) -> Workload:
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
     model, prompt = from_transformers("Qwen3ForCausalLM", num_hidden_layers=28, **sizes), tokens(batch, 100)
     mask = (torch.arange(100, device="cuda") >= 5 * torch.arange(batch, device="cuda")[:, None]).long()
-    options = {"min_new_tokens": count, "max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
-
-    def generate(variant: Any) -> tuple[Tensor]:
-        return (torch.cat(variant.generate(prompt, attention_mask=mask, **options).logits),)
-
+    generate = generating(prompt, count, attention_mask=mask)
     return Workload(model, generate, peers={_PEER: _with_static_cache} if has_peer else {}, is_job=True)
 
 

@@ -149,12 +149,15 @@ def _qwen3() -> Workload:
     return inference(from_transformers("Qwen3Model", num_hidden_layers=4, **_QWEN3), tokens(8, 1024), use_cache=False)
 
 
+def generating(prompt: Tensor, count: int, **options: Any) -> Step:
+    """It gives the logits of so many new tokens."""
+    options |= {"min_new_tokens": count, "max_new_tokens": count, "output_logits": True}
+    return lambda variant: (torch.cat(variant.generate(prompt, return_dict_in_generate=True, **options).logits),)
+
+
 def _generation() -> Workload:
-    model, prompt = from_transformers("Qwen3ForCausalLM", num_hidden_layers=28, **_QWEN3), tokens(1, 64)
-    options = {"min_new_tokens": 16, "max_new_tokens": 16, "output_logits": True, "return_dict_in_generate": True}
-    return Workload(
-        model, lambda variant: (torch.cat(variant.generate(prompt, **options).logits),), peers={}, is_job=True
-    )
+    model = from_transformers("Qwen3ForCausalLM", num_hidden_layers=28, **_QWEN3)
+    return Workload(model, generating(tokens(1, 64), 16), peers={}, is_job=True)
 
 
 def _whisper() -> Workload:
