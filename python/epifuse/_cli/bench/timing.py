@@ -76,6 +76,7 @@ def wall(candidates: Candidates, rounds: int = 9, span: float = 30000) -> dict[s
     """Wall time, host included. A sample repeats the call for about `span` microseconds."""
 
     def sampler(function: Callable[[], object]) -> Callable[[], float]:
+        microseconds(function, 2)  # the first may compile
         once = microseconds(function, 1)
         repeats = 1 if once > span else max(2, min(500, round(span / microseconds(function, 2))))
         return functools.partial(microseconds, function, repeats)
