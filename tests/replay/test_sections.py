@@ -7,6 +7,7 @@ from torch import nn
 
 import epifuse
 from epifuse._program import evaluating_on_the_cpu
+from epifuse._replay.recordable import process_obstacle
 from models import assert_near, module_of
 
 
@@ -91,3 +92,9 @@ def test_what_reads_a_growing_cache_lies_between_two_sections(monkeypatch):
     calls = [(torch.randn(rows, 32), torch.randn(length, 32)) for rows, length in ((2, 10), (3, 11), (4, 12))]
     assert len(optimised_for(forward, *calls).sections) == 2
     assert lengths == [[], [3], [3], [4], [4]]
+
+
+def test_a_missing_name_is_named(monkeypatch):
+    monkeypatch.setattr(epifuse._torch, "missing_for_replay", ["torch._C.gone"])
+    with pytest.warns(RuntimeWarning, match=r"torch\._C\.gone"):
+        assert process_obstacle.__wrapped__() == "this PyTorch has no torch._C.gone"

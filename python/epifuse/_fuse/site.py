@@ -22,6 +22,7 @@ from epifuse._fuse.graphs import Graphs, graphs_of, kind_of_call
 from epifuse._ops import routing
 from epifuse._pipeline import Style
 from epifuse._program import generates_on
+from epifuse._replay.recordable import process_obstacle
 from epifuse._torch import count_dispatch_modes, top_saved_hooks, tree_leaves
 
 if TYPE_CHECKING:
@@ -276,7 +277,9 @@ class Site:
         for device in {
             each.device for each in tree_leaves((scope["args"], scope["kwargs"])) if isinstance(each, Tensor)
         }:
-            generates_on(device)  # here, where its warning is not silenced
+            # Here, where their warnings are not silenced.
+            if generates_on(device) and device.type == "cuda" and self.options.replays:
+                process_obstacle()
         capture = graphs.add(call, scope, children)
         if isinstance(capture, str):
             self._refusals[call] = capture

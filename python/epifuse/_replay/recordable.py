@@ -28,10 +28,11 @@ _KNOWN = {*RULES, *CALLS, *SPLITS, *EDITING_OPERATORS, *_OTHERS.split()}
 
 
 @functools.cache
-def _process_obstacle() -> str | None:
-    if _torch.missing_for_replay:
-        routing.warn(f"epifuse replays nothing, because this PyTorch has no {', '.join(_torch.missing_for_replay)}.")
-        return "this PyTorch lacks a name that we need"
+def process_obstacle() -> str | None:
+    """Why nothing can be recorded on a GPU. It warns once of a missing name."""
+    if names := ", ".join(_torch.missing_for_replay):
+        routing.warn(f"epifuse replays nothing, because this PyTorch has no {names}.")
+        return f"this PyTorch has no {names}"
     backend = torch.cuda.get_allocator_backend()
     return None if backend == "native" else f"PyTorch's allocator is {backend}"
 
@@ -61,4 +62,4 @@ def obstacle_in(graph: fx.Graph) -> str | None:
     for node in graph.nodes:
         if not _is_known(node):
             return f"it has {name_of(node) or getattr(node.target, '__name__', node.target)}"
-    return _process_obstacle() if devices.pop().type == "cuda" else None
+    return process_obstacle() if devices.pop().type == "cuda" else None
