@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from epifuse._fuse import pace
 from epifuse._ops import blas, proofs
 from epifuse._ops.cache import open_cache
 
@@ -11,6 +12,9 @@ settings.load_profile("seeded")
 
 # Else eager's float32 convolutions are no fair yardstick.
 torch.backends.cudnn.allow_tf32 = False
+
+# Most blocks here are too small to gain, and must run our kernels all the same. test_never_slower.py puts it back.
+WANTS_GAINS, pace.is_wanted = pace.is_wanted, lambda: False
 
 
 def pytest_runtest_setup(item):

@@ -10,11 +10,13 @@ import torch
 from torch import fx
 
 from epifuse._patterns import rewrite
+from epifuse._patterns.cpu import gains_on_cpu
 from epifuse._patterns.editor import Finding, Sequel
 from epifuse._patterns.effects import can_start_again, changes_mode, devices_drawn_on, leaving_modes_on_error
 from epifuse._program import make_programs, sequel_of
 from epifuse._program.runner import Program
-from epifuse._replay.outline import cut, outline
+from epifuse._program.symbols import tensors_in
+from epifuse._replay.outline import cut, may_call_cudnn, outline, touches_its_inputs
 from epifuse._replay.recordable import obstacle_in
 from epifuse._replay.section import Section
 
@@ -38,6 +40,10 @@ class Optimised:
     changes_modes: bool
     sections: list[Section]
     replay_obstacle: str | None  # why it has none
+    is_recordable: bool  # as a part of something larger too
+    calls_cudnn: bool
+    has_eagers_bits: bool  # and no gradients, so that the block's own forward may take its place at any call
+    loses_on_cpu: bool
 
     def describe(self, source: bool) -> str:
         """The calls that Python makes, in order, with each program's stages under its own."""
@@ -58,12 +64,17 @@ def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Opti
         sequel_of(graph),
         (can_start_again(graph), devices_drawn_on(graph), any(map(changes_mode, graph.nodes))),
     )
+    is_on_cpu = all(each.is_cpu for each in tensors_in(graph))
     editor = rewrite(graph, exact, sequel)
+    loses_on_cpu = is_on_cpu and not gains_on_cpu(editor.epilogues)
     may_replay = replays and sequel is Sequel.INFERENCE
     obstacle = obstacle_in(graph) if may_replay else None
+    calls = [node for node in graph.nodes if node.op.startswith("call")]
+    recording = may_replay and not obstacle and not touches_its_inputs(calls), may_call_cudnn(calls)
     parts = cut(graph) if may_replay and not obstacle else []
     programs = [] if sequel is Sequel.NONE else make_programs(graph, sequel is Sequel.TRAINING)
     function, sections = outline(graph, module, parts) if any(parts) else (leaving_modes_on_error(graph, module), [])
-    return Optimised(
-        function, graph, list(editor.rewrites.values()), editor.misses, programs, *effects, sections, obstacle
-    )
+    rewrites = list(editor.rewrites.values())
+    has_eagers_bits = sequel is Sequel.INFERENCE and all(each.exact for each in rewrites)
+    facts = *effects, sections, obstacle, *recording, has_eagers_bits, loses_on_cpu
+    return Optimised(function, graph, rewrites, editor.misses, programs, *facts)

@@ -20,12 +20,16 @@ EPIFUSE_KERNEL(cast_many, 0, Casts, __launch_bounds__(kBlock)) {
 
 EPIFUSE_KERNEL(copy_many, 0, Copies, __launch_bounds__(kBlock)) {
   const auto& [from, to, bytes] = p.jobs[blockIdx.y];
-  const std::int64_t head = min(bytes, -reinterpret_cast<std::int64_t>(from) & 15), vectors = (bytes - head) / 16;
+  const bool are_in_step = ((reinterpret_cast<std::int64_t>(from) ^ reinterpret_cast<std::int64_t>(to)) & 15) == 0;
+  const std::int64_t head = are_in_step ? min(bytes, -reinterpret_cast<std::int64_t>(from) & 15) : bytes;
+  const std::int64_t vectors = (bytes - head) / 16, first = blockIdx.x * kBlock + threadIdx.x;
 #pragma unroll 4
-  for (std::int64_t i = blockIdx.x * kBlock + threadIdx.x; i < vectors; i += gridDim.x * kBlock)
+  for (std::int64_t i = first; i < vectors; i += gridDim.x * kBlock)
     reinterpret_cast<uint4*>(to + head)[i] = __ldg(reinterpret_cast<const uint4*>(from + head) + i);
-  const std::int64_t odd = threadIdx.x < head ? threadIdx.x : threadIdx.x + 16 * vectors;
-  if (blockIdx.x == 0 && odd < bytes) to[odd] = from[odd];
+  for (std::int64_t i = first; i < bytes - 16 * vectors; i += gridDim.x * kBlock) {
+    const std::int64_t odd = i < head ? i : i + 16 * vectors;
+    to[odd] = from[odd];
+  }
 }
 
 EPIFUSE_KERNEL(transpose_tiles, 0, Transposition, __launch_bounds__(kBlock)) {

@@ -24,7 +24,7 @@ struct Casts {
 
 void cast(const Casts& casts, DType dtype, const Context& context);
 
-// Of plain bytes, in one launch. A job's two ends are equally far from a multiple of 16.
+// Of plain bytes, in one launch. A job is quick if its two ends are equally far from a multiple of 16.
 struct Copies {
   static constexpr int kMost = 16;
   struct Job {

@@ -14,6 +14,7 @@ using Ints = std::vector<std::int64_t>;
 using runtime::Signature;
 
 constexpr std::int64_t kAlignment = 256;  // the most that cuBLAS or cuDNN chooses a kernel by
+constexpr std::int64_t kMostLooseElements = 4096;  // since they may have to be copied byte by byte
 
 // The recordings of one of the user's streams.
 struct Lane {
@@ -54,7 +55,8 @@ struct Draft {
 thread_local std::optional<Draft> draft;
 thread_local Tally captured_launches;
 
-Signature signature_of(std::int64_t section, const Tensors& inputs, std::int64_t copied, const Ints& numbers) {
+Signature signature_of(std::int64_t section, const Tensors& inputs, std::int64_t loose, std::int64_t copied,
+ const Ints& numbers) {
   constexpr std::uint64_t kMixer = 0x9e3779b97f4a7c15;
   Signature call{static_cast<std::uint64_t>(section)};
   call.facts.reserve(1 + numbers.size() + 12 * inputs.size());
@@ -62,7 +64,8 @@ Signature signature_of(std::int64_t section, const Tensors& inputs, std::int64_t
   call.facts.insert(call.facts.end(), numbers.begin(), numbers.end());
   for (std::int64_t at = 0; at < std::ssize(inputs); ++at) {
     const auto address = reinterpret_cast<std::intptr_t>(start_of(inputs[at]));
-    call.facts.push_back(at < copied ? address % kAlignment : address);
+    const bool may_lie_anywhere = at < loose && inputs[at].numel() <= kMostLooseElements;
+    call.facts.push_back(may_lie_anywhere ? 0 : at < copied ? address % kAlignment : address);
     if (at >= copied) call.owner = call.owner * kMixer + address;
     append_layout(call.facts, inputs[at]);
   }
@@ -90,12 +93,12 @@ Tensors play_in(Lane& lane, std::int64_t era, Recording& recording, const Tensor
 }
 
 // The results, or nothing if the caller must run the section itself. That also meets whatever went wrong here.
-Tensors replay(std::int64_t section, const Tensors& inputs, std::int64_t copied, const Ints& numbers) try {
+Tensors replay(std::int64_t section, const Tensors& inputs, std::int64_t loose, std::int64_t copied, const Ints& numbers) try {
   draft.reset();
   const Call call(inputs.back());
   const Context& context = call.context();
   if (context.device == kCpu || cuda::is_capturing(context)) return {};
-  Signature signature = signature_of(section, inputs, copied, numbers);
+  Signature signature = signature_of(section, inputs, loose, copied, numbers);
   Lane& lane = lane_of(context);
   std::unique_lock lock(lane.mutex);
   const std::int64_t era = lane.era;

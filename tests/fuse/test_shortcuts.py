@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import epifuse
-from epifuse._capture import unchanged, words
+from epifuse._capture import guard_tree, words
 from models import assert_near
 
 pytestmark = pytest.mark.skipif(not words.dicts_have_versions(), reason="this Python's dicts have no versions")
@@ -107,7 +107,7 @@ def settled(x):
     for _ in range(5):
         block(x)
     site = report._sites[""]
-    assert site._checker._long_ways == {site.last.capture: 2}
+    assert site.chooser.checker._long_ways == {site.last.capture: 2}
     return block, report
 
 
@@ -135,10 +135,10 @@ def test_an_argument_that_is_one_of_its_tensors():
 def test_most_guards_are_skipped_and_nothing_is_kept_alive():
     block, report = settled(torch.randn(5, 16))
     shortcuts = report._sites[""].last.capture.shortcuts
-    whole, *rests = shortcuts._tree, *map(unchanged._tree_of, shortcuts._rests.values())
+    whole, *rests = shortcuts._tree, *map(guard_tree.tree_of, shortcuts._rests.values())
     for source in "._forward_pre_hooks", ".factor", "['bias']":
-        left = [each.manager.get_source().endswith(source) for tree in rests for each in unchanged._all_in(tree, {})]
-        assert any(each.manager.get_source().endswith(source) for each in unchanged._all_in(whole, {}))
+        left = [each.manager.get_source().endswith(source) for tree in rests for each in guard_tree.all_in(tree)]
+        assert any(each.manager.get_source().endswith(source) for each in guard_tree.all_in(whole))
         assert not any(left)
     gc.collect()
     parts = [weakref.ref(each) for each in (block, block.inner.up, block.inner.up.weight)]
@@ -154,7 +154,7 @@ def test_threads_on_the_short_way_and_the_long():
         report._sites[""].last.capture,
         {"forward": Outer.forward, "module": block, "args": (x,), "kwargs": {}},
     )
-    rest, interval = capture.shortcuts.from_now(block).rest, sys.getswitchinterval()
+    rest, interval = capture.shortcuts.from_now(scope).rest, sys.getswitchinterval()
     check = torch.no_grad()(lambda way: all(capture.holds(scope, *way) for _ in range(3000)))
     sys.setswitchinterval(1e-6)
     try:

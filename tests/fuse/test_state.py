@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import epifuse
-from epifuse._fuse import graphs, site
+from epifuse._fuse import choice, graphs
 from epifuse._patterns import linears
 from hazards import assert_as_eager, mlp
 from models import module_of, reasons
@@ -329,9 +329,9 @@ def test_a_lazy_layer_draws_its_weights_in_its_turn(device):
 
 
 def test_the_limits_on_captures_lift(monkeypatch):
-    for holder, name, value in (graphs, "_MOST_GRAPHS", 3), (graphs, "_STALE", 30), (site, "_CALLS_FOR_A_CAPTURE", 40):
+    for holder, name, value in (graphs, "_MOST_GRAPHS", 3), (graphs, "_STALE", 30), (choice, "_CALLS_FOR_A_CAPTURE", 40):
         monkeypatch.setattr(holder, name, value)
-    monkeypatch.setattr(site, "_MOST_CAPTURES", 4)
+    monkeypatch.setattr(choice, "_MOST_CAPTURES", 4)
     model, x = module_of(lambda self, x: F.gelu(self.a(x)) * self.k), torch.randn(3, 32)
 
     def is_fused_after(calls, k):

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from epifuse._capture.children import Children, Opaque, call_child, fetch
 from epifuse._capture.flag import Uncapturable, capture
-from epifuse._capture.scales import has_scales, scale_of
+from epifuse._capture.scales import has_scales, scale_of, take_scales_in
 from epifuse._capture.wrappers import Loan
 from epifuse._ops import autocast
+from epifuse._patterns.history import SHARES_TENSORS
 from epifuse._torch import (
     ConstantVariable,
     ObjectVariable,
@@ -68,6 +69,8 @@ def _probe(module: Any, x: Tensor) -> Tensor:
 
 
 class Calls:
+    links = False  # whether the graph is of a module round blocks
+
     def __init__(self, block: nn.Module, children: Children, loosens: bool) -> None:
         treatments = dict(children)
         self._special = {
@@ -99,6 +102,13 @@ class Calls:
         self._edited_by_us.update(map(id, (module, vars(module), parameters_in(module), buffers_in(module))))
         constants = [SourcelessBuilder.create(translator, each) for each in (path, loan, loosens)]
         return SourcelessBuilder.create(translator, _call_traced), [function, *constants, *args], kwargs
+
+    def finish(self, output: Any, graph: fx.Graph) -> None:
+        if not take_scales_in(graph):
+            raise Uncapturable("it does more with an adapter's scale than multiply by it")
+        for node in graph.nodes:
+            node.meta["epifuse_pure"] = node.meta.get("epifuse_pure") or node.target in NODES
+            node.meta[SHARES_TENSORS] = node.target in (call_child, fetch)
 
     def _describe_loan(self, path: str, loan: Loan, arguments: list[Any]) -> tuple[Any, ...]:
         if loan.device and any(x.device != loan.device for each in arguments for x in _tensors_in(each)):

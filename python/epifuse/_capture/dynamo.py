@@ -16,29 +16,30 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from epifuse import _torch
 from epifuse._capture import draws
+from epifuse._capture.block_calls import BlockCalls
 from epifuse._capture.calls import NODES, Calls
-from epifuse._capture.children import Children, call_child, fetch
 from epifuse._capture.flag import OUR_FAULT, Uncapturable, capture, is_capturing
 from epifuse._capture.functions import may_stay_whole
 from epifuse._capture.guards import Check, Guards
 from epifuse._capture.kv_cache import OwnLayer
 from epifuse._capture.layouts import check_layout
+from epifuse._capture.linked import run_block
 from epifuse._capture.observer import Observer
 from epifuse._capture.process import undisturbed
-from epifuse._capture.scales import take_scales_in
 from epifuse._capture.unchanged import Shortcuts
-from epifuse._capture.variables import expression_for, function_of_scope
+from epifuse._capture.variables import reader_of
 from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._patterns.functions import function_classes
-from epifuse._patterns.history import RESIDENT, SHARES_TENSORS
-from epifuse._patterns.spelling import name_of
+from epifuse._patterns.history import RESIDENT
+from epifuse._patterns.spelling import example_of, name_of
 from epifuse._patterns.swiglu import rescaled_swiglu
 from epifuse._pipeline import Optimised, Style, optimise
+from epifuse._replay.outline import ANY_ALIGNMENT
 from epifuse._torch import RootTranslator, Translator, dynamo_config, dynamo_utils, entries_of, version_of
 
 _dynamos_tracing_state, _dynamos_call, _dynamos_step = (
@@ -122,7 +123,7 @@ def _tidying(context: Any) -> list[Callable[[], None]]:
 def _observer_of(translator: Any) -> Observer:
     output = translator.output
     if id(output) not in capture.observers:  # Dynamo may start again
-        capture.observers[id(output)] = Observer(output)
+        capture.observers[id(output)] = Observer(output, may_branch=capture.calls.links)
         capture.tidying += _tidying(output.tracing_context)
     return capture.observers[id(output)]
 
@@ -166,10 +167,10 @@ def _call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
 
 
 @contextlib.contextmanager
-def _capturing(calls: Calls) -> Iterator[contextlib.ExitStack]:
+def _capturing(calls: Calls | BlockCalls) -> Iterator[contextlib.ExitStack]:
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(dynamo_config, name)}
     capture.refusal, capture.tidying, capture.observers = None, [], {}
-    opaque = [rescaled_swiglu, *NODES, *filter(may_stay_whole, function_classes())]
+    opaque = [rescaled_swiglu, run_block, *NODES, *filter(may_stay_whole, function_classes())]
     with contextlib.ExitStack() as stack:
         stack.enter_context(_torch.compile_lock)  # so that no other thread compiles under what follows
         for context in (
@@ -203,10 +204,9 @@ def _refuse_what_would_differ(graph: fx.Graph, inputs: list[Any]) -> None:
             raise Uncapturable(f"it calls {node.target}, which Dynamo runs in its own way")
 
 
-def _reader_of_inputs(output: Any) -> Callable[[dict[str, Any]], list[Tensor]]:
-    """From a call's scope, the tensors that Dynamo's code would hand the graph."""
-    sources = [each.source for each in output.graphargs if isinstance(each.example, Tensor)]
-    return function_of_scope(f"[{', '.join(map(expression_for, sources))}]", output.global_scope)
+def _is_argument(placeholder: fx.Node) -> bool:
+    source = repr(placeholder.meta["grapharg"].source)
+    return "local_name='args'" in source or "local_name='kwargs'" in source
 
 
 def _refusal_for(error: BaseException) -> Uncapturable:
@@ -237,19 +237,17 @@ class Capture:
     handles_errors: bool  # so that its own forward must take over if an operator fails
     narrows_cache: bool
     awaits_trial: bool  # against the block's own forward. Only one that changes nothing may have it
+    is_pure: bool  # so that a call changes nothing, and its result follows from the graph's inputs
+    can_be_node: bool  # of a link. Beside its arguments it then reads only tensors of fixed sizes
     fault = ""  # that the trial found
     last_found = 0  # by the count of its Graphs
 
     def __init__(
-        self, name: str, style: Style, scope: dict[str, Any], children: Children, loosens: bool, fixes_sizes: bool
+        self, name: str, style: Style, scope: dict[str, Any], calls: Calls | BlockCalls, fixes_sizes: bool
     ) -> None:
-        """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward.
-
-        With `loosens`, adapters' scales are read at each call.
-        """
+        """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward."""
         self.narrows_cache = any(type(each) is OwnLayer for each in (*scope["args"], *scope["kwargs"].values()))
-        calls, guards = Calls(scope["module"], children, loosens), Guards()
-        self._original = _enter.__code__.replace(co_name=name)
+        self._original, guards = _enter.__code__.replace(co_name=name), Guards()
         names: dict[str, Any] = {
             "torch": torch,
             "Uncapturable": Uncapturable,
@@ -280,7 +278,7 @@ class Capture:
             raise _refusal_for(error) from None
         (entry,) = entries_of(self._original)
         self._guards, self.holds = entry.guard_manager, guards.joined(entry.guard_manager.root, names, watches[-1]())
-        self.shortcuts = Shortcuts(entry.guard_manager.root, names)
+        self.shortcuts = Shortcuts(entry.guard_manager.root, names, guards.sources)
         names = {name: _QUICK_UTILS if each is dynamo_utils else each for name, each in names.items()}
         # These only tidy `names`, which is ours, and would print errors if they ran as the interpreter exits.
         _torch.CleanupManager.instance.get(entry.code, []).clear()
@@ -288,19 +286,18 @@ class Capture:
         if not self.holds(scope):
             raise Uncapturable("its trace has read other values than Python would, such as past a cache")
 
-    def _take(self, module: fx.GraphModule, inputs: list[Any], style: Style, calls: Calls, observer: Observer) -> None:
+    def _take(self, module: fx.GraphModule, inputs: list[Any], style: Style, calls: Any, observer: Observer) -> None:
         if capture.refusal:  # which Dynamo has taken for an error that the model caught
             raise Uncapturable
         graph = module.graph
         _refuse_what_would_differ(graph, inputs)
         graph.erase_node(next(node for node in graph.nodes if node.target is torch.empty))
         observer.finish(graph)
-        if not take_scales_in(graph):
-            raise Uncapturable("it does more with an adapter's scale than multiply by it")
-        for node in graph.nodes:
-            node.meta["epifuse_pure"] = node.meta.get("epifuse_pure") or node.target in NODES
-            node.meta[SHARES_TENSORS] = node.target in (call_child, fetch)
-        for node in graph.find_nodes(op="placeholder"):
+        self.takes_same_branches = observer.branches.take_out(graph)
+        calls.finish(observer.output, graph)
+        placeholders, names = graph.find_nodes(op="placeholder"), observer.output.global_scope
+        tensors = [each for each in placeholders if example_of(each) is not None]
+        for node in placeholders:
             node.meta[RESIDENT] = "local_name='module'" in repr(node.meta["grapharg"].source)
         checks_layouts = any([check_layout(node) for node in observer.asked_for_strides])  # noqa: C419
         self.optimised = optimise(module, *style)
@@ -309,7 +306,7 @@ class Capture:
         if calls.impure and (self.optimised.draws_on or self.optimised.changes_modes or not can_start_again):
             raise Uncapturable(f"{calls.impure}, and the block edits a tensor, changes a mode or draws at random")
         if calls.impure:
-            self._inputs = _reader_of_inputs(observer.output)
+            self._inputs = reader_of(tensors, names)
         causes = {
             "has a `try`": self.handles_errors,
             "has a wrapped or adapted layer": self.reads_block,
@@ -319,6 +316,13 @@ class Capture:
             raise Uncapturable(f"it {cause}, and could not start again, since it may edit a tensor that it was given")
         has_effects = self.reads_block or self.limits or self.optimised.draws_on or observer.edited_objects()
         self.awaits_trial = can_start_again and not has_effects
+        has_effects = self.reads_block or self.narrows_cache or observer.changes_what_it_was_given()
+        self.is_pure = can_start_again and not (has_effects or self.optimised.draws_on)
+        weights = [each for each in placeholders if not _is_argument(each)]
+        self.can_be_node = self.is_pure and all(each in tensors and not free_symbols(example_of(each)) for each in weights)
+        if self.can_be_node:
+            aligned = [each for each in tensors if _is_argument(each) and not each.meta.get(ANY_ALIGNMENT)]
+            self.weights_in, self.aligned_in = reader_of(weights, names), reader_of(aligned, names)
 
     def state_in(self, scope: dict[str, Any]) -> Any:
         """Changes if a child changes anything that the graph has read."""

@@ -22,6 +22,11 @@ class Guards:
     def __init__(self) -> None:
         self._taken: list[tuple[str, Any]] = []
 
+    @property
+    def sources(self) -> set[str]:
+        """Of the values that they are given."""
+        return {source for source, _ in self._taken}
+
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
         def take(manager: Any, function: Any, *_: Any, **__: Any) -> None:

@@ -1,5 +1,6 @@
 """Follows a trace one instruction at a time: notes what it reads, and stops it where it would part from Python."""
 
+import contextvars
 import inspect
 import random
 import sys
@@ -8,6 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from epifuse._capture import layouts
+from epifuse._capture.branches import Branches
 from epifuse._capture.flag import Uncapturable
 from epifuse._capture.kv_cache import OwnLayer
 from epifuse._capture.lengths import Lengths
@@ -38,7 +40,8 @@ def _is_foreign(member: Any) -> bool:
 
 
 class Observer:
-    def __init__(self, output: Any) -> None:
+    def __init__(self, output: Any, may_branch: bool) -> None:
+        self.branches, self._may_branch = Branches(output), may_branch
         self.output, self.reads, self._lengths = output, Reads(output), Lengths()
         self.handles_errors = False  # round some operator
         self.limits: list[float] = []  # see draws.py
@@ -56,6 +59,8 @@ class Observer:
                 self.reads.note_function(value_in(function))
         self._suspended.discard(translator)
         instruction, stack = translator.instructions[translator.instruction_pointer], translator.stack
+        if self._may_branch:
+            self.branches.before_step(translator, instruction.opname)
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             self._attribute(translator, stack[-1], instruction.argval)
         elif instruction.opname in ("IS_OP", "COMPARE_OP"):
@@ -134,6 +139,15 @@ class Observer:
     def edited_objects(self) -> int:
         effects = self.output.side_effects
         return sum(each.source is not None and effects.is_modified(each) for each in effects.id_to_variable.values())
+
+    def changes_what_it_was_given(self) -> bool:
+        """A stand-in for a ContextVar does not count: it is set only while it is traced, and then put back."""
+        effects = self.output.side_effects
+        edited = (each for each in effects.id_to_variable.values() if is_given(each) and effects.is_modified(each))
+        return not all(
+            isinstance(getattr(value_in(each), "__dict__", {}).get("context_var"), contextvars.ContextVar)
+            for each in edited
+        )
 
     def finish(self, graph: fx.Graph) -> None:
         effects = self.output.side_effects

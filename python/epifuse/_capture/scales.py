@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from epifuse._capture.children import child_at, running
 from epifuse._ops.routing import FLOATS
-from epifuse._patterns.history import RESIDENT
+from epifuse._patterns.history import RESIDENT, STAYS_IN_PYTHON
 from epifuse._patterns.spelling import example_of, read
 from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules import times
@@ -68,7 +68,7 @@ def take_scales_in(graph: fx.Graph) -> bool:
         )
         examples = tuple(example_of(products[0][1]).new_empty((), dtype=torch.float32) for _ in used)  # type: ignore[union-attr]
         scales = insert(start, _read_scales, devices.pop(), [each.args for each in used], example=examples)
-        scales.meta["epifuse_comes_first"] = True
+        scales.meta[STAYS_IN_PYTHON] = True
         items = {marker: insert(start, operator.getitem, scales, place) for place, marker in enumerate(used)}
         for node in scales, *items.values():
             node.meta[RESIDENT] = True

@@ -1,7 +1,7 @@
 """Looks at Dynamo's variables without using them, since a use would add a guard."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import fx
@@ -42,6 +42,12 @@ def function_of_scope(
     expression: str, globals_: dict[str, Any], names: Mapping[str, Any] | None = None
 ) -> Callable[[Any], Any]:
     return eval(_compiled(f"lambda L: {expression}"), {**guard_helpers(), "G": globals_, **(names or {})})
+
+
+def reader_of(placeholders: Iterable[fx.Node], globals_: dict[str, Any]) -> Callable[[Any], list[Any]]:
+    """From a call's scope, what Dynamo's code would hand the graph for these."""
+    texts = (expression_for(each.meta["grapharg"].source) for each in placeholders)
+    return function_of_scope(f"[{', '.join(texts)}]", globals_)
 
 
 @functools.lru_cache(4096)

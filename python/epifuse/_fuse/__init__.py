@@ -7,12 +7,13 @@ from torch import nn
 
 from epifuse._fuse import patch
 from epifuse._fuse.audit import audit
-from epifuse._fuse.blocks import blocks_in
+from epifuse._fuse.blocks import blocks_in, outers_in
 from epifuse._fuse.functions import fused_function
 from epifuse._fuse.graphs import renew_all
 from epifuse._fuse.introspection import classes_told_apart
 from epifuse._fuse.report import LiveReport
-from epifuse._fuse.site import Options, lack_of_support
+from epifuse._fuse.refusals import lack_of_support
+from epifuse._fuse.site import Options
 from epifuse._ops import proofs
 from epifuse._replay import memory
 from epifuse._torch import children_in
@@ -53,12 +54,16 @@ def _whole(model: Any) -> nn.Module:
 def fuse_with(model: Any, options: Options, example_inputs: Any = None) -> LiveReport:
     whole = _whole(model)
     if problem := lack_of_support():
-        return LiveReport({"": patch.refused(options, problem)})
+        return LiveReport({"": patch.refused(options, problem)}, {})
     blocks = dict(blocks_in(whole))
     unfuse(whole)
     renew_all()
     told_apart = classes_told_apart(whole)
-    report = LiveReport({name: patch.take_over(block, options, told_apart) for name, block in blocks.items()})
+    outers = dict(outers_in(whole, blocks)) if options.replays else {}
+    report = LiveReport(
+        {name: patch.take_over(block, options, told_apart) for name, block in blocks.items()},
+        {name: patch.take_over_outer(module, options, told_apart) for name, module in outers.items()},
+    )
     if example_inputs is not None:
         try:
             audit(model, example_inputs, list(whole.modules()))

@@ -26,6 +26,14 @@ class Ran(NamedTuple):
     def is_replay(self) -> bool:
         return bool(self.kernels >> len(_native.KERNELS))
 
+    @property
+    def kernel_names(self) -> list[str]:
+        return [name for bit, name in enumerate(_native.KERNELS) if self.kernels >> bit & 1]
+
+    def as_replay(self, is_replay: bool) -> "Ran":
+        bit = 1 << len(_native.KERNELS)
+        return self._replace(kernels=self.kernels & bit - 1 | bit * is_replay)
+
 
 class GivenUp(NamedTuple):
     reason: str

@@ -2,12 +2,13 @@
 
 import collections
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 
 from epifuse._activations import ACTIVATIONS
+from epifuse._capture.children import child_at
 from epifuse._capture.wrappers import is_wrapped, original_class, redirect
 from epifuse._torch import children_in, parameters_in
 
@@ -44,12 +45,17 @@ def _is_out_of_reach(module: nn.Module) -> bool:
     return is_wrapped(module) and not any(redirect(module, forward, forward) for forward in own)
 
 
+def _can_be_taken_over(module: nn.Module) -> bool:
+    return not _is_out_of_reach(module) and inspect.isfunction(inspect.unwrap(original_class(module).forward))
+
+
+def _is_only_pytorchs(module: nn.Module) -> bool:
+    return _is_pytorchs(module) and original_class(module).forward is not nn.Sequential.forward
+
+
 def _is_block(module: nn.Module, is_repeated: bool) -> bool:
-    is_sequence = original_class(module).forward is nn.Sequential.forward
     is_depthwise = isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1  # which gains even alone
-    if (_is_pytorchs(module) and not (is_sequence or is_depthwise)) or _is_out_of_reach(module):
-        return False
-    if not inspect.isfunction(inspect.unwrap(original_class(module).forward)):
+    if not (_can_be_taken_over(module) and (is_depthwise or not _is_only_pytorchs(module))):
         return False
     repeats = _repeats(module)
     if repeats < 2:
@@ -72,3 +78,12 @@ def blocks_in(model: nn.Module, inside: bool = False) -> Iterator[tuple[str, nn.
             yield name, module
         else:
             waiting += [(f"{name}.{part}" if name else part, child) for part, child in module.named_children()][::-1]
+
+
+def outers_in(model: nn.Module, blocks: Iterable[str]) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that hold several of the blocks of these names, and have a forward to link."""
+    paths = (name.split(".") for name in blocks if name)
+    counts = collections.Counter(".".join(path[:depth]) for path in paths for depth in range(len(path)))
+    for name, count in counts.items():
+        if count > 1 and not _is_only_pytorchs(module := child_at(model, name)) and _can_be_taken_over(module):
+            yield name, module

@@ -61,7 +61,8 @@ class Graphs:
 
     def refusal(self, call: tuple[Any, ...]) -> str | None:
         """Once two modules have failed and none has been captured, the others need not spend a second on trying."""
-        return self.refusals[call][-1] if len(self.refusals[call]) >= 2 and not self.captures[call] else None
+        reasons = self.refusals.get(call, ())
+        return reasons[-1] if len(reasons) >= 2 and not self.captures[call] else None
 
     def find(self, call: tuple[Any, ...], scope: dict[str, Any], checker: Checker) -> "Capture | None":
         self._looks += 1
@@ -101,15 +102,17 @@ class Graphs:
         return reasons[may_loosen]
 
     def _capture(self, style: Style, scope: dict[str, Any], children: Children, loosens: bool) -> "Capture":
-        from epifuse._capture.dynamo import Capture  # Dynamo takes two seconds to import
+        """With `loosens`, adapters' scales are read at each call."""
+        from epifuse._capture.calls import Calls  # Dynamo takes two seconds to import
+        from epifuse._capture.dynamo import Capture
 
         kinds = frozenset(map(original_class, scope["module"].modules()))
         if kinds not in _with_fixed_sizes:
             try:
-                return Capture(self.name, style, scope, children, loosens, fixes_sizes=False)
+                return Capture(self.name, style, scope, Calls(scope["module"], children, loosens), fixes_sizes=False)
             except NeedsFixedSizes:
                 _with_fixed_sizes.add(kinds)
-        return Capture(self.name, style, scope, children, loosens, fixes_sizes=True)
+        return Capture(self.name, style, scope, Calls(scope["module"], children, loosens), fixes_sizes=True)
 
 
 _by_make: dict[tuple[Any, ...], Graphs] = {}

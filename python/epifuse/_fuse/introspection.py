@@ -11,6 +11,7 @@ from torch import nn
 from epifuse._capture.wrappers import original_class
 
 _ITS_NAME = ("__name__", "__qualname__")
+_PRINTING = ("FORMAT_", "CONVERT_VALUE")
 _CALLING = ("PRECALL", "CALL", "CALL_FUNCTION")
 
 
@@ -44,6 +45,7 @@ def _whose_classes_are_read(code: types.CodeType) -> set[str]:
         str((second if first.argval == "type" else first).argval)
         for first, second, third in zip(steps, steps[1:], steps[2:], strict=False)
         if third.argval not in _ITS_NAME
+        and not third.opname.startswith(_PRINTING)
         and (
             (first.opname, first.argval) == ("LOAD_GLOBAL", "type")
             or (second.opname, second.argval) == ("LOAD_ATTR", "__class__")

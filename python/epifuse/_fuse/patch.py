@@ -18,13 +18,14 @@ from epifuse._capture.flag import is_capturing
 from epifuse._capture.wrappers import ORIGINAL_CLASS, is_wrapped, original_class, redirect
 from epifuse._fuse.blocks import blocks_in
 from epifuse._fuse.introspection import classes_told_apart
-from epifuse._fuse.site import Options, Site
+from epifuse._fuse.outer import Outer
+from epifuse._fuse.site import SITE, Options, Site
 from epifuse._ops.routing import wants_definitions
 from epifuse._patterns.swiglu import rescaled_swiglu, rescales
 from epifuse._torch import frame_hook
 
-_SITE = "_epifuse_site"
 _TAKES_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_KEEPS_CLASS = "it is parametrised, or the model's code asks for its very class, and `fuse` would give it a subclass"
 _fused_classes: dict[type, type] = {}
 
 
@@ -56,7 +57,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
 
     @functools.wraps(kind.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        site = getattr(self, _SITE, None)
+        site = getattr(self, SITE, None)
         if site is None:
             pass
         elif not is_dynamo_compiling():
@@ -73,16 +74,18 @@ def _fused_class(kind: type[nn.Module]) -> type:
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         state = dict(self.__getstate__())
-        site = state.pop(_SITE, None)
+        site = state.pop(SITE, None)
         blank = copyreg._reconstructor  # type: ignore[attr-defined]
         if type(self) is not fused:  # another library has put its class on top
             return kind.__reduce_ex__(self, protocol)
-        return (blank, (kind, object, None), state) if site is None else (restore, (kind, *site.options), state)
+        if site is None:
+            return blank, (kind, object, None), state
+        return restore, (kind, *site.options, *[True] * isinstance(site, Outer)), state
 
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         kind.__setstate__(self, state)
-        if _SITE in vars(self):
-            take_over(self, vars(self)[_SITE].options)
+        if isinstance(vars(self).get(SITE), Site):
+            take_over(self, vars(self)[SITE].options)
 
     def __prepare_scriptable__(self: nn.Module) -> None:
         raise RuntimeError("torch.jit.script cannot read a fused module: call epifuse.unfuse(model) first, or trace it")
@@ -113,12 +116,16 @@ def _change_class(module: nn.Module, kind: Any) -> None:
         vars(module).pop("forward", None)
 
 
+def _give(module: nn.Module, site: Site | Outer) -> None:
+    kind = original_class(module)
+    _change_class(module, kind if hasattr(kind, ORIGINAL_CLASS) else _fused_class(kind))
+    vars(module)[SITE] = site
+
+
 def _patch(module: nn.Module, options: Options) -> Site:
-    kind, site = original_class(module), _new_site(options)
+    site = _new_site(options)
     try:
-        fused = kind if hasattr(kind, ORIGINAL_CLASS) else _fused_class(kind)
-        _change_class(module, fused)
-        vars(module)[_SITE] = site
+        _give(module, site)
     except Exception as error:  # the class's own rules
         site.refuse_always(f"its class cannot be subclassed: {error}")
     return site
@@ -131,11 +138,26 @@ def refused(options: Options, reason: str, children: dict[str, Site] | None = No
     return site
 
 
+def _must_keep_class(module: nn.Module, told_apart: Collection[type]) -> bool:
+    """Removing a parametrisation edits the module's class, and then takes that one's base."""
+    return original_class(module) in told_apart or is_parametrized(module)
+
+
+def take_over_outer(module: nn.Module, options: Options, told_apart: Collection[type]) -> Outer:
+    outer = Outer(options)
+    try:
+        if _must_keep_class(module, told_apart):
+            outer.problem = _KEEPS_CLASS
+        else:
+            _give(module, outer)
+    except Exception as error:  # the class's own rules
+        outer.problem = f"its class cannot be subclassed: {error}"
+    return outer
+
+
 def take_over(block: nn.Module, options: Options, told_apart: Collection[type] = ()) -> Site:
-    # Removing a parametrisation edits the module's class, and then takes that one's base.
-    if original_class(block) in told_apart or is_parametrized(block):
-        reason = "it is parametrised, or the model's code asks for its very class, and `fuse` would give it a subclass"
-        return refused(options, reason, _open_children(block, options, told_apart))
+    if _must_keep_class(block, told_apart):
+        return refused(options, _KEEPS_CLASS, _open_children(block, options, told_apart))
     site = _patch(block, options)
     for module in block.modules():
         if rescales(module, original_class(module).forward):
@@ -149,18 +171,21 @@ def _open_children(module: nn.Module, options: Options, told_apart: Collection[t
 
 
 def site_of(module: nn.Module) -> Site | None:
-    return vars(module).get(_SITE)
+    site = vars(module).get(SITE)
+    return site if isinstance(site, Site) else None
 
 
 def remove(module: nn.Module) -> None:
     """If another library has since put its class on top of ours, ours stays, and does nothing."""
-    vars(module).pop(_SITE, None)
+    vars(module).pop(SITE, None)
     if original_class(module) is not type(module):
         _change_class(module, original_class(module))
 
 
-def restore(kind: type[nn.Module], exact_in_eval: bool, exact_in_training: bool, replays: bool = True) -> nn.Module:
+def restore(
+    kind: type[nn.Module], exact_in_eval: bool, exact_in_training: bool, replays: bool = True, is_outer: bool = False
+) -> nn.Module:
     """Pickles of fused models name this function: keep its name, place and arguments."""
     module: nn.Module = object.__new__(_fused_class(kind))
-    vars(module)[_SITE] = _new_site(Options(exact_in_eval, exact_in_training, replays))
+    vars(module)[SITE] = (Outer if is_outer else _new_site)(Options(exact_in_eval, exact_in_training, replays))
     return module

@@ -5,9 +5,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from epifuse import _native
 from epifuse._fuse.attempt import Ran
-from epifuse._fuse.site import Refusal, Site
+from epifuse._fuse.link import Link
+from epifuse._fuse.outer import Outer
+from epifuse._fuse.refusals import Refusal
+from epifuse._fuse.site import Site
 from epifuse._ops.routing import route_taken
 from epifuse._patterns.editor import INEXACT
 
@@ -77,7 +79,7 @@ def _latest(sites: Mapping[str, Site], prefix: str = "") -> Iterator[tuple[str, 
 
 def _fused(name: str, ran: Ran) -> Fused | None:
     optimised = ran.capture.optimised
-    kernels = [kernel for bit, kernel in enumerate(_native.KERNELS) if ran.kernels >> bit & 1]
+    kernels = ran.kernel_names
     if not ran.kernels:
         return None
     counts = collections.Counter(f"{each.kind}({each.detail})" for each in optimised.rewrites)
@@ -88,6 +90,10 @@ def _fused(name: str, ran: Ran) -> Fused | None:
         route += f": {ran.gemm_obstacle.decode()}"
     replacement = ", ".join([*parts, *["generated kernels"] * ("generated" in kernels)])
     return Fused(name, replacement, all(each.exact for each in optimised.rewrites), route, ran.is_replay)
+
+
+def _linked(name: str, link: Link, ran: Ran) -> Fused:
+    return Fused(name, f"{len(link)} blocks, linked", True, route_taken(ran.kernel_names), ran.is_replay)
 
 
 def _skipped(name: str, last: Ran | Refusal) -> Iterator[Skipped]:
@@ -107,8 +113,8 @@ def _skipped(name: str, last: Ran | Refusal) -> Iterator[Skipped]:
 class LiveReport(Report):
     """What `fuse` returns. Whenever it is read, it shows each module's last call."""
 
-    def __init__(self, sites: Mapping[str, Site]) -> None:
-        self._sites = sites
+    def __init__(self, sites: Mapping[str, Site], outers: Mapping[str, Outer]) -> None:
+        self._sites, self._outers = sites, outers
 
     @property
     def fused(self) -> list[Fused]:  # type: ignore[override]
@@ -118,7 +124,8 @@ class LiveReport(Report):
             else isinstance(site.last, Ran) and _fused(name, site.last)
             for name, site in _latest(self._sites)
         )
-        return [each for each in found if each]
+        links = ((name, *outer.last) for name, outer in self._outers.items() if outer.last)
+        return [*filter(None, found), *(_linked(*each) for each in links)]
 
     @property
     def skipped(self) -> list[Skipped]:  # type: ignore[override]
@@ -127,6 +134,9 @@ class LiveReport(Report):
 
     def plan(self, name: str, *, source: bool = False) -> str:
         """The steps that the module of this name took in its last call, and with `source` their CUDA."""
+        if outer := self._outers.get(name):
+            why = outer.problem or "no call has kept coming while the GPU waited"
+            return outer.last[0].capture.optimised.describe(source) if outer.last else f"# not linked: {why}\n"
         site = dict(_latest(self._sites)).get(name)
         if site is None or not isinstance(site.last, Ran):
             raise ValueError(f"name is {name!r}, but must be that of a fused module that has been called")

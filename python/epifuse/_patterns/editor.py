@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from epifuse._ops.form import Form
 from epifuse._patterns.history import Exposure, needs_gradient
 from epifuse._patterns.spelling import example_of, is_barrier, name_of
 from epifuse._torch import is_erased
@@ -43,6 +44,7 @@ class Editor:
         self.graph, self.exact, self.sequel = graph, exact, sequel
         self.rewrites: dict[fx.Node, Finding] = {}
         self.misses: list[Finding] = []
+        self.epilogues: list[tuple[Form, Tensor]] = []  # that were rewritten, each with its result
         self.inexact: set[fx.Node] = set()  # of PyTorch's operators, in place of others
 
     def miss(self, kind: str, detail: str, nodes: Sequence[fx.Node], reason: str) -> None:

@@ -14,7 +14,7 @@ from epifuse._torch import is_erased
 _ALL = slice(None)
 
 
-def _embedded(t: Tensor, half: int, flip: bool, rate: float, span: float, scale: float) -> Tensor:
+def embedded(t: Tensor, half: int, flip: bool, rate: float, span: float, scale: float) -> Tensor:
     return timestep_embedding(
         t, 2 * half, flip_sin_to_cos=flip, downscale_freq_shift=half - span, scale=scale, max_period=math.exp(-rate)
     )
@@ -102,4 +102,4 @@ def rewrite_embeddings(editor: Editor) -> None:
         walk = _Walk()
         found = None if is_erased(node) else _match(walk, node)
         if found and editor.allows("timestep_embedding", f"dim {2 * found[1]}", walk.nodes, True):
-            editor.replace("timestep_embedding", f"dim {2 * found[1]}", walk.nodes, True, _embedded, found)
+            editor.replace("timestep_embedding", f"dim {2 * found[1]}", walk.nodes, True, embedded, found)

@@ -11,6 +11,7 @@ from epifuse._torch import saved_by, tree_leaves
 
 SHARES_TENSORS = "epifuse_shares_tensors"  # in the meta of a call that hands its tensors to other people's code
 RESIDENT = "epifuse_resident"  # in that of a tensor that stays where it is from call to call, as a weight does
+STAYS_IN_PYTHON = "epifuse_stays_in_python"  # in that of a call that would gain nothing inside a program
 _SAVES, _ENDS = "epifuse_saves", "epifuse_ends"
 # These read nothing of their later tensors but the shape, dtype or device.
 TAKE_MODELS = ("view_as", "reshape_as", "expand_as", "type_as", "to")

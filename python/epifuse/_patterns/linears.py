@@ -138,10 +138,11 @@ def rewrite_epilogues(editor: Editor) -> None:
             for each in activations
         ):
             found = found._replace(exact=False)  # a generated kernel has PyTorch's own math library
-        if _with_linear(editor, found) or editor.sequel is Sequel.INFERENCE or _with_bias(editor, found):
-            continue
-        if not (editor.sequel is Sequel.TRAINING and _is_sum(found.first)):
+        is_done = _with_linear(editor, found) or editor.sequel is Sequel.INFERENCE or _with_bias(editor, found)
+        if not (is_done or (editor.sequel is Sequel.TRAINING and _is_sum(found.first))):
             _alone(editor, found)
+        if is_erased(node):
+            editor.epilogues.append((found.form, example))
 
 
 def join_chains(editor: Editor) -> None:

@@ -32,6 +32,10 @@ def evaluating_on_the_cpu() -> Iterator[None]:
         _Evaluator.is_on = False
 
 
+def evaluates_on_the_cpu() -> bool:
+    return _Evaluator.is_on
+
+
 def generates_on(device: torch.device) -> bool:
     if device.type == "cuda":
         return routing.has_kernels(device.index) and nvrtc.is_loaded()

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from epifuse._patterns.history import STAYS_IN_PYTHON
 from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, shares_memory
 from epifuse._program.builder import Builder
 from epifuse._program.rules import SPLITS, VIEWS
@@ -31,7 +32,7 @@ def fits(node: Any) -> bool:
     """Whether a program can hold it, if only as a call that goes back to Python."""
     if node.op not in ("call_function", "call_method") or is_barrier(node) or has_inplace_flag(node):
         return False
-    if node.meta.get("epifuse_comes_first"):  # and so needs no call back
+    if node.meta.get(STAYS_IN_PYTHON):
         return False
     takes_item = node.target is operator.getitem
     return _gives_tensors(node) and all(

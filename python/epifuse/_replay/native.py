@@ -11,7 +11,7 @@ from epifuse._program.native import raise_problem
 from epifuse._torch import handle_of
 
 _library = torch.library.Library("epifuse_replay", "DEF")
-_library.define("replay(int section, Tensor[] inputs, int copied, int[] numbers) -> Tensor[]")
+_library.define("replay(int section, Tensor[] inputs, int loose, int copied, int[] numbers) -> Tensor[]")
 _library.define("describe_draft(Tensor[] inputs, int copied, Tensor[] results) -> ()")
 _library.define("play_draft(Tensor[] inputs) -> Tensor[]")
 REPLAY, DESCRIBE_DRAFT, PLAY_DRAFT = (

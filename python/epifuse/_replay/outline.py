@@ -14,8 +14,11 @@ from epifuse._patterns.spelling import example_of, function_of, memories_in, mem
 from epifuse._program.nodes import is_view, splits
 from epifuse._program.rules import RULES
 from epifuse._program.symbols import is_symbolic, value_of
+from epifuse._replay.alignment import BLOCK, minds_alignment
 from epifuse._replay.section import Section
 from epifuse._torch import tree_leaves
+
+ANY_ALIGNMENT = "epifuse_any_alignment"  # in the meta of an input that gives the same bits wherever it lies
 
 
 class Part(NamedTuple):
@@ -23,6 +26,7 @@ class Part(NamedTuple):
 
     symbols: set[Any]
     calls_cudnn: bool
+    has_blocks: bool  # whose weights are no inputs of this graph
 
 
 def _boundary() -> None:
@@ -44,7 +48,7 @@ def _growing_lengths(graph: fx.Graph) -> set[Any]:
     return {symbol for each in lengths if isinstance(each, torch.SymInt) for symbol in each.node.expr.free_symbols}
 
 
-def _touches_its_inputs(nodes: Sequence[fx.Node]) -> bool:
+def touches_its_inputs(nodes: Sequence[fx.Node]) -> bool:
     """An edit would reach only the copy of an input, and `as_strided` might read past it."""
     given = set(memories_in({each for node in nodes for each in node.all_input_nodes}.difference(nodes)))
     for node in nodes:
@@ -54,18 +58,24 @@ def _touches_its_inputs(nodes: Sequence[fx.Node]) -> bool:
     return False
 
 
+def may_call_cudnn(nodes: Sequence[fx.Node]) -> bool:
+    names = (name_of(node) or getattr(node.target, "__name__", "") for node in nodes)
+    in_blocks = any(node.meta[BLOCK].calls_cudnn for node in nodes if BLOCK in node.meta)
+    return in_blocks or any(word in name for name in names for word in ("conv", "depthwise", "attention"))
+
+
 def _part_of(nodes: Sequence[fx.Node]) -> Part | None:
     """Mere arithmetic is a kernel or two, and a replay is three launches."""
     if all((name_of(node) or node.target) in RULES or splits(node) or changes_mode(node) for node in nodes):
         return None
-    if _touches_its_inputs(nodes):
-        return None
-    names = (name_of(node) or getattr(node.target, "__name__", "") for node in nodes)
-    return Part(_symbols_in(nodes), any(word in name for name in names for word in ("conv", "depthwise", "attention")))
+    has_blocks = any(BLOCK in node.meta for node in nodes)
+    return None if touches_its_inputs(nodes) else Part(_symbols_in(nodes), may_call_cudnn(nodes), has_blocks)
 
 
 def cut(graph: fx.Graph) -> list[Part | None]:
     """Comes before the programs are made. What reads a growing cache never repeats, so it lies between two sections."""
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta[ANY_ALIGNMENT] = not minds_alignment(node)
     calls = [node for node in graph.nodes if node.op.startswith("call") and not isinstance(value_of(node), torch.Size)]
     calls = [node for node in calls if not is_symbolic(node)]
     growing = set() if any(map(changes_mode, calls)) else _growing_lengths(graph)
@@ -124,16 +134,17 @@ def outline(graph: fx.Graph, root: object, parts: list[Part | None]) -> tuple[Ca
         nodes = [*filter(_is_work, run)] if part else []
         among, results = set(nodes), _results_of(nodes)
         read_ = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in among)
-        inputs = sorted((each for each in read_ if not is_symbolic(each)), key=_is_resident)
-        is_plain = bool(results) and all(example_of(each) is not None for each in (*inputs, *results))
-        if not (part and is_plain and any(map(_is_resident, inputs))):
+        inputs = sorted((each for each in read_ if not is_symbolic(each)), key=_rank_of_input)
+        is_plain = bool(results and inputs) and all(example_of(each) is not None for each in (*inputs, *results))
+        if not (part and is_plain and (part.has_blocks or any(map(_is_resident, inputs)))):
             among = set()
         for node in run:
             if node not in among and node.op != "output" and (node.op == "placeholder" or not is_symbolic(node)):
                 copy(node)
         if part and among:
             function = _function_for(nodes, [*symbols, *inputs], results, root)
-            sections.append(Section(function, sum(not _is_resident(each) for each in inputs), part.calls_cudnn))
+            loose, copied = (sum(_rank_of_input(each) <= rank for each in inputs) for rank in (0, 1))
+            sections.append(Section(function, loose, copied, part.calls_cudnn, part.has_blocks))
             keyed = [each for each in symbols if not part.symbols.isdisjoint(_symbols_in([each]))]
             arguments = [*map(copy, keyed)], [*map(copy, inputs)], *map(copy, symbols)
             made |= _results_from(outer, sections[-1], arguments, results)
@@ -143,6 +154,10 @@ def outline(graph: fx.Graph, root: object, parts: list[Part | None]) -> tuple[Ca
 
 def _is_resident(node: fx.Node) -> bool:
     return node.op == "get_attr" or bool(node.meta.get(RESIDENT))
+
+
+def _rank_of_input(node: fx.Node) -> int:
+    return 2 if _is_resident(node) else 0 if node.meta.get(ANY_ALIGNMENT) else 1
 
 
 def _function_for(

@@ -88,13 +88,14 @@ def record(
     function: Callable[..., Sequence[Tensor]],
     inputs: list[Tensor],
     copied: int,
+    weights: Sequence[Tensor],
     direct: Timed,
     forbid: Callable[[], None],
 ) -> None:
     """Raises why the section cannot be recorded. `forbid` is called, perhaps later, if it takes too much memory."""
     device = inputs[-1].device
     pool, stream = memory.pool_of(torch.cuda.current_stream()), native.capture_stream(device)
-    memory.drop_with(inputs[copied:])
+    memory.drop_with(weights)
 
     def capture() -> bool:
         with torch.cuda.stream(stream):

@@ -11,6 +11,7 @@ from epifuse._ops.chain import run_chain, run_chain_between
 from epifuse._ops.convolution import depthwise
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.routing import HALVES
+from epifuse._patterns.history import STAYS_IN_PYTHON
 from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, shares_memory
 from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules import RULES
@@ -117,7 +118,7 @@ def cast_all_weights(graph: fx.Graph) -> None:
     for (start, dtype), users in readers.items():
         examples = tuple(cast_weight(value_of(weight), dtype) for weight in users)
         casts = insert(start, cast_weights, dtype, list(users), example=examples)
-        casts.meta["epifuse_comes_first"] = True
+        casts.meta[STAYS_IN_PYTHON] = True
         for place, weight in enumerate(users):
             cast = insert(start, operator.getitem, casts, place)
             for user in users[weight]:

@@ -1,0 +1,108 @@
+"""A block that has its own capture, as one node in the graph of the module round it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from epifuse._capture.children import Surprise
+from epifuse._capture.flag import Uncapturable, is_capturing
+from epifuse._capture.skeletons import Skeleton, filled, is_whole, skeleton_of
+
+if TYPE_CHECKING:
+    from epifuse._capture.dynamo import Capture
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+def _layouts_of(tensors: Sequence[Tensor]) -> list[Layout]:
+    return [Layout(each.shape, each.stride(), each.dtype, each.device) for each in tensors]
+
+
+class BlockCall(NamedTuple):
+    """As it was seen once. It holds no tensor and no module."""
+
+    capture: "Capture"
+    forward: Callable[..., Any]
+    arguments: Skeleton  # of the pair of args and kwargs
+    given: list[Layout]
+    are_inference: list[bool]
+    aligned: list[int]  # the places of those whose alignment may choose a kernel
+    result: Skeleton  # whose tensors are those given, and then those made
+    made: list[Layout]
+
+    def scope_for(self, module: nn.Module, tensors: Sequence[Tensor]) -> dict[str, Any]:
+        args, kwargs = filled(self.arguments, tensors)
+        return {"forward": self.forward, "module": module, "args": args, "kwargs": kwargs}
+
+    def hollow_arguments(self) -> tuple[Any, Any]:
+        """For its guards alone: the tensors have no memory."""
+        tensors = []
+        for layout, is_inference in zip(self.given, self.are_inference, strict=True):
+            with torch.inference_mode(is_inference):
+                tensors.append(layout.empty())
+            tensors[-1].untyped_storage().resize_(0)
+        return filled(self.arguments, tensors)
+
+
+def block_call_of(capture: "Capture", scope: dict[str, Any], result: Any) -> BlockCall | None:
+    """None unless it takes and gives plain tensors and constants, and what it makes is new."""
+    tensors: list[Tensor] = []
+    arguments = skeleton_of((scope["args"], scope["kwargs"]), tensors)
+    given = tensors.copy()
+    skeleton, made = skeleton_of(result, tensors), tensors[len(given) :]
+    if not (made and is_whole(arguments) and is_whole(skeleton)):
+        return None
+    if not all(type(each) is Tensor and each.layout == torch.strided and not each.requires_grad for each in tensors):
+        return None
+    old = {each.untyped_storage().data_ptr() for each in (*given, *capture.weights_in(scope))}
+    if len({each.untyped_storage().data_ptr() for each in made} - old) < len(made):
+        return None
+    aligned = {id(each) for each in capture.aligned_in(scope)}
+    places = [place for place, each in enumerate(given) if id(each) in aligned]
+    are_inference = [each.is_inference() for each in given]
+    return BlockCall(
+        capture, scope["forward"], arguments, _layouts_of(given), are_inference, places, skeleton, _layouts_of(made)
+    )
+
+
+class _Current(threading.local):
+    """Of the link that is being traced or run."""
+
+    calls: Sequence[BlockCall] = ()
+    modules: Sequence[nn.Module] = ()
+
+
+current = _Current()
+
+
+def run_block(place: int, arguments: Skeleton, *given: Tensor) -> tuple[Tensor, ...]:
+    """The node, which gives the tensors that the block makes. Its guards have been checked, for these layouts."""
+    call, tensors = current.calls[place], list(given)
+    if is_capturing():
+        if repr(arguments) != repr(call.arguments):
+            raise Uncapturable("its trace gives a block other arguments than it did")
+        return tuple(each.empty() for each in call.made)
+    if _layouts_of(given) == call.given:
+        result = call.capture.run(**call.scope_for(current.modules[place], given))
+        skeleton_of(result, tensors)
+    if _layouts_of(tensors) != [*call.given, *call.made]:
+        raise Surprise("a block's tensors are laid out otherwise than they were")
+    return tuple(tensors[len(given) :])
+
+
+def call_as_node(place: int, result: Skeleton, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo traces this in place of the block's forward."""
+    given: list[Tensor] = []
+    made = run_block(place, skeleton_of((args, kwargs), given), *given)
+    return filled(result, [*given, *made])

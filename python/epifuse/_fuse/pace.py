@@ -1,0 +1,108 @@
+"""Keeps a block from being slower than its own forward.
+
+On a GPU the two have the same bits, so they are timed. On the CPU they do not, so a fixed rule decides.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from epifuse._fuse.refusals import Refusal
+from epifuse._ops import routing
+from epifuse._torch import is_any_autocast_on
+
+TOO_SMALL = "on the CPU, so small an input would not repay our guards"
+_SLOWER = Refusal("its own forward was timed, and is faster while the GPU waits", tries_children=False)
+_LEAST_ON_CPU = 2**15  # elements. It must be a power of two: see `mode_of`
+_PATIENCE, _REST = 4, 15  # after so many calls with no graph to run, so many do not look for one
+_CALLS_BEFORE_A_RACE = 16  # by when a call that repeats has been recorded
+_LAPS = 3
+_MOST_GPU_TIME = 1.25  # for each unit of the host's. Beyond it the GPU is the limit, and there we win
+_MARGIN = 0.97
+_FIRST_REST, _LONGEST_REST = 128, 4096  # after a lost race. Then it is tried again, since its calls may now repeat
+
+
+def is_wanted() -> bool:
+    """Whoever forces a route wants our kernels."""
+    return routing.forced.code == routing.AUTO
+
+
+def first_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
+
+
+def is_small_for_cpu(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_cpu and x.numel() < _LEAST_ON_CPU
+
+
+def mode_of(is_training: bool, x: Any) -> tuple[Any, ...]:
+    """Calls of one mode have one Pace."""
+    size = (x.dtype, x.is_cpu, x.numel().bit_length()) if type(x) is Tensor else None
+    return is_training, torch.is_grad_enabled(), is_any_autocast_on(), routing.forced.code, size
+
+
+class _Lap(NamedTuple):
+    """Between two events lies the host's time if the GPU waits, and else the GPU's. So nothing need synchronise."""
+
+    host_seconds: float
+    start: torch.cuda.Event
+    end: torch.cuda.Event
+
+    def seconds(self) -> float:
+        return self.start.elapsed_time(self.end) / 1e3
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.rest = 0  # calls that go straight to the block's own forward
+        self.refusal = _SLOWER  # of those calls
+        self.is_racing = False
+        self._refusals = self._plain_runs = 0
+        self._next_rest = _FIRST_REST  # 0 once it has won
+        self._laps: list[_Lap] = []
+
+    @property
+    def has_lost(self) -> bool:
+        return self.refusal is _SLOWER
+
+    def note_refusal(self, refusal: Refusal) -> None:
+        self.refusal, self._refusals = refusal, self._refusals + 1 if refusal.is_lasting else 0
+        self.is_racing, self._plain_runs, self._laps = False, 0, []
+        self.rest = _REST if self._refusals > _PATIENCE else 0
+
+    def note_run(self, may_race: bool) -> None:
+        self._refusals, self._plain_runs = 0, self._plain_runs + 1 if may_race else 0
+        self.is_racing = self._plain_runs >= _CALLS_BEFORE_A_RACE and self._next_rest > 0
+        if not may_race:
+            self._laps = []
+
+    def race(self, fused: Callable[[], Any], own: Callable[[], Any], device: torch.device) -> Any:
+        """Runs one of the two. A few calls time the first, and a few more the second."""
+        laps = self._laps
+        if len(laps) == _LAPS or len(laps) >= 2 * _LAPS:
+            if not all(each.end.query() for each in laps):
+                return fused()
+            if self._decide(laps[:_LAPS], laps[_LAPS:]):
+                return fused()
+        stream, (start, end) = torch.cuda.current_stream(device), [torch.cuda.Event(True) for _ in range(2)]
+        start.record(stream)
+        began = time.perf_counter()
+        result = fused() if len(laps) < _LAPS else own()
+        host_seconds = time.perf_counter() - began
+        end.record(stream)
+        laps.append(_Lap(host_seconds, start, end))
+        return result
+
+    def _decide(self, ours: list[_Lap], own: list[_Lap]) -> bool:
+        """Whether the race is over."""
+        best = min(each.seconds() for each in ours)
+        if not own and best <= _MOST_GPU_TIME * min(each.host_seconds for each in ours):
+            return False
+        has_lost = bool(own) and min(max(each.seconds(), each.host_seconds) for each in own) < _MARGIN * best
+        self.refusal, self.rest = _SLOWER, self._next_rest * has_lost
+        self._next_rest = min(2 * self.rest, _LONGEST_REST)
+        self.is_racing, self._plain_runs, self._laps = False, 0, []
+        return True
