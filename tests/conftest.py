@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import settings
@@ -14,7 +16,7 @@ settings.load_profile("seeded")
 torch.backends.cudnn.allow_tf32 = False
 
 # Most blocks here are too small to gain, and must run our kernels all the same. test_never_slower.py puts it back.
-WANTS_GAINS, pace.is_wanted = pace.is_wanted, lambda: False
+pace.is_wanted = functools.wraps(pace.is_wanted)(lambda: False)
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from epifuse import _native
-from epifuse._fuse import trial
+from epifuse._fuse import outer, trial
+from epifuse._program import evaluating_on_the_cpu
 from epifuse._replay import recorder
 from epifuse._replay.section import Section
 from support import assert_exact
@@ -64,3 +65,20 @@ def assert_replayed(call, count=1, report=None):
         actual = call()
     assert_as_own_forward(actual, call)
     return actual
+
+
+@contextlib.contextmanager
+def with_no_links():
+    with mock.patch.object(outer, "_LEAST_REPLAYS", math.inf):
+        yield
+
+
+@contextlib.contextmanager
+def linking_on(device):
+    """The CPU replays nothing, but its links are made and checked as a GPU's are."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(outer, "_MOST_TIME", math.inf))
+        if device == "cpu":
+            stack.enter_context(mock.patch.object(outer, "_LEAST_REPLAYS", 0))
+        stack.enter_context(evaluating_on_the_cpu() if device == "cpu" else on_a_waiting_gpu())
+        yield

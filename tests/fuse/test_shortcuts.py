@@ -3,6 +3,7 @@
 import collections
 import gc
 import sys
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,8 +102,8 @@ CHANGES = {
 }
 
 
-def settled(x):
-    block = Outer()
+def settled(x, kind=Outer):
+    block = kind()
     report = epifuse.fuse(block)
     for _ in range(5):
         block(x)
@@ -125,6 +126,81 @@ def test_a_change_is_seen(change):
     assert "epifuse failed" not in str(report)
 
 
+def closing_over(terms, table):
+    def apply(x, first=1.0, *, second=1.0):
+        return x * first + second + terms[0](x) * terms[1] + table["a"]
+
+    return apply
+
+
+def set_cell(function, name, value):
+    function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value
+
+
+def renew_often(function):
+    for turn in range(2, 6):  # so that the new objects take the old ones' addresses
+        set_cell(function, "terms", (lambda x, turn=turn: x * turn, 1.0 * turn))
+
+
+class Constants:
+    gain = 1.0
+
+
+class Borrowing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(16, 16)
+
+    def forward(self, x):
+        y = SHARED.apply(F.gelu(self.up(x))) * GAIN * Constants.gain * SHARED.constants.gain
+        return y if ALIAS is SHARED.constants else -y
+
+
+GAIN, SHARED, ALIAS = 1.0, types.ModuleType("shared"), Constants()
+ELSEWHERE = {
+    "a global": lambda patch: patch.setitem(globals(), "GAIN", 2.0),
+    "a class's attribute": lambda patch: patch.setattr(Constants, "gain", 2.0),
+    "an attribute that hides the class's": lambda patch: patch.setitem(vars(ALIAS), "gain", 2.0),
+    "a function of a module": lambda patch: patch.setattr(SHARED, "apply", torch.sin),
+    "one of PyTorch's": lambda patch: patch.setattr(F, "gelu", torch.sin),
+    "a default": lambda patch: patch.setattr(SHARED.apply, "__defaults__", (2.0,)),
+    "a keyword's default": lambda patch: patch.setitem(SHARED.apply.__kwdefaults__, "second", 2.0),
+    "code": lambda patch: patch.setattr(SHARED.terms[0], "__code__", (lambda x: -x).__code__),
+    "a cell": lambda _: set_cell(SHARED.apply, "table", {"a": 2.0}),
+    "a cell, often": lambda _: renew_often(SHARED.apply),
+    "a dict in a cell": lambda _: SHARED.table.update(a=2.0),
+    "two names for one object": lambda patch: patch.setitem(globals(), "ALIAS", Constants()),
+}
+
+
+@pytest.mark.parametrize("change", ELSEWHERE)
+@torch.no_grad()
+def test_a_change_outside_the_block_is_seen(change, monkeypatch):
+    SHARED.terms, SHARED.table, SHARED.constants = (lambda x: x, 1.0), {"a": 1.0}, ALIAS
+    SHARED.apply, x = closing_over(SHARED.terms, SHARED.table), torch.randn(5, 16)
+    if change == "a cell, often":
+        del SHARED.terms
+    block, _ = settled(x, Borrowing)
+    before = block(x)
+    ELSEWHERE[change](monkeypatch)
+    expected = Borrowing.forward(block, x)
+    assert not torch.allclose(expected, before)
+    for _ in range(5):
+        assert_near(block(x), expected)
+
+
+@torch.no_grad()
+def test_what_changes_at_each_call_leaves_the_rest_of_the_shortcut_open():
+    block, x = Outer(), torch.randn(5, 16)
+    report = epifuse.fuse(block)
+    for turn in range(20):
+        block.inner.scale.unread = turn
+        assert_near(block(x), block.inner(x).sin())
+    assert [*report._sites[""].chooser.checker._long_ways.values()] <= [3]
+    block.inner.scale.factor = 5.0
+    assert_near(block(x), block.inner(x).sin())
+
+
 @torch.no_grad()
 def test_an_argument_that_is_one_of_its_tensors():
     block, _ = settled(torch.randn(5, 16))
@@ -136,10 +212,10 @@ def test_most_guards_are_skipped_and_nothing_is_kept_alive():
     block, report = settled(torch.randn(5, 16))
     shortcuts = report._sites[""].last.capture.shortcuts
     whole, *rests = shortcuts._tree, *map(guard_tree.tree_of, shortcuts._rests.values())
-    for source in "._forward_pre_hooks", ".factor", "['bias']":
-        left = [each.manager.get_source().endswith(source) for tree in rests for each in guard_tree.all_in(tree)]
+    for source in "._forward_pre_hooks", ".factor", "['bias']", ".gelu", "['forward'].__code__":
+        left = [each.manager.get_source() for tree in rests for each in guard_tree.all_in(tree)]
         assert any(each.manager.get_source().endswith(source) for each in guard_tree.all_in(whole))
-        assert not any(left)
+        assert [each for each in left if each.endswith(source)] == []
     gc.collect()
     parts = [weakref.ref(each) for each in (block, block.inner.up, block.inner.up.weight)]
     del block

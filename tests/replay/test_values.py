@@ -16,7 +16,7 @@ from epifuse import _native
 from epifuse._fuse import trial
 from epifuse._replay import recorder
 from models import module_of
-from recordings import Block, assert_as_own_forward, assert_replayed, on_a_waiting_gpu, replays, warm
+from recordings import Block, assert_as_own_forward, assert_replayed, on_a_waiting_gpu, replays, warm, with_no_links
 from support import assert_exact, every_float, misaligned, randn, runs
 
 pytestmark = pytest.mark.gpu
@@ -42,6 +42,7 @@ def test_every_result_is_the_callers_own(dtype, mode):
     assert results[0].is_inference() == (mode is torch.inference_mode)
 
 
+@with_no_links()
 def test_equal_blocks_each_read_their_own_weights():
     model = nn.Sequential(*(Block() for _ in range(8))).cuda().half()
     x, report = randn(1, 40, 128, device="cuda", dtype=torch.float16), epifuse.fuse(model)
@@ -247,6 +248,7 @@ def test_decoding_with_a_growing_cache(padding):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "flux", "wan", "sana", "unet", "whisper", "t5", "zipvoice", "dit"])
+@with_no_links()
 def test_every_block_of_a_real_model(name):
     dtype = torch.float32 if name == "zipvoice" else torch.bfloat16
     model, inputs, lists = real_models.placed(getattr(real_models, name), "cuda", dtype)

@@ -58,8 +58,10 @@ class Outer:
         return Outer, (self.options,)
 
     def run(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if trial.is_under_way.get():
+            return forward(module, *args, **kwargs)
         self.last = None
-        if auditor.get() or trial.is_under_way.get():
+        if auditor.get():
             return forward(module, *args, **kwargs)
         scope = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
         key = _key_of(scope) if self._links or self._candidates else None

@@ -1,0 +1,110 @@
+"""A block that would lose to its own forward runs that. What is timed here is made to differ by a hundred times."""
+
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import epifuse
+from epifuse import _native
+from epifuse._fuse import pace, site, trial
+from models import GatedMLP, sequential
+from support import assert_exact
+
+
+@pytest.fixture(autouse=True)
+def wanting_gains(monkeypatch):
+    monkeypatch.setattr(pace, "is_wanted", pace.is_wanted.__wrapped__)
+
+
+def kernels_of(call):
+    with _native.launches() as ran:
+        call()
+    return set(ran)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_on_the_cpu_the_size_decides_at_every_call(mode):
+    block, small, large = GatedMLP(), torch.randn(100, 32), torch.randn(1024, 32)
+    report = epifuse.fuse(block)
+    with mode():
+        for turn in range(40):
+            assert not kernels_of(lambda: block(small))
+            assert [each.reason for each in report.skipped] == [pace.TOO_SMALL]
+            assert turn % 9 or kernels_of(lambda: block(large)) == {"elementwise"}
+
+
+@pytest.mark.parametrize(("dtype", "kernels"), [(torch.float32, set()), (torch.bfloat16, {"elementwise"})])
+def test_on_the_cpu_so_does_the_activation(dtype, kernels):
+    block, x = sequential().to(dtype), torch.randn(1024, 32).to(dtype)
+    epifuse.fuse(block)
+    assert all(kernels_of(lambda: block(x)) == kernels for _ in range(20))
+
+
+def test_a_forced_route_gets_our_kernels_all_the_same():
+    block, x = sequential(), torch.randn(4, 32)
+    epifuse.fuse(block)
+    assert not any(kernels_of(lambda: block(x)) for _ in range(8))
+    with epifuse.route("portable"):
+        assert kernels_of(lambda: block(x)) == {"elementwise"}
+
+
+class Small(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return F.glu(self.linear(x)).sin() * 2 + 1
+
+
+def slowed(function):
+    return lambda *args, **kwargs: (time.sleep(0.03), function(*args, **kwargs))[1]
+
+
+def fused_calls(block, count):
+    x, found = torch.randn(50, 64, device="cuda"), []
+    for _ in range(count):
+        with _native.launches() as ran:
+            actual = block(x)
+        assert_exact(actual, trial.as_eager(lambda: block(x)))
+        found.append(bool(ran))
+    return found
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_on_a_gpu_the_loser_of_a_race_rests_and_tries_again(monkeypatch):
+    block = Small().cuda()
+    report = epifuse.fuse(block, replay=False)
+    monkeypatch.setattr(site, "attempt", slowed(site.attempt))
+    monkeypatch.setattr(pace, "_MOST_GPU_TIME", 1e3)
+    found = fused_calls(block, 40)
+    assert all(found[:19]) and not any(found[24:]) and "was timed" in report.skipped[0].reason
+    x, graph = torch.randn(50, 64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        assert kernels_of(lambda: block(x))
+    assert any(fused_calls(block, 128))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_winner_never_races_again(monkeypatch):
+    block = Small().cuda()
+    epifuse.fuse(block, replay=False)
+    race = pace.Pace.race
+    monkeypatch.setattr(pace.Pace, "race", lambda self, fused, own, device: race(self, fused, slowed(own), device))
+    found = fused_calls(block, 60)
+    assert all(found[24:]) and sum(found) >= 57
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("why", ["it trains", "it rounds differently"])
+def test_no_timing_decides_bits(monkeypatch, why):
+    block, x = Small().cuda().half(), torch.randn(50, 64, device="cuda").half()
+    epifuse.fuse(block, replay=False, exact=why == "it trains")
+    monkeypatch.setattr(site, "attempt", slowed(site.attempt))
+    with torch.set_grad_enabled(why == "it trains"):
+        assert all(kernels_of(lambda: block(x)) for _ in range(30))
