@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from epifuse import _native
-from epifuse._fuse import outer, trial
+from epifuse._fuse import outer, rehearsal, trial
 from epifuse._program import evaluating_on_the_cpu
 from epifuse._replay import recorder
 from epifuse._replay.section import Section
@@ -77,7 +77,8 @@ def with_no_links():
 def linking_on(device):
     """The CPU replays nothing, but its links are made and checked as a GPU's are."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(outer, "_MOST_TIME", math.inf))
+        stack.enter_context(mock.patch.object(rehearsal, "_MOST_TIME", math.inf))
+        stack.enter_context(mock.patch.object(outer, "_MOST_FREE_SECONDS", math.inf))
         if device == "cpu":
             stack.enter_context(mock.patch.object(outer, "_LEAST_REPLAYS", 0))
         stack.enter_context(evaluating_on_the_cpu() if device == "cpu" else on_a_waiting_gpu())

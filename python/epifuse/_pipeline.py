@@ -3,8 +3,7 @@
 import dataclasses
 import operator
 import textwrap
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -12,13 +11,12 @@ from torch import fx
 from epifuse._patterns import rewrite
 from epifuse._patterns.cpu import gains_on_cpu
 from epifuse._patterns.editor import Finding, Sequel
-from epifuse._patterns.effects import can_start_again, changes_mode, devices_drawn_on, leaving_modes_on_error
+from epifuse._patterns.effects import can_start_again, changes_mode, devices_drawn_on
 from epifuse._program import make_programs, sequel_of
 from epifuse._program.runner import Program
 from epifuse._program.symbols import tensors_in
-from epifuse._replay.outline import cut, may_call_cudnn, outline, touches_its_inputs
+from epifuse._replay.outline import Outline, cut, may_call_cudnn, outline, touches_its_inputs
 from epifuse._replay.recordable import obstacle_in
-from epifuse._replay.section import Section
 
 
 class Style(NamedTuple):
@@ -30,20 +28,22 @@ class Style(NamedTuple):
 
 @dataclasses.dataclass
 class Optimised:
-    function: Callable[..., Any]
-    graph: fx.Graph
+    outline: Outline
     rewrites: list[Finding]
     misses: list[Finding]
     programs: list[Program]
     can_start_again: bool  # if it fails halfway, once its draws are put back
     draws_on: set[torch.device]
     changes_modes: bool
-    sections: list[Section]
-    replay_obstacle: str | None  # why it has none
+    replay_obstacle: str | None  # why it has no sections
     is_recordable: bool  # as a part of something larger too
     calls_cudnn: bool
     has_eagers_bits: bool  # and no gradients, so that the block's own forward may take its place at any call
     loses_on_cpu: bool
+
+    function = property(lambda self: self.outline.function)
+    graph = property(lambda self: self.outline.graph)
+    sections = property(lambda self: self.outline.sections)
 
     def describe(self, source: bool) -> str:
         """The calls that Python makes, in order, with each program's stages under its own."""
@@ -73,8 +73,7 @@ def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Opti
     recording = may_replay and not obstacle and not touches_its_inputs(calls), may_call_cudnn(calls)
     parts = cut(graph) if may_replay and not obstacle else []
     programs = [] if sequel is Sequel.NONE else make_programs(graph, sequel is Sequel.TRAINING)
-    function, sections = outline(graph, module, parts) if any(parts) else (leaving_modes_on_error(graph, module), [])
     rewrites = list(editor.rewrites.values())
     has_eagers_bits = sequel is Sequel.INFERENCE and all(each.exact for each in rewrites)
-    facts = *effects, sections, obstacle, *recording, has_eagers_bits, loses_on_cpu
-    return Optimised(function, graph, rewrites, editor.misses, programs, *facts)
+    facts = *effects, obstacle, *recording, has_eagers_bits, loses_on_cpu
+    return Optimised(outline(graph, module, parts), rewrites, editor.misses, programs, *facts)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import epifuse
 import real_models
-from epifuse._fuse import outer, trial
+from epifuse._fuse import outer, rehearsal, trial
 from models import assert_near
 from recordings import Block, assert_as_own_forward, linking_on, replays
 from support import downloaded
@@ -74,7 +74,7 @@ def check(call):
         assert_near(*pair)
 
 
-def settle(call, times=8):
+def settle(call, times=11):
     for _ in range(times):
         check(call)
 
@@ -153,13 +153,19 @@ def test_a_block_that_is_unfused_runs_none_of_our_kernels(device):
     assert "not linked" in report.plan("")
 
 
-def test_another_shape_is_linked_once_it_has_cost_as_much_as_a_link(device):
+def pay_for_traces(report):
+    for candidate in report._outers[""]._candidates.values():
+        candidate.seconds = 1e6
+
+
+def test_another_shape_is_linked_once_it_has_cost_as_much_as_a_link(device, monkeypatch):
     model, x, report = linked(device)
-    report._outers[""]._price = 1e3
+    report._outers[""]._account.free_traces = 0
+    monkeypatch.setattr(rehearsal, "_TRACING_A_BLOCK", 100)
     settle(lambda: model(x[:1]))
-    assert "not linked" in report.plan("")
-    report._outers[""]._price = 0
-    settle(lambda: model(x[:1]), 4)
+    assert "yet to repay" in report.plan("")
+    pay_for_traces(report)
+    settle(lambda: model(x[:1]), 6)
     for each in x, x[:1]:
         assert_linked(lambda each=each: model(each), report, device)
 
@@ -171,8 +177,9 @@ def test_a_branch_on_a_mask_is_asked_at_each_call(device):
     mask = torch.ones(2, 9, device=device)
     model, x, report = linked(device, masked, inputs=[mask])
     assert_linked(lambda: model(x, mask), report, device)
-    mask[0, 5:], report._outers[""]._price = 0, 0
-    settle(lambda: model(x, mask), 10)
+    mask[0, 5:] = 0
+    pay_for_traces(report)
+    settle(lambda: model(x, mask), 14)
     for each in mask, torch.ones_like(mask):
         assert_linked(lambda each=each: model(x, each), report, device)
 
@@ -182,7 +189,7 @@ def test_rows_of_one_tensor_share_a_recording(device):
     rows = iter(times)
     model, x = Stack(through).to(device), torch.randn(2, 9, 32, device=device)
     report = epifuse.fuse(model)
-    for _ in range(9):
+    for _ in range(12):
         model(x, next(rows))
     for row in rows:
         assert_linked(lambda row=row: model(x, row), report, device)

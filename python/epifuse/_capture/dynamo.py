@@ -7,11 +7,12 @@ of one name share Dynamo's memory of sizes, which is what makes a length that ha
 import contextlib
 import itertools
 import logging
+import re
 import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -31,7 +32,7 @@ from epifuse._capture.linked import run_block
 from epifuse._capture.observer import Observer
 from epifuse._capture.process import undisturbed
 from epifuse._capture.unchanged import Shortcuts
-from epifuse._capture.variables import reader_of
+from epifuse._capture.variables import expression_for, is_argument, reader_of
 from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._patterns.functions import function_classes
@@ -204,9 +205,22 @@ def _refuse_what_would_differ(graph: fx.Graph, inputs: list[Any]) -> None:
             raise Uncapturable(f"it calls {node.target}, which Dynamo runs in its own way")
 
 
-def _is_argument(placeholder: fx.Node) -> bool:
-    source = repr(placeholder.meta["grapharg"].source)
-    return "local_name='args'" in source or "local_name='kwargs'" in source
+class Input(NamedTuple):
+    """Of a graph."""
+
+    is_weight: bool  # or anything else that is no argument
+    in_layer: str  # the attribute of the block's own layer of a cache, if it is a tensor there
+    is_plain: bool  # so that a link can give it
+
+
+def _input_of(placeholder: fx.Node) -> Input:
+    source, example = placeholder.meta["grapharg"].source, example_of(placeholder)
+    if not is_argument(source):
+        return Input(True, "", example is not None and not free_symbols(example))
+    if example is None or "." not in expression_for(source):
+        return Input(False, "", True)
+    found = re.fullmatch(r"[^.]*\.layer\.(\w+)", expression_for(source))
+    return Input(False, found[1] if found else "", bool(found))
 
 
 def _refusal_for(error: BaseException) -> Uncapturable:
@@ -237,7 +251,7 @@ class Capture:
     handles_errors: bool  # so that its own forward must take over if an operator fails
     narrows_cache: bool
     awaits_trial: bool  # against the block's own forward. Only one that changes nothing may have it
-    is_pure: bool  # so that a call changes nothing, and its result follows from the graph's inputs
+    is_pure: bool  # so that it changes nothing but its own layer of a cache, and draws nothing from PyTorch
     can_be_node: bool  # of a link. Beside its arguments it then reads only tensors of fixed sizes
     fault = ""  # that the trial found
     last_found = 0  # by the count of its Graphs
@@ -271,8 +285,8 @@ class Capture:
                 options: Any = {"backend": backend, "fullgraph": True, "dynamic": False if fixes_sizes else None}
                 torch.compile(types.FunctionType(self._original, names), **options)(**scope)
         except _Captured:
-            (compiled,) = (name for name in names if name.startswith("__compiled_fn"))
-            names[compiled] = self.optimised.function
+            (self._graphs_name,) = (name for name in names if name.startswith("__compiled_fn"))
+            names[self._graphs_name] = self.optimised.function
         except Exception as error:
             logging.getLogger("epifuse").debug("%s was not captured", name, exc_info=True)
             raise _refusal_for(error) from None
@@ -297,6 +311,7 @@ class Capture:
         calls.finish(observer.output, graph)
         placeholders, names = graph.find_nodes(op="placeholder"), observer.output.global_scope
         tensors = [each for each in placeholders if example_of(each) is not None]
+        self.inputs, changes_objects = [*map(_input_of, placeholders)], observer.changes_what_it_was_given()
         for node in placeholders:
             node.meta[RESIDENT] = "local_name='module'" in repr(node.meta["grapharg"].source)
         checks_layouts = any([check_layout(node) for node in observer.asked_for_strides])  # noqa: C419
@@ -316,13 +331,17 @@ class Capture:
             raise Uncapturable(f"it {cause}, and could not start again, since it may edit a tensor that it was given")
         has_effects = self.reads_block or self.limits or self.optimised.draws_on or observer.edited_objects()
         self.awaits_trial = can_start_again and not has_effects
-        has_effects = self.reads_block or self.narrows_cache or observer.changes_what_it_was_given()
-        self.is_pure = can_start_again and not (has_effects or self.optimised.draws_on)
-        weights = [each for each in placeholders if not _is_argument(each)]
-        self.can_be_node = self.is_pure and all(each in tensors and not free_symbols(example_of(each)) for each in weights)
+        has_effects = self.reads_block or self.optimised.draws_on or changes_objects
+        self.is_pure = can_start_again and not has_effects
+        self.can_be_node = self.is_pure and all(each.is_plain for each in self.inputs)
         if self.can_be_node:
-            aligned = [each for each in tensors if _is_argument(each) and not each.meta.get(ANY_ALIGNMENT)]
+            weights = [node for node, each in zip(placeholders, self.inputs, strict=True) if each.is_weight]
+            aligned = [each for each in tensors if each not in weights and not each.meta.get(ANY_ALIGNMENT)]
             self.weights_in, self.aligned_in = reader_of(weights, names), reader_of(aligned, names)
+
+    def run_round(self, function: Callable[..., Any], scope: dict[str, Any]) -> Any:
+        """`run`, with another function in place of the graph's."""
+        return types.FunctionType(self.run.__code__, self.run.__globals__ | {self._graphs_name: function})(**scope)
 
     def state_in(self, scope: dict[str, Any]) -> Any:
         """Changes if a child changes anything that the graph has read."""

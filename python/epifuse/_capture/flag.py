@@ -16,6 +16,10 @@ class NeedsFixedSizes(Uncapturable):
     """It may still be captured for each size by itself."""
 
 
+class OnlyAGlance(Uncapturable):
+    """A link's trace went only as far as its first cache, so that the next one will know which lengths change."""
+
+
 @constant_while_tracing
 def is_capturing() -> bool:
     return getattr(capture, "is_open", False)

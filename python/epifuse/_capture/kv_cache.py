@@ -1,10 +1,10 @@
 """Hands a block its own layer of a transformers cache. With the whole, each layer's index would need its own graph."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import is_tensor, nn
 
 from epifuse import _torch
 from epifuse._capture.flag import capture
@@ -44,6 +44,36 @@ def attach(arguments: Iterable[Any]) -> None:
 
 def cache_class() -> Any:
     return getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+
+
+def places_of_caches(args: Sequence[Any], kwargs: dict[str, Any]) -> list[int | str]:
+    kind = cache_class()
+    return [place for place, each in (*enumerate(args), *kwargs.items()) if isinstance(each, kind)]
+
+
+def argument_at(place: int | str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return args[place] if isinstance(place, int) else kwargs[place]
+
+
+def replaced(place: int | str, value: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if isinstance(place, int):
+        return (*args[:place], value, *args[place + 1 :]), kwargs
+    return args, {**kwargs, place: value}
+
+
+def bytes_in(cache: Any) -> int:
+    """If its layers are as large as the first."""
+    layers = getattr(cache, "layers", None) or [None]
+    return len(layers) * sum(each.nbytes for each in getattr(layers[0], "__dict__", {}).values() if is_tensor(each))
+
+
+def states_of(cache: Any) -> list[tuple[Any, dict[str, Any]]]:
+    return [(layer, dict(vars(layer))) for layer in getattr(cache, "layers", ())]
+
+
+def put_back(states: Iterable[tuple[Any, dict[str, Any]]]) -> None:
+    for layer, state in states:
+        vars(layer).update(state)
 
 
 def indexed_child(block: nn.Module) -> str | None:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from epifuse._capture import kv_cache
 from epifuse._capture.children import Surprise
 from epifuse._capture.flag import Uncapturable, is_capturing
+from epifuse._capture.kv_cache import OwnLayer
 from epifuse._capture.skeletons import Skeleton, filled, is_whole, skeleton_of
 
 if TYPE_CHECKING:
@@ -40,28 +42,35 @@ class BlockCall(NamedTuple):
     aligned: list[int]  # the places of those whose alignment may choose a kernel
     result: Skeleton  # whose tensors are those given, and then those made
     made: list[Layout]
+    cache: int | str | None  # its place among the arguments, where the skeleton has None
+    output: int  # with a cache, the place of the one tensor that it makes among its graph's outputs
 
-    def scope_for(self, module: nn.Module, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    def scope_for(self, module: Any, tensors: Sequence[Tensor], layer: Any = None) -> dict[str, Any]:
         args, kwargs = filled(self.arguments, tensors)
+        if self.cache is not None:
+            args, kwargs = kv_cache.replaced(self.cache, layer, args, kwargs)
         return {"forward": self.forward, "module": module, "args": args, "kwargs": kwargs}
 
-    def hollow_arguments(self) -> tuple[Any, Any]:
-        """For its guards alone: the tensors have no memory."""
+    def hollow_tensors(self) -> list[Tensor]:
+        """For its guards alone: they have no memory."""
         tensors = []
         for layout, is_inference in zip(self.given, self.are_inference, strict=True):
             with torch.inference_mode(is_inference):
                 tensors.append(layout.empty())
             tensors[-1].untyped_storage().resize_(0)
-        return filled(self.arguments, tensors)
+        return tensors
 
 
-def block_call_of(capture: "Capture", scope: dict[str, Any], result: Any) -> BlockCall | None:
+def block_call_of(capture: "Capture", scope: dict[str, Any], outputs: Sequence[Any], result: Any) -> BlockCall | None:
     """None unless it takes and gives plain tensors and constants, and what it makes is new."""
     tensors: list[Tensor] = []
-    arguments = skeleton_of((scope["args"], scope["kwargs"]), tensors)
+    arguments = scope["args"], scope["kwargs"]
+    caches = [place for place, each in (*enumerate(arguments[0]), *arguments[1].items()) if type(each) is OwnLayer]
+    cache = caches[0] if caches else None
+    skeleton = skeleton_of(arguments if cache is None else kv_cache.replaced(cache, None, *arguments), tensors)
     given = tensors.copy()
-    skeleton, made = skeleton_of(result, tensors), tensors[len(given) :]
-    if not (made and is_whole(arguments) and is_whole(skeleton)):
+    returned, made = skeleton_of(result, tensors), tensors[len(given) :]
+    if not (made and is_whole(skeleton) and is_whole(returned)) or (caches and len(made) > 1):
         return None
     if not all(type(each) is Tensor and each.layout == torch.strided and not each.requires_grad for each in tensors):
         return None
@@ -69,10 +78,17 @@ def block_call_of(capture: "Capture", scope: dict[str, Any], result: Any) -> Blo
     if len({each.untyped_storage().data_ptr() for each in made} - old) < len(made):
         return None
     aligned = {id(each) for each in capture.aligned_in(scope)}
-    places = [place for place, each in enumerate(given) if id(each) in aligned]
-    are_inference = [each.is_inference() for each in given]
     return BlockCall(
-        capture, scope["forward"], arguments, _layouts_of(given), are_inference, places, skeleton, _layouts_of(made)
+        capture,
+        scope["forward"],
+        skeleton,
+        _layouts_of(given),
+        [each.is_inference() for each in given],
+        [place for place, each in enumerate(given) if id(each) in aligned],
+        returned,
+        _layouts_of(made),
+        cache,
+        [*map(id, outputs)].index(id(made[0])) if caches else 0,
     )
 
 
@@ -81,22 +97,24 @@ class _Current(threading.local):
 
     calls: Sequence[BlockCall] = ()
     modules: Sequence[nn.Module] = ()
+    run_stack: Callable[[int, Sequence[Tensor]], Any] | None = None  # from its first block's place
 
 
 current = _Current()
 
 
 def run_block(place: int, arguments: Skeleton, *given: Tensor) -> tuple[Tensor, ...]:
-    """The node, which gives the tensors that the block makes. Its guards have been checked, for these layouts."""
+    """The node, which gives the tensors that the block makes."""
     call, tensors = current.calls[place], list(given)
     if is_capturing():
         if repr(arguments) != repr(call.arguments):
             raise Uncapturable("its trace gives a block other arguments than it did")
         return tuple(each.empty() for each in call.made)
-    if _layouts_of(given) == call.given:
-        result = call.capture.run(**call.scope_for(current.modules[place], given))
-        skeleton_of(result, tensors)
-    if _layouts_of(tensors) != [*call.given, *call.made]:
+    if call.cache is not None and current.run_stack:
+        skeleton_of(current.run_stack(place, given), tensors)
+    elif _layouts_of(given) == call.given:
+        skeleton_of(call.capture.run(**call.scope_for(current.modules[place], given)), tensors)
+    if _layouts_of(tensors[len(given) :]) != call.made:
         raise Surprise("a block's tensors are laid out otherwise than they were")
     return tuple(tensors[len(given) :])
 

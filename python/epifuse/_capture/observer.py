@@ -15,6 +15,7 @@ from epifuse._capture.kv_cache import OwnLayer
 from epifuse._capture.lengths import Lengths
 from epifuse._capture.reads import Reads, is_literal
 from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
+from epifuse._patterns.spelling import example_of
 from epifuse._torch import UNGUARDED_FACTS, AttrSource, ExitVariable, RandomVariable, UsersContextVariable, Variable
 
 
@@ -46,6 +47,7 @@ class Observer:
         self.handles_errors = False  # round some operator
         self.limits: list[float] = []  # see draws.py
         self.asked_for_strides: dict[fx.Node, None] = {}
+        self.stale: set[int] = set()  # ids of objects that have changed unseen
         self._suspended: set[Any] = set()  # generators that wait inside a `try`
         self._frames: set[Any] = set()
 
@@ -90,6 +92,8 @@ class Observer:
         owner, node = value_in(variable), tensor_node_in(variable)
         if (node or isinstance(owner, Tensor)) and name in UNGUARDED_FACTS:
             raise Uncapturable(f"it reads a tensor's {name}")
+        if id(owner) in self.stale:
+            raise Uncapturable("it looks at its cache after a block has added to it")
         if node and name in layouts.QUESTIONS:
             self.asked_for_strides[node] = None
         if name == "__class__" and type(owner) is OwnLayer:
@@ -141,12 +145,24 @@ class Observer:
         return sum(each.source is not None and effects.is_modified(each) for each in effects.id_to_variable.values())
 
     def changes_what_it_was_given(self) -> bool:
-        """A stand-in for a ContextVar does not count: it is set only while it is traced, and then put back."""
+        """But for its own layer of a cache."""
         effects = self.output.side_effects
-        edited = (each for each in effects.id_to_variable.values() if is_given(each) and effects.is_modified(each))
-        return not all(
-            isinstance(getattr(value_in(each), "__dict__", {}).get("context_var"), contextvars.ContextVar)
-            for each in edited
+        given = [each for each in effects.id_to_variable.values() if is_given(each)]
+        owns = [own for own in map(value_in, given) if type(own) is OwnLayer]
+        spared = {id(each) for own in owns for each in (own, own.layer)}
+        edited = (each for each in given if effects.is_modified(each) and id(value_in(each)) not in spared)
+        return not all(map(self._is_left_as_it_was, edited))
+
+    def _is_left_as_it_was(self, variable: Any) -> bool:
+        """As by `self.table = self.table.to(x)`. A stand-in for a ContextVar is set only while it is traced."""
+        state, stores = getattr(value_in(variable), "__dict__", {}), self.output.side_effects.store_attr_mutations
+        if isinstance(state.get("context_var"), contextvars.ContextVar):
+            return True
+        inputs = {id(example_of(each)): each.meta["grapharg"] for each in self.output.graph.find_nodes(op="placeholder")}
+        stored = {name: example_of(tensor_node_in(each)) for name, each in stores.get(variable, {}).items()}
+        return isinstance(value_in(variable), nn.Module) and all(
+            each is not None and id(each) in inputs and inputs[id(each)].example is state.get(name)
+            for name, each in stored.items()
         )
 
     def finish(self, graph: fx.Graph) -> None:

@@ -33,6 +33,11 @@ def is_given(variable: Any) -> bool:
     return variable.source is not None and "TempLocalSource" not in repr(variable.source)
 
 
+def is_argument(source: Any) -> bool:
+    """Whether it is reached from the call's arguments."""
+    return "local_name='args'" in repr(source) or "local_name='kwargs'" in repr(source)
+
+
 def expression_for(source: Any) -> str:
     """Python that fetches it, given a call's scope as L."""
     return source.name() if callable(source.name) else source.name

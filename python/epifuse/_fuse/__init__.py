@@ -12,6 +12,7 @@ from epifuse._fuse.functions import fused_function
 from epifuse._fuse.graphs import renew_all
 from epifuse._fuse.introspection import classes_told_apart
 from epifuse._fuse.report import LiveReport
+from epifuse._fuse.outer import Account, Outer
 from epifuse._fuse.refusals import lack_of_support
 from epifuse._fuse.site import Options
 from epifuse._ops import proofs
@@ -59,10 +60,10 @@ def fuse_with(model: Any, options: Options, example_inputs: Any = None) -> LiveR
     unfuse(whole)
     renew_all()
     told_apart = classes_told_apart(whole)
-    outers = dict(outers_in(whole, blocks)) if options.replays else {}
+    outers, account = dict(outers_in(whole, blocks)) if options.replays else {}, Account()
     report = LiveReport(
         {name: patch.take_over(block, options, told_apart) for name, block in blocks.items()},
-        {name: patch.take_over_outer(module, options, told_apart) for name, module in outers.items()},
+        {name: patch.take_over_outer(module, Outer(options, account), told_apart) for name, module in outers.items()},
     )
     if example_inputs is not None:
         try:

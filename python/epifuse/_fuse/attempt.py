@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -48,8 +49,13 @@ def _generators_on(devices: set[torch.device]) -> list[torch.Generator]:
     return [*on_cpu, *(torch.cuda.default_generators[index] for index in gpus)]
 
 
-def attempt(capture: "Capture", scope: dict[str, Any], may_give_up: bool) -> tuple[Ran | GivenUp, Any]:
-    """What happened, and the block's result. Unless it `may_give_up`, an operator's error is raised."""
+def attempt(
+    capture: "Capture", scope: dict[str, Any], may_give_up: bool = True, function: Callable[..., Any] | None = None
+) -> tuple[Ran | GivenUp, Any]:
+    """What happened, and the block's result. Unless it `may_give_up`, an operator's error is raised.
+
+    `function` runs in place of the graph's.
+    """
     optimised, library = capture.optimised, _native.library
     states = [(each, each.get_state()) for each in _generators_on(optimised.draws_on)] if optimised.draws_on else ()
     pythons_state = random.getstate() if capture.limits else None
@@ -61,7 +67,7 @@ def attempt(capture: "Capture", scope: dict[str, Any], may_give_up: bool) -> tup
     left_to_pytorch.reasons = ()
     try:
         if not capture.limits or draws_as_likely(capture.limits):
-            result = capture.run(**scope)
+            result = capture.run_round(function, scope) if function else capture.run(**scope)
             if capture.narrows_cache:
                 kv_cache.attach((*scope["args"], *scope["kwargs"].values()))
             kernels, obstacle = library.epifuse_take_recent_kernels(), library.epifuse_last_obstacle()

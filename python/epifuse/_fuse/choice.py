@@ -142,16 +142,15 @@ class Chooser:
         found = ((path, treatment_of(child_at(module, path))) for path in self._special)
         return tuple([(path, treatment) for path, treatment in found if treatment])
 
+    def place_in_cache(self, module: nn.Module) -> Any:
+        return getattr(child_at(module, self._indexed_child or ""), "layer_idx", None)
+
     def narrow_cache(self, scope: dict[str, Any]) -> str | None:
-        if self._indexed_child is None:
-            return None
-        kind, index = kv_cache.cache_class(), getattr(child_at(scope["module"], self._indexed_child), "layer_idx", None)
-        args, kwargs = list(scope["args"]), dict(scope["kwargs"])
-        for holder, places in (args, range(len(args))), (kwargs, list(kwargs)):
-            for place in places:
-                if isinstance(holder[place], kind):
-                    holder[place] = kv_cache.own_layer(holder[place], index) if isinstance(index, int) else None
-                    if holder[place] is None:
-                        return "its cache cannot be taken layer by layer"
-        scope.update(args=tuple(args), kwargs=kwargs)
+        arguments = scope["args"], scope["kwargs"]
+        for place in () if self._indexed_child is None else kv_cache.places_of_caches(*arguments):
+            cache, index = kv_cache.argument_at(place, *arguments), self.place_in_cache(scope["module"])
+            if not isinstance(index, int) or (own := kv_cache.own_layer(cache, index)) is None:
+                return "its cache cannot be taken layer by layer"
+            arguments = kv_cache.replaced(place, own, *arguments)
+        scope["args"], scope["kwargs"] = arguments
         return None

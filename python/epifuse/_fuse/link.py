@@ -2,65 +2,72 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from epifuse._capture import linked
+from epifuse._capture import kv_cache, linked
 from epifuse._capture.flag import Uncapturable
 from epifuse._capture.linked import BlockCall
 from epifuse._fuse import trial
 from epifuse._fuse.attempt import Ran, attempt
 from epifuse._fuse.checker import Checker
+from epifuse._fuse.rehearsal import Rehearsal, Rehearsed, cache_in
 from epifuse._fuse.site import SITE, Site
+from epifuse._fuse.stack import Stack, Stores
 from epifuse._pipeline import Style
 from epifuse._replay.section import also_reading
-
-if TYPE_CHECKING:
-    from epifuse._capture.dynamo import Capture
-
-
-class Rehearsed(NamedTuple):
-    site: Site
-    module: nn.Module
-    call: BlockCall
-    ran: Ran
 
 
 class _Member(NamedTuple):
     site: Site
-    capture: "Capture"
+    call: BlockCall
     is_training: bool
-    scope: dict[str, Any]  # but for the module
+    scope: dict[str, Any] | None  # but for the module. In a stack, guards are checked on the real arguments
     runs: tuple[Ran, Ran]  # for the report, by whether the link was replayed
 
 
-class Link:
-    """For one layout of the arguments. It holds no module, and no tensor that has memory."""
+def _member_of(block: Rehearsed) -> _Member:
+    call, runs = block.call, (block.ran.as_replay(False), block.ran.as_replay(True))
+    scope = None if call.cache is not None else call.scope_for(None, call.hollow_tensors())
+    return _Member(block.site, call, block.module.training, scope, runs)
 
-    def __init__(self, name: str, scope: dict[str, Any], blocks: Sequence[Rehearsed], expected: Any) -> None:
-        """Raises Uncapturable. `expected` is what the call of `scope` has just given, by way of these blocks."""
+
+class Link:
+    """For one layout of the arguments, but for a cache's length. It holds no module, and no tensor that has memory."""
+
+    def __init__(self, name: str, scope: dict[str, Any], rehearsal: Rehearsal, glances: bool) -> None:
+        """Raises Uncapturable. The rehearsal was of this call, and its cache must be as it was before that."""
         from epifuse._capture.block_calls import BlockCalls  # Dynamo takes two seconds to import
         from epifuse._capture.dynamo import Capture
 
-        self._calls, self._checker, modules = [each.call for each in blocks], Checker(), [b.module for b in blocks]
-        self._members = [*map(_member_of, blocks)]
-        calls = BlockCalls(self._calls, modules)
-        with self._in_force(modules, []):
-            # Linking or not must leave the bits alone, so what lies between the blocks is always exact.
-            self.capture = Capture(name, Style(exact=True, replays=True), scope, calls, fixes_sizes=True)
+        self._members, self._checker = [*map(_member_of, rehearsal.blocks)], Checker()
+        self._calls, modules = [each.call for each in self._members], [each.module for each in rehearsal.blocks]
+        calls = BlockCalls(self._calls, modules, cache_in(scope), glances)
+        # Linking or not must leave the bits alone, so what lies between the blocks is always exact.
+        style = Style(exact=True, replays=not rehearsal.decodes)
+        with self._in_force(modules, [], None):
+            self.capture = Capture(name, style, scope, calls, fixes_sizes=not rehearsal.decodes)
         self._modules_in, self._is_surprised = calls.reader_of_modules, False
         self._captures = {self.capture, *(each.capture for each in self._calls)}
+        self._stacks = {
+            places[0]: Stack(self._calls[places[0]], [self._members[each].site.chooser for each in places], carried)
+            for places, carried in calls.stacks
+        }
         if not self.capture.is_pure:
             raise Uncapturable("it draws at random, or changes something")
-        if not self.capture.optimised.sections:
+        if not (self.capture.optimised.sections or self._stacks):
             raise Uncapturable(f"it cannot be replayed: {self.capture.optimised.replay_obstacle or 'it has no work'}")
-        weights = self._weights_if_unchanged(modules, passed=None)
-        if weights is None:
+        self._try(scope, modules, rehearsal)
+
+    def _try(self, scope: dict[str, Any], modules: Sequence[nn.Module], rehearsal: Rehearsal) -> None:
+        if (weights := self._weights_if_unchanged(modules, passed=None)) is None:
             raise Uncapturable("it changes a mode round its blocks")
-        with self._in_force(modules, weights):
-            problem = trial.difference(self.capture, self.capture.run(**scope), expected)
-        if problem:
+        with self._in_force(modules, weights, cache_in(scope)) as stores:
+            result = self.capture.run(**scope)
+        states = [vars(layer) | stores.get(id(layer), (None, {}))[1] for layer, _ in rehearsal.states]
+        expected = rehearsal.result, [state for _, state in rehearsal.states]
+        if problem := trial.difference(self.capture, (result, states), expected):
             raise Uncapturable(f"its graph does not give what its own forward gives: {problem}")
 
     def __len__(self) -> int:
@@ -77,11 +84,12 @@ class Link:
         weights = self._weights_if_unchanged(modules, set())
         if weights is None or not self.capture.takes_same_branches(scope):  # last, since it may wait for the GPU
             return None, None
-        with self._in_force(modules, weights):
-            outcome, result = attempt(self.capture, scope, may_give_up=True)
+        with self._in_force(modules, weights, cache_in(scope) if self._stacks else None) as stores:
+            outcome, result = attempt(self.capture, scope)
         if not isinstance(outcome, Ran):
             self._is_surprised = outcome.is_lasting
             return None, None
+        kv_cache.put_back(stores.values())
         is_replay = outcome.is_replay
         for member in self._members:
             member.site.last = member.runs[is_replay]
@@ -89,24 +97,27 @@ class Link:
 
     def _weights_if_unchanged(self, modules: Sequence[nn.Module], passed: set[Hashable] | None) -> list[Tensor] | None:
         weights: list[Tensor] = []
-        for (site, capture, is_training, arguments, _), module in zip(self._members, modules, strict=True):
-            scope = {**arguments, "module": module}
-            is_same = vars(module).get(SITE) is site and module.training == is_training and not site.ban
-            if not (is_same and site.chooser.checker.holds(capture, scope, passed)):
+        for (site, call, is_training, hollow, _), module in zip(self._members, modules, strict=True):
+            if vars(module).get(SITE) is not site or module.training != is_training or site.ban:
                 return None
-            weights += capture.weights_in(scope)
+            if hollow is not None:
+                scope = {**hollow, "module": module}
+                if not site.chooser.checker.holds(call.capture, scope, passed):
+                    return None
+                weights += call.capture.weights_in(scope)
         return weights
 
     @contextlib.contextmanager
-    def _in_force(self, modules: Sequence[nn.Module], weights: list[Tensor]) -> Iterator[None]:
-        linked.current.calls, linked.current.modules, also_reading.weights = self._calls, modules, weights
+    def _in_force(self, modules: Sequence[nn.Module], weights: list[Tensor], cache: Any) -> Iterator[Stores]:
+        stores: Stores = {}
+
+        def run_stack(place: int, given: Sequence[Tensor]) -> Any:
+            stack = self._stacks[place]
+            return stack.run(modules[place : place + len(stack)], cache, stores, given)
+
+        current = linked.current
+        current.calls, current.modules, current.run_stack, also_reading.weights = self._calls, modules, run_stack, weights
         try:
-            yield
+            yield stores
         finally:
-            linked.current.calls = linked.current.modules = also_reading.weights = ()
-
-
-def _member_of(block: Rehearsed) -> _Member:
-    (args, kwargs), runs = block.call.hollow_arguments(), (block.ran.as_replay(False), block.ran.as_replay(True))
-    scope = {"forward": block.call.forward, "args": args, "kwargs": kwargs}
-    return _Member(block.site, block.call.capture, block.module.training, scope, runs)
+            current.calls, current.modules, current.run_stack, also_reading.weights = (), (), None, ()

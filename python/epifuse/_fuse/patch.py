@@ -143,8 +143,7 @@ def _must_keep_class(module: nn.Module, told_apart: Collection[type]) -> bool:
     return original_class(module) in told_apart or is_parametrized(module)
 
 
-def take_over_outer(module: nn.Module, options: Options, told_apart: Collection[type]) -> Outer:
-    outer = Outer(options)
+def take_over_outer(module: nn.Module, outer: Outer, told_apart: Collection[type]) -> Outer:
     try:
         if _must_keep_class(module, told_apart):
             outer.problem = _KEEPS_CLASS

@@ -123,9 +123,9 @@ class Site:
             return self.run_capture(choice, scope, own, may_give_up=False)
 
     def run_capture(
-        self, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any], may_give_up: bool = True
+        self, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any], **options: Any
     ) -> Any:
-        outcome, result = attempt(capture, scope, may_give_up)
+        outcome, result = attempt(capture, scope, **options)
         if isinstance(outcome, Ran):
             self.last = outcome
             return result

@@ -29,7 +29,16 @@ class Part(NamedTuple):
     has_blocks: bool  # whose weights are no inputs of this graph
 
 
-def _boundary() -> None:
+class Outline(NamedTuple):
+    function: Callable[..., Any]
+    sections: list[Section]
+    graph: fx.Graph  # which is left whole, for the plan
+    root: object
+    runs: list[list[fx.Node]]  # of its nodes, one for each part
+    parts: list[Part | None]
+
+
+def boundary() -> None:
     """No program spans one."""
 
 
@@ -85,7 +94,7 @@ def cut(graph: fx.Graph) -> list[Part | None]:
         return [_part_of(calls)]
     for node in calls[places[0]], calls[places[-1]].next:
         with graph.inserting_before(node):
-            graph.call_function(_boundary)
+            graph.call_function(boundary)
     return [before, None, after]
 
 
@@ -96,7 +105,7 @@ def _is_work(node: fx.Node) -> bool:
 def _runs_in(graph: fx.Graph) -> list[list[fx.Node]]:
     runs: list[list[fx.Node]] = [[]]
     for node in list(graph.nodes):
-        if node.target is _boundary:
+        if node.target is boundary:
             graph.erase_node(node)
             runs.append([])
         else:
@@ -126,11 +135,13 @@ def _copier(graph: fx.Graph, made: dict[fx.Node, fx.Node]) -> Callable[[fx.Node]
     return copy
 
 
-def outline(graph: fx.Graph, root: object, parts: list[Part | None]) -> tuple[Callable[..., Any], list[Section]]:
-    """The graph as a function. It is itself left whole, for the plan."""
+def outline(graph: fx.Graph, root: object, parts: list[Part | None]) -> Outline:
+    runs = _runs_in(graph)
+    if not any(parts):
+        return Outline(leaving_modes_on_error(graph, root), [], graph, root, runs, parts)
     outer, made, sections = fx.Graph(), dict[fx.Node, fx.Node](), []
     copy, symbols = _copier(outer, made), [*filter(is_symbolic, graph.find_nodes(op="placeholder"))]
-    for run, part in zip(_runs_in(graph), parts, strict=True):
+    for run, part in zip(runs, parts, strict=True):
         nodes = [*filter(_is_work, run)] if part else []
         among, results = set(nodes), _results_of(nodes)
         read_ = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in among)
@@ -149,7 +160,8 @@ def outline(graph: fx.Graph, root: object, parts: list[Part | None]) -> tuple[Ca
             arguments = [*map(copy, keyed)], [*map(copy, inputs)], *map(copy, symbols)
             made |= _results_from(outer, sections[-1], arguments, results)
     copy(graph.output_node())
-    return (function_of(outer, root) if sections else leaving_modes_on_error(graph, root)), sections
+    function = function_of(outer, root) if sections else leaving_modes_on_error(graph, root)
+    return Outline(function, sections, graph, root, runs, parts)
 
 
 def _is_resident(node: fx.Node) -> bool:
