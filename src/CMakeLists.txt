@@ -1,11 +1,12 @@
 set(halves float16 bfloat16)
 if(EPIFUSE_ARCHITECTURES)
   foreach(name conv/convolution conv/norm elementwise/flat elementwise/gpu swoosh/gpu)
-    epifuse_image(${name} ${name}.cu ELEMENTS float32 ${halves} FOR ${EPIFUSE_ARCHITECTURES})
+    epifuse_image(${name} kernels/${name}.cu ELEMENTS float32 ${halves} FOR ${EPIFUSE_ARCHITECTURES})
   endforeach()
-  epifuse_image(copy/copy copy/copy.cu ELEMENTS ${halves} FOR ${EPIFUSE_ARCHITECTURES})
-  foreach(name core/column_sums dropout/mask embedding/gpu)
-    epifuse_image(${name} ${name}.cu ELEMENTS float32 FOR ${EPIFUSE_ARCHITECTURES})
+  epifuse_image(copy/copy kernels/copy/copy.cu ELEMENTS ${halves} FOR ${EPIFUSE_ARCHITECTURES})
+  epifuse_image(core/column_sums core/column_sums.cu ELEMENTS float32 FOR ${EPIFUSE_ARCHITECTURES})
+  foreach(name dropout/mask embedding/gpu)
+    epifuse_image(${name} kernels/${name}.cu ELEMENTS float32 FOR ${EPIFUSE_ARCHITECTURES})
   endforeach()
 endif()
 
@@ -21,12 +22,12 @@ foreach(job plain gated multi backward)
     list(APPEND options -DEPIFUSE_MODE=${job})
   endif()
   if(EPIFUSE_HAS_HOPPER)
-    epifuse_image(gemm/hopper_${job} gemm/kernels.cu ELEMENTS ${halves} FOR sm_90a
+    epifuse_image(gemm/hopper_${job} kernels/gemm/kernels.cu ELEMENTS ${halves} FOR sm_90a
                   OPTIONS ${options} -DEPIFUSE_HOPPER -isystem "${EPIFUSE_CUTLASS_INCLUDE}")
   endif()
   foreach(dtype IN LISTS halves)
     if(for_${dtype})
-      epifuse_image(gemm/ampere_${job} gemm/kernels.cu ELEMENTS ${dtype} FOR ${for_${dtype}}
+      epifuse_image(gemm/ampere_${job} kernels/gemm/kernels.cu ELEMENTS ${dtype} FOR ${for_${dtype}}
                     OPTIONS ${options} -DEPIFUSE_AMPERE)
     endif()
   endforeach()
@@ -41,9 +42,9 @@ add_custom_target(kernels DEPENDS ${image_files})
 
 add_library(
   epifuse
-  activations/names.cpp
-  conv/norm_conv1d.cpp
-  copy/copy.cpp
+  kernels/activations/names.cpp
+  kernels/conv/norm_conv1d.cpp
+  kernels/copy/copy.cpp
   core/checks.cpp
   core/column_sums.cpp
   core/views.cpp
@@ -52,15 +53,15 @@ add_library(
   driver/graph.cpp
   driver/library.cpp
   driver/prebuilt.cpp
-  elementwise/cpu.cpp
-  elementwise/elementwise.cpp
-  elementwise/launch.cpp
-  elementwise/walk.cpp
-  embedding/timestep_embedding.cpp
-  gemm/gemm.cpp
-  gemm/launch.cpp
-  gemm/plan.cpp
-  swoosh/swoosh.cpp
+  kernels/elementwise/cpu.cpp
+  kernels/elementwise/elementwise.cpp
+  kernels/elementwise/launch.cpp
+  kernels/elementwise/walk.cpp
+  kernels/embedding/timestep_embedding.cpp
+  kernels/gemm/gemm.cpp
+  kernels/gemm/launch.cpp
+  kernels/gemm/plan.cpp
+  kernels/swoosh/swoosh.cpp
   "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
 add_library(epifuse::epifuse ALIAS epifuse)
 target_compile_features(epifuse PUBLIC cxx_std_20)
@@ -72,7 +73,7 @@ set_source_files_properties(driver/gpu.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUS
 list(TRANSFORM EPIFUSE_AMPERE_CAPABILITIES APPEND "," OUTPUT_VARIABLE built)
 list(JOIN built "" built)
 set_source_files_properties(
-  gemm/gemm.cpp PROPERTIES COMPILE_DEFINITIONS
+  kernels/gemm/gemm.cpp PROPERTIES COMPILE_DEFINITIONS
                            "EPIFUSE_HAS_HOPPER=$<BOOL:${EPIFUSE_HAS_HOPPER}>;EPIFUSE_AMPERE_CAPABILITIES=${built}")
 
 # The settings of all code that includes the headers in this folder.
@@ -90,7 +91,8 @@ target_link_libraries(epifuse PRIVATE $<BUILD_INTERFACE:epifuse_internal> ${CMAK
 # call deep, and what it leaves would run on the oldest instruction set.
 set(vectorised $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>
                "$<$<CXX_COMPILER_ID:Clang,AppleClang>:-mllvm;-inline-threshold=100000>")
-set_source_files_properties(elementwise/cpu.cpp embedding/timestep_embedding.cpp swoosh/swoosh.cpp
+set_source_files_properties(kernels/elementwise/cpu.cpp kernels/embedding/timestep_embedding.cpp
+                            kernels/swoosh/swoosh.cpp
                             PROPERTIES COMPILE_OPTIONS "${vectorised}")
 
-add_subdirectory(generate)
+add_subdirectory(codegen)

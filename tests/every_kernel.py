@@ -14,10 +14,10 @@ import epifuse
 from epifuse import Layer, _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._ops import proofs
-from epifuse._ops.chain import run_chain_between
 from epifuse._ops.dropout import draw_mask
 from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
+from epifuse._ops.mlp import run_mlp_between
 from epifuse._ops.routing import FLOATS, HALVES
 from epifuse.compat import k2
 from programs import Generated, Trained
@@ -57,7 +57,7 @@ def multi_linear(loop="hopper"):
     for dtype, length in gemm_cases(loop):
         x, (weight, bias) = randn(2, length, 72, device="cuda", dtype=dtype), layer(288, 72, "cuda", dtype)
         epifuse.multi_linear(x, [weight, weight[:40]], [bias, None])
-        run_chain_between([x], [x[..., :8]], x, (form_of("gelu"),), weight, None, bias, None)
+        run_mlp_between([x], [x[..., :8]], x, (form_of("gelu"),), weight, None, bias, None)
 
 
 def ampere():

@@ -1,4 +1,4 @@
-"""Measures what src/gemm/plan.cpp is fitted to, on a Hopper GPU, and writes it as CSV.
+"""Measures what src/kernels/gemm/plan.cpp is fitted to, on a Hopper GPU, and writes it as CSV.
 
 python tools/sweep_tilings.py exactness > exactness.csv    where the Hopper kernel has cuBLAS's bits
 python tools/sweep_tilings.py speed > speed.csv            the time of each tiling and route

@@ -1,4 +1,4 @@
-"""Each activation's definition in plain PyTorch. Its kernel, of the same name, is in src/activations."""
+"""Each activation's definition in plain PyTorch. Its kernel, of the same name, is in src/kernels/activations."""
 
 from collections.abc import Callable
 

@@ -28,7 +28,7 @@ def _load() -> tuple[Any, str | None]:
         return None, f"its native library did not load ({error})"
     for name in _TEXTS:
         getattr(loaded, f"epifuse_{name}").restype = ctypes.c_char_p
-    for name in ("launches", "compilations", "replays"):
+    for name in ("launches", "compilations", "plannings", "replays"):
         getattr(loaded, f"epifuse_{name}").restype = ctypes.c_int64
     for name in ("program_new", "failures_left", "is_only_thread"):
         getattr(loaded, f"epifuse_{name}").restype = ctypes.c_void_p
@@ -90,6 +90,11 @@ def _launch_counts() -> collections.Counter[str]:
 def compilations() -> int:
     """How often NVRTC has run in this process."""
     return library.epifuse_compilations()
+
+
+def plannings() -> int:
+    """How often a stage has been planned in this process."""
+    return library.epifuse_plannings()
 
 
 def replays() -> int:

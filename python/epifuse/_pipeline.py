@@ -10,9 +10,9 @@ from torch import fx
 
 from epifuse._patterns import rewrite
 from epifuse._patterns.cpu import gains_on_cpu
-from epifuse._patterns.editor import Finding, Sequel
+from epifuse._patterns.editor import Backend, Finding
 from epifuse._patterns.effects import can_start_again, changes_mode, devices_drawn_on
-from epifuse._program import make_programs, sequel_of
+from epifuse._program import backend_of, make_programs
 from epifuse._program.runner import Program
 from epifuse._program.symbols import tensors_in
 from epifuse._replay.outline import Outline, cut, may_call_cudnn, outline, touches_its_inputs
@@ -60,20 +60,20 @@ class Optimised:
 
 def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Optimised:
     graph = module.graph
-    sequel, effects = (
-        sequel_of(graph),
+    backend, effects = (
+        backend_of(graph),
         (can_start_again(graph), devices_drawn_on(graph), any(map(changes_mode, graph.nodes))),
     )
     is_on_cpu = all(each.is_cpu for each in tensors_in(graph))
-    editor = rewrite(graph, exact, sequel)
+    editor = rewrite(graph, exact, backend)
     loses_on_cpu = is_on_cpu and not gains_on_cpu(editor.epilogues)
-    may_replay = replays and sequel is Sequel.INFERENCE
+    may_replay = replays and backend is Backend.INFERENCE
     obstacle = obstacle_in(graph) if may_replay else None
     calls = [node for node in graph.nodes if node.op.startswith("call")]
     recording = may_replay and not obstacle and not touches_its_inputs(calls), may_call_cudnn(calls)
     parts = cut(graph) if may_replay and not obstacle else []
-    programs = [] if sequel is Sequel.NONE else make_programs(graph, sequel is Sequel.TRAINING)
+    programs = [] if backend is Backend.NONE else make_programs(graph, backend is Backend.TRAINING)
     rewrites = list(editor.rewrites.values())
-    has_eagers_bits = sequel is Sequel.INFERENCE and all(each.exact for each in rewrites)
+    has_eagers_bits = backend is Backend.INFERENCE and all(each.exact for each in rewrites)
     facts = *effects, obstacle, *recording, has_eagers_bits, loses_on_cpu
     return Optimised(outline(graph, module, parts), rewrites, editor.misses, programs, *facts)

@@ -200,6 +200,8 @@ _FOR_CAPTURE = {
     "UsersContextVariable": "torch._dynamo.variables.ctx_manager:GenericContextWrappingVariable",
     "RandomVariable": "torch._dynamo.variables.misc:RandomVariable",
     "SourcelessBuilder": "torch._dynamo.variables.builder:SourcelessBuilder",
+    "variable_builder": "torch._dynamo.variables:builder",
+    "choose_free_sizes": "torch._dynamo.variables.builder:_automatic_dynamic",
     "comptime": "torch._dynamo.comptime:comptime",
     "translator_of": "torch._dynamo.comptime:ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",

@@ -15,7 +15,7 @@ from torch import fx
 from epifuse import _native
 from epifuse._ops import routing
 from epifuse._patterns import rewrite
-from epifuse._patterns.editor import Finding, Sequel
+from epifuse._patterns.editor import Backend, Finding
 from epifuse._pipeline import optimise
 from epifuse._torch import CustomGraphPass, InductorBackend
 
@@ -76,7 +76,7 @@ class Pass(CustomGraphPass):
         self.exact = exact
 
     def __call__(self, graph: fx.Graph) -> None:
-        editor = rewrite(graph, self.exact, Sequel.INDUCTOR)
+        editor = rewrite(graph, self.exact, Backend.INDUCTOR)
         graph.lint()
         _note(editor.rewrites.values(), editor.misses)
 

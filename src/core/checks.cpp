@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "activations/epilogue.hpp"
+#include "kernels/activations/epilogue.hpp"
 
 namespace epifuse {
 namespace {

@@ -2,7 +2,7 @@
 // Each .cu file is compiled once for each element type that it serves, which is EPIFUSE_ELEMENT.
 #pragma once
 
-#include "activations/number.hpp"
+#include "kernels/activations/number.hpp"
 
 // The body follows, and reads `p`. What comes after `Parameters` are attributes, such as its launch bounds.
 #define EPIFUSE_KERNEL(name, variant, Parameters, ...) \

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "activations/compiler.hpp"
+#include "kernels/activations/compiler.hpp"
 
 namespace epifuse {
 

@@ -1,7 +1,7 @@
 // The elements that a thread moves in one access, as lanes that activations can work on.
 #pragma once
 
-#include "activations/lanes.hpp"
+#include "kernels/activations/lanes.hpp"
 
 namespace epifuse::cuda {
 

@@ -1,8 +1,8 @@
 // Arithmetic on views, for host and device.
 #pragma once
 
-#include "activations/number.hpp"
 #include "epifuse/view.hpp"
+#include "kernels/activations/number.hpp"
 
 namespace epifuse {
 

@@ -34,7 +34,7 @@ add_library(
   timestep_embedding.cpp
   trials.cpp
   ../core/cache.cpp
-  ../nvrtc/compiler.cpp)
+  ../codegen/nvrtc.cpp)
 target_include_directories(epifuse_torch SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(epifuse_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 if(EPIFUSE_HAS_HOPPER)
@@ -42,7 +42,7 @@ if(EPIFUSE_HAS_HOPPER)
 endif()
 list(JOIN EPIFUSE_ARCHITECTURES " " built)
 set_source_files_properties(facts.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUSE_ARCHITECTURES="${built}")
-target_link_libraries(epifuse_torch PRIVATE epifuse epifuse_generate epifuse_internal "${EPIFUSE_TORCH_CPU}" ${CMAKE_DL_LIBS})
+target_link_libraries(epifuse_torch PRIVATE epifuse epifuse_codegen epifuse_internal "${EPIFUSE_TORCH_CPU}" ${CMAKE_DL_LIBS})
 set_target_properties(epifuse_torch PROPERTIES PREFIX "lib" SKIP_BUILD_RPATH ON)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Only our own functions are exported, so that a C++ library linked in here stays apart from PyTorch's.

@@ -1,7 +1,7 @@
 // Autocast for several operands, in one launch where it can be.
 #pragma once
 
-#include "copy/copy.hpp"
+#include "kernels/copy/copy.hpp"
 #include "torch/call.hpp"
 
 namespace epifuse::binding {

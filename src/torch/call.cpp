@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "copy/copy.hpp"
+#include "kernels/copy/copy.hpp"
 #include "torch/tensors.hpp"
 
 namespace epifuse::binding {

@@ -7,8 +7,8 @@
 
 namespace epifuse::binding {
 
-using program::Int;
-using program::Ints;
+using program::Sizes;
+using Int = std::int64_t;
 using MaybeDouble = std::optional<double>;
 using MaybeFloat32 = std::optional<ScalarType>;  // a flag
 
@@ -18,8 +18,8 @@ Type Arguments::next() {
     return node_.inputs.at(inputs_read_++) == program::kAbsent ? MaybeTensor() : inputs_.at(tensors_read_++);
   } else if constexpr (std::is_same_v<Type, Tensor>) {
     return next<MaybeTensor>().value();
-  } else if constexpr (std::is_same_v<Type, Ints>) {
-    Ints list(next<Int>());
+  } else if constexpr (std::is_same_v<Type, Sizes>) {
+    Sizes list(next<Int>());
     std::ranges::generate(list, [&] { return next<Int>(); });
     return list;
   } else if constexpr (std::is_same_v<Type, double>) {
@@ -61,10 +61,10 @@ Tensors pytorchs(Arguments& arguments) {
 }
 
 template <Text kName>
-constexpr auto kConvolution = pytorchs<kName, "", Tensor, Tensor, MaybeTensor, Ints, Ints, Ints, Int>;
+constexpr auto kConvolution = pytorchs<kName, "", Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int>;
 
 template <Text kName, Text kOverload>
-constexpr auto kTransposed = pytorchs<kName, kOverload, Tensor, Tensor, MaybeTensor, Ints, Ints, Ints, Int, Ints>;
+constexpr auto kTransposed = pytorchs<kName, kOverload, Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int, Sizes>;
 
 template <class Type>
 std::vector<Type> next_few(Arguments& arguments, std::size_t count) {
@@ -75,10 +75,10 @@ std::vector<Type> next_few(Arguments& arguments, std::size_t count) {
 }
 
 // After its parameters come the tensors that go before and after the result, and after their counts the forms.
-Tensors chain(Arguments& arguments) {
+Tensors whole_mlp(Arguments& arguments) {
   Tensor& x = arguments.take_first();
   const Int route = arguments.route(), first = arguments.next<Int>(), last = arguments.next<Int>();
-  const auto forms = arguments.next<Ints>();
+  const auto forms = arguments.next<Sizes>();
   const auto parameters = next_few<MaybeTensor>(arguments, arguments.inputs_left() - first - last);
   if (first + last == 0) return {mlp_taking(x, parameters, forms, arguments.scalars(), route)};
   const Tensors before = next_few<Tensor>(arguments, first), after = next_few<Tensor>(arguments, last);
@@ -99,9 +99,9 @@ Tensors linear_apart(Arguments& arguments) {
 
 Tensors convolution_apart(Arguments& arguments) {
   const Tensors given = next_few<Tensor>(arguments, 3);
-  const auto options = next_few<Ints>(arguments, 3);
+  const auto options = next_few<Sizes>(arguments, 3);
   return {eager::dispatch("aten::convolution", "", given[0], given[1], MaybeTensor(), options[0], options[1],
-                          options[2], false, Ints(options[0].size()), arguments.next<Int>()),
+                          options[2], false, Sizes(options[0].size()), arguments.next<Int>()),
           given[2]};
 }
 
@@ -120,7 +120,7 @@ Tensors convolution_as_product(Arguments& arguments) {
 }
 
 constexpr CallRow kCalls[] = {
-    {"mlp", chain},
+    {"mlp", whole_mlp},
     {"multi_linear", merged_linears},
     {"linear, bias apart", linear_apart},
     {"convolution, bias apart", convolution_apart, true},
@@ -138,9 +138,9 @@ constexpr CallRow kCalls[] = {
     {"conv_transpose3d", kTransposed<"aten::conv_transpose3d", "input">},
     {"batch_norm", pytorchs<"aten::batch_norm", "", Tensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, bool,
                             double, double, bool>},
-    {"layer_norm", pytorchs<"aten::layer_norm", "", Tensor, Ints, MaybeTensor, MaybeTensor, double, bool>},
+    {"layer_norm", pytorchs<"aten::layer_norm", "", Tensor, Sizes, MaybeTensor, MaybeTensor, double, bool>},
     {"group_norm", pytorchs<"aten::group_norm", "", Tensor, Int, MaybeTensor, MaybeTensor, double, bool>},
-    {"rms_norm", pytorchs<"aten::rms_norm", "", Tensor, Ints, MaybeTensor, MaybeDouble>},
+    {"rms_norm", pytorchs<"aten::rms_norm", "", Tensor, Sizes, MaybeTensor, MaybeDouble>},
     {"softmax", pytorchs<"aten::softmax", "int", Tensor, Int, MaybeFloat32>},
     {"log_softmax", pytorchs<"aten::log_softmax", "int", Tensor, Int, MaybeFloat32>},
     {"embedding", pytorchs<"aten::embedding", "", Tensor, Tensor, Int, bool, bool>},

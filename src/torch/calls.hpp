@@ -1,7 +1,7 @@
 // The calls that a program makes with no Python. python/epifuse/_program/calls.py lays their arguments out.
 #pragma once
 
-#include "program/program.hpp"
+#include "ir/program.hpp"
 #include "torch/call.hpp"
 
 namespace epifuse::binding {
@@ -9,7 +9,7 @@ namespace epifuse::binding {
 // A call's inputs, sizes and scalars. Each kind is read in order.
 class Arguments {
  public:
-  Arguments(const program::Node& node, Tensors& inputs, const program::Ints& sizes, std::int64_t route)
+  Arguments(const program::Node& node, Tensors& inputs, const program::Sizes& sizes, std::int64_t route)
       : node_(node), inputs_(inputs), sizes_(sizes), route_(route) {}
 
   // A list of sizes starts with its length, and an optional double is there if any scalar is left.
@@ -26,7 +26,7 @@ class Arguments {
  private:
   const program::Node& node_;
   Tensors& inputs_;
-  const program::Ints& sizes_;
+  const program::Sizes& sizes_;
   std::int64_t route_;
   std::size_t inputs_read_ = 0, tensors_read_ = 0, sizes_read_ = 0, scalars_read_ = 0;
 };

@@ -1,6 +1,6 @@
 #include "core/launches.hpp"
 #include "driver/prebuilt.hpp"
-#include "dropout/mask.hpp"
+#include "kernels/dropout/mask.hpp"
 #include "torch/call.hpp"
 
 namespace epifuse::binding {

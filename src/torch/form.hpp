@@ -39,10 +39,10 @@ struct Form {
   }
 };
 
-// A chain's parameters travel in one list: each layer's weight, gate weight, bias and gate bias.
+// An MLP's parameters travel in one list: each layer's weight, gate weight, bias and gate bias.
 inline constexpr std::size_t kTensorsPerLayer = 4;
 
-// One for each layer of a chain with this many parameters.
+// One for each layer of an MLP with this many parameters.
 std::vector<Form> forms_of(const std::vector<std::int64_t>& codes, const std::vector<double>& clamps,
                            std::size_t parameters);
 

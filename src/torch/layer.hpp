@@ -34,7 +34,7 @@ struct Layer {
   Halves weights, biases;
 };
 
-// What a chain asks of one layer.
+// What an MLP asks of one layer.
 struct Request {
   std::int64_t route;
   bool saves;         // one pre-activation for each weight

@@ -1,4 +1,4 @@
-// A chain of linear layers going forward, in one call, since at small sizes the host is the limit.
+// An MLP going forward, in one call, since at small sizes the host is the limit.
 #include "torch/autocast.hpp"
 #include "torch/concatenation.hpp"
 #include "torch/eager.hpp"
@@ -10,8 +10,8 @@ namespace {
 
 // The result, between its `neighbours` if there are any. With `saves`, then each layer's pre-activations. A last layer
 // with no epilogue has none. With a `dtype`, operands are cast to it.
-Tensors run_chain(Tensor& x, const std::vector<MaybeTensor>& given, const std::vector<Form>& forms, std::int64_t route,
-                  std::optional<ScalarType> dtype, bool saves, const Neighbours* neighbours = nullptr) {
+Tensors run_layers(Tensor& x, const std::vector<MaybeTensor>& given, const std::vector<Form>& forms, std::int64_t route,
+                   std::optional<ScalarType> dtype, bool saves, const Neighbours* neighbours = nullptr) {
   const Call call(x);
   std::vector<MaybeTensor> parameters = given;
   std::optional<Autocast> autocast;
@@ -55,26 +55,26 @@ Tensors run_chain(Tensor& x, const std::vector<MaybeTensor>& given, const std::v
 
 Tensor mlp_taking(Tensor& x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                   const std::vector<double>& clamps, std::int64_t route) {
-  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false).front();
+  return run_layers(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false).front();
 }
 
 Tensor mlp_between(const Tensors& before, const Tensors& after, Tensor x, const std::vector<MaybeTensor>& parameters,
                    const std::vector<std::int64_t>& codes, const std::vector<double>& clamps, std::int64_t route) {
   const Neighbours neighbours{before, after};
-  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false, &neighbours).front();
+  return run_layers(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false, &neighbours).front();
 }
 
 namespace {
 
 Tensor mlp(Tensor x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
            const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
-  return run_chain(x, parameters, forms_of(codes, clamps, parameters.size()), route, dtype, false).front();
+  return run_layers(x, parameters, forms_of(codes, clamps, parameters.size()), route, dtype, false).front();
 }
 
 Tensors mlp_saving(Tensor x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                    const std::vector<double>& clamps, std::int64_t route) {
   const std::vector<Form> forms = forms_of(codes, clamps, parameters.size());
-  Tensors kept = run_chain(x, parameters, forms, route, {}, true);
+  Tensors kept = run_layers(x, parameters, forms, route, {}, true);
   // F.linear may give a view, and autograd would not let our caller edit that.
   if (forms.back().is_identity()) kept.front() = eager::alias(kept.front());
   return kept;

@@ -1,4 +1,4 @@
-// A chain of linear layers going backward, in one call. Each layer's input gradient takes on the derivative of the
+// An MLP going backward, in one call. Each layer's input gradient takes on the derivative of the
 // epilogue before it, and makes that layer's result again for the weight gradient.
 #include "torch/eager.hpp"
 #include "torch/form.hpp"

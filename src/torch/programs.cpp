@@ -1,26 +1,26 @@
 // How Python builds programs, through ctypes, and runs them, as operators. A function that can fail returns why, or
 // null.
+#include "codegen/nvrtc.hpp"
 #include "core/launches.hpp"
-#include "nvrtc/compiler.hpp"
-#include "program/derive.hpp"
+#include "passes/derive.hpp"
 #include "torch/runner.hpp"
 
 using namespace epifuse;
 using binding::problem_of;
 using binding::Runner;
 using binding::Tensors;
-using program::Ints;
+using program::Sizes;
 
 namespace {
 
 // NOLINTNEXTLINE(performance-no-int-to-ptr)
 Runner& runner_at(std::int64_t address) { return *reinterpret_cast<Runner*>(address); }
 
-Tensors run_program(std::int64_t runner, const Tensors& inputs, const Ints& sizes, std::int64_t route) {
+Tensors run_program(std::int64_t runner, const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
   return runner_at(runner).run(inputs, sizes, route);
 }
 
-Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inputs, const Ints& sizes) {
+Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inputs, const Sizes& sizes) {
   return runner_at(runner).run_unproved(static_cast<int>(stage), inputs, sizes);
 }
 
@@ -37,6 +37,8 @@ EPIFUSE_EXPORT const char* epifuse_use_nvrtc(const char8_t* library) {
 }
 
 EPIFUSE_EXPORT std::int64_t epifuse_compilations() { return compilations; }
+
+EPIFUSE_EXPORT std::int64_t epifuse_plannings() { return runtime::plannings; }
 
 EPIFUSE_EXPORT Runner* epifuse_program_new() { return new Runner; }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "copy/copy.hpp"
+#include "kernels/copy/copy.hpp"
 #include "torch/eager.hpp"
 #include "torch/route.hpp"
 #include "torch/tensors.hpp"

@@ -13,7 +13,7 @@ namespace {
 using Ints = std::vector<std::int64_t>;
 using runtime::Signature;
 
-constexpr std::int64_t kAlignment = 256;  // the most that cuBLAS or cuDNN chooses a kernel by
+constexpr std::int64_t kAlignment = 256;           // the most that cuBLAS or cuDNN chooses a kernel by
 constexpr std::int64_t kMostLooseElements = 4096;  // since they may have to be copied byte by byte
 
 // The recordings of one of the user's streams.
@@ -56,7 +56,7 @@ thread_local std::optional<Draft> draft;
 thread_local Tally captured_launches;
 
 Signature signature_of(std::int64_t section, const Tensors& inputs, std::int64_t loose, std::int64_t copied,
- const Ints& numbers) {
+                       const Ints& numbers) {
   constexpr std::uint64_t kMixer = 0x9e3779b97f4a7c15;
   Signature call{static_cast<std::uint64_t>(section)};
   call.facts.reserve(1 + numbers.size() + 12 * inputs.size());
@@ -93,7 +93,8 @@ Tensors play_in(Lane& lane, std::int64_t era, Recording& recording, const Tensor
 }
 
 // The results, or nothing if the caller must run the section itself. That also meets whatever went wrong here.
-Tensors replay(std::int64_t section, const Tensors& inputs, std::int64_t loose, std::int64_t copied, const Ints& numbers) try {
+Tensors replay(std::int64_t section, const Tensors& inputs, std::int64_t loose, std::int64_t copied,
+               const Ints& numbers) try {
   draft.reset();
   const Call call(inputs.back());
   const Context& context = call.context();

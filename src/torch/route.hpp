@@ -1,7 +1,7 @@
 // The choice between our GEMM, on one of its two loops, and the portable route.
 #pragma once
 
-#include "gemm/gemm.hpp"
+#include "kernels/gemm/gemm.hpp"
 #include "torch/trials.hpp"
 
 namespace epifuse::binding {

@@ -4,9 +4,9 @@
 #include <future>
 #include <numeric>
 
+#include "codegen/nvrtc.hpp"
 #include "core/launches.hpp"
 #include "driver/driver.hpp"
-#include "nvrtc/compiler.hpp"
 #include "torch/eager.hpp"
 #include "torch/tensors.hpp"
 
@@ -16,7 +16,7 @@ namespace {
 using program::Layout;
 using program::Type;
 
-constexpr std::size_t kMostPlans = 256;       // of a stage. A growing cache brings a new length at every step
+constexpr std::size_t kMostPlans = 256;  // filled in, for a stage. A growing cache brings a new length at every step
 constexpr std::string_view kLater = "later";  // from python/epifuse/_program/proof.py: no verdict can be had now
 
 // In the order of Type.
@@ -35,14 +35,20 @@ std::int64_t alignment_of(const Tensor& tensor) {
   return std::gcd(reinterpret_cast<std::intptr_t>(start_of(tensor)), program::kAlignment);
 }
 
-Ints key_of(const Tensors& inputs) {
-  Ints key;
-  key.reserve(16 * inputs.size());
-  for (const Tensor& tensor : inputs) {
-    key.push_back(alignment_of(tensor));
-    append_layout(key, tensor);
-  }
-  return key;
+runtime::Facts facts_of(const Tensors& inputs) {
+  runtime::Facts facts;
+  facts.numbers.reserve(16 * inputs.size());
+  for (const Tensor& each : inputs)
+    facts.add_operand(type_of(each), device_of(each), alignment_of(each), each.sizes(), each.strides());
+  return facts;
+}
+
+// The interpreter reads a plan's own numbers. So tests, which alone run on the CPU, also check every formula.
+runtime::Filled planned_afresh(const runtime::Filled& filled, runtime::Filled fresh) {
+  const runtime::Schedule &old = *filled.schedule, &made = *fresh.schedule;
+  require(filled.numbers == fresh.numbers && old.sources == made.sources && old.classes == made.classes,
+          "a schedule does not give what planning gives");
+  return fresh;
 }
 
 std::string without_prefix(std::string_view text) {
@@ -58,88 +64,88 @@ void Runner::finish(std::vector<int> outputs) {
     calls_.push_back(stage.is_call ? call_row(program.nodes[stage.nodes[0]].name) : nullptr);
 }
 
-std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors& inputs, const Ints& sizes) {
-  Ints key = key_of(inputs);
-  for (const int id : program.stages[stage].nodes) {
-    for (const program::Size& size : program.nodes[id].sizes) {
-      if (size.is_place) key.push_back(size.in(sizes));
-    }
-  }
+std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors& inputs, const Sizes& sizes) {
+  runtime::Facts facts = facts_of(inputs);
+  facts.add_sizes(program, program.stages[stage], sizes);
   const std::scoped_lock lock(mutex_);
   Memory& memory = memories_[stage];
-  if (const auto found = memory.plans.find(key); found != memory.plans.end()) return memory.latest = found->second;
+  if (const auto found = memory.prepared.find(facts.numbers); found != memory.prepared.end())
+    return memory.latest = found->second;
 
   auto prepared = std::make_shared<Prepared>();
   try {
     require(!inputs.empty(), "it has no input");
-    std::vector<program::Operand> operands;
+    const int device = device_of(inputs[0]);
     for (const Tensor& tensor : inputs) {
       const bool is_layout_alone = program.is_backward && !tensor.is_cuda() && !tensor.is_cpu();
-      require(is_layout_alone || device_of(tensor) == device_of(inputs[0]), "its inputs are on different devices");
-      const auto shape = tensor.sizes(), strides = tensor.strides();
-      operands.push_back(
-          {{type_of(tensor), {shape.begin(), shape.end()}, {strides.begin(), strides.end()}}, alignment_of(tensor)});
+      require(is_layout_alone || device_of(tensor) == device, "its inputs are on different devices");
     }
-    const program::Region region(program, program.stages[stage], operands, sizes);
-    prepared->plan = program::plan(region);
-    std::vector<std::string> sources;
-    for (const program::Kernel& kernel : prepared->plan.kernels) {
-      program::Source source = source_of(kernel);
-      sources.push_back(std::move(source.text));
-      prepared->numbers.push_back(std::move(source.numbers));
-    }
-    auto& verdict = memory.verdicts[{device_of(inputs[0]), region.classes, sources}];
-    if (!verdict) (verdict = std::make_shared<Verdict>())->sources = std::move(sources);
-    prepared->verdict = verdict;
+    runtime::Filled& filled = *prepared;
+    filled = memory.schedules.fill(program, program.stages[stage], facts);
+    if (device == kCpu) filled = planned_afresh(filled, runtime::schedule_for(program, program.stages[stage], facts));
+    const auto key = std::tie(device, filled.schedule->classes, filled.schedule->sources);
+    const auto found = memory.verdicts.find(key);
+    prepared->verdict =
+        found != memory.verdicts.end() ? found->second : memory.verdicts[key] = std::make_shared<Verdict>();
   } catch (const std::exception& error) {
     prepared->refusal = without_prefix(error.what());
   }
-  if (memory.plans.size() >= kMostPlans) memory.plans.clear();
-  return memory.latest = memory.plans[key] = prepared;
+  if (memory.prepared.size() >= kMostPlans) memory.prepared.clear();
+  return memory.latest = memory.prepared[facts.numbers] = prepared;
 }
 
 Tensors Runner::launch(const Prepared& prepared, Tensors buffers) const {
-  const program::Plan& plan = prepared.plan;
+  const program::Plan& plan = prepared.schedule->plan;
+  auto take = [next = prepared.numbers.data()](std::size_t count) mutable {
+    return std::span(std::exchange(next, next + count), count);
+  };
   std::optional<Call> call;
   if (!plan.kernels.empty()) call.emplace(buffers[0]);
   while (buffers.size() < plan.buffers.size()) {
     const Layout& layout = plan.buffers[buffers.size()];
-    buffers.push_back(
-        allocate(layout.shape, layout.strides, shim_dtypes()[static_cast<int>(layout.type)], call->context().device));
+    const auto shape = take(layout.rank()), strides = take(layout.rank());
+    buffers.push_back(allocate(shape, strides, shim_dtypes()[static_cast<int>(layout.type)], call->context().device));
   }
   for (std::size_t at = 0; at < plan.kernels.size(); ++at) {
     const program::Kernel& kernel = plan.kernels[at];
+    const auto blocks = static_cast<unsigned>(take(1)[0]);
+    const auto wide = take(prepared.schedule->counts[at]);
     std::vector<void*> data, arguments;
     for (const program::Buffer& buffer : kernel.buffers) data.push_back(start_of(buffers[buffer.id]));
     if (const Context& context = call->context(); context.device == kCpu) {
-      Ints spans;
+      Sizes spans;
       for (const program::Buffer& buffer : kernel.buffers) spans.push_back(plan.buffers[buffer.id].span());
       evaluate(kernel, data, spans);
     } else {
+      std::vector<std::uint32_t> numbers(wide.begin(), wide.end());
       for (void*& pointer : data) arguments.push_back(static_cast<void*>(&pointer));
-      arguments.push_back(const_cast<std::uint32_t*>(prepared.numbers[at].data()));
+      arguments.push_back(numbers.data());
       const cuda::Extent threads{static_cast<unsigned>(kernel.lanes), static_cast<unsigned>(kernel.teams)};
-      cuda::launch(prepared.verdict->functions[at], {{static_cast<unsigned>(kernel.blocks)}, threads}, arguments.data(),
-                   context);
+      cuda::launch(prepared.verdict->functions[at], {{blocks}, threads}, arguments.data(), context);
     }
     count_launch(program.is_backward ? Kernel::generated_backward : Kernel::generated);
   }
   Tensors results;
   for (const auto& [buffer, view] : plan.results) {
-    results.push_back(view ? eager::restrided(buffers[buffer], view->shape, view->strides, view->offset)
-                           : buffers[buffer]);
+    if (view) {
+      const auto shape = take(view->rank()), strides = take(view->rank());
+      results.push_back(eager::restrided(buffers[buffer], {shape.data(), shape.size()},
+                                         {strides.data(), strides.size()}, take(1)[0]));
+    } else {
+      results.push_back(buffers[buffer]);
+    }
   }
   return results;
 }
 
-Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Ints& sizes) {
+Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Sizes& sizes) {
   const auto prepared = prepare(stage, inputs, sizes);
   require(prepared->refusal.empty(), "%s", prepared->refusal.c_str());
   Verdict& verdict = *prepared->verdict;
   if (const int device = device_of(inputs[0]); device != kCpu) {
     std::vector<std::future<void*>> loading;
-    loading.reserve(verdict.sources.size());
-    for (const std::string& source : verdict.sources)
+    loading.reserve(prepared->schedule->sources.size());
+    for (const std::string& source : prepared->schedule->sources)
       loading.push_back(std::async(std::launch::async, nvrtc::kernel_of, source, device));
     std::vector<void*> functions(loading.size());
     std::ranges::transform(loading, functions.begin(), &std::future<void*>::get);
@@ -149,13 +155,13 @@ Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Ints& sizes
   return launch(*prepared, inputs);
 }
 
-std::string Runner::prove(int stage, const Tensors& inputs, const Ints& sizes) {
+std::string Runner::prove(int stage, const Tensors& inputs, const Sizes& sizes) {
   return eager::call_python<std::string>("epifuse_program::prove", reinterpret_cast<std::int64_t>(this),
                                          std::int64_t{stage}, inputs, sizes);
 }
 
-bool Runner::is_approved(int stage, const Tensors& inputs, const Ints& sizes) {
-  Ints key = key_of(inputs);
+bool Runner::is_approved(int stage, const Tensors& inputs, const Sizes& sizes) {
+  Sizes key = facts_of(inputs).numbers;
   key.push_back(sizes.back());  // Python's digest of cuDNN's settings
   std::unique_lock lock(mutex_);
   auto& approvals = memories_[stage].approvals;
@@ -167,7 +173,7 @@ bool Runner::is_approved(int stage, const Tensors& inputs, const Ints& sizes) {
   return failure != kLater && (approvals[key] = failure.empty());
 }
 
-std::string Runner::obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Ints& sizes) {
+std::string Runner::obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Sizes& sizes) {
   if (!prepared.refusal.empty()) return prepared.refusal;
   Verdict& verdict = *prepared.verdict;
   if (verdict.is_proved) return {};
@@ -179,7 +185,7 @@ std::string Runner::obstacle(const Prepared& prepared, int stage, const Tensors&
   return verdict.failure = std::move(failure);
 }
 
-Tensors Runner::run_stage(int stage, Tensors inputs, const Ints& sizes, std::int64_t route) {
+Tensors Runner::run_stage(int stage, Tensors inputs, const Sizes& sizes, std::int64_t route) {
   std::string reason;
   try {
     if (const program::Stage& steps = program.stages[stage]; steps.is_call) {
@@ -201,7 +207,7 @@ Tensors Runner::run_stage(int stage, Tensors inputs, const Ints& sizes, std::int
                                      std::int64_t{stage}, inputs, sizes, reason);
 }
 
-Tensors Runner::run(const Tensors& inputs, const Ints& sizes, std::int64_t route) {
+Tensors Runner::run(const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
   require(inputs.size() == program.inputs.size(), "the program takes %zu inputs", program.inputs.size());
   std::vector<MaybeTensor> values(program.nodes.size());
   const auto gather = [&](const std::vector<int>& ids) {
@@ -232,9 +238,9 @@ std::string Runner::describe(bool with_source) {
       const auto latest = memories_[at].latest;
       std::string how = !latest ? "not run yet" : latest->verdict ? latest->verdict->failure : latest->refusal;
       if (how.empty()) {
-        for (const program::Kernel& kernel : latest->plan.kernels)
+        for (const program::Kernel& kernel : latest->schedule->plan.kernels)
           how += (how.empty() ? "generated: " : ", ") + std::string(kernel.kind);
-        for (const std::string& source : latest->verdict->sources)
+        for (const std::string& source : latest->schedule->sources)
           sources += "\n// stage " + std::to_string(at) + "\n" + source;
       } else if (latest) {
         how.insert(0, "left to PyTorch: ");
@@ -251,7 +257,7 @@ int Runner::compile_for(int capability) {
   int count = 0;
   for (const auto& [stage, memory] : memories_) {
     if (!memory.latest || !memory.latest->verdict) continue;
-    for (const std::string& source : memory.latest->verdict->sources)
+    for (const std::string& source : memory.latest->schedule->sources)
       count += nvrtc::binary_of(source, capability).empty() ? 0 : 1;
   }
   return count;

@@ -5,12 +5,12 @@
 #include <memory>
 #include <mutex>
 
-#include "generate/plan.hpp"
+#include "runtime/schedule.hpp"
 #include "torch/calls.hpp"
 
 namespace epifuse::binding {
 
-using program::Ints;
+using program::Sizes;
 
 class Runner {
  public:
@@ -18,10 +18,10 @@ class Runner {
   void finish(std::vector<int> outputs);
 
   // Python knows it by its address. Nothing comes back if a stage that Python ran has raised.
-  Tensors run(const Tensors& inputs, const Ints& sizes, std::int64_t route);
+  Tensors run(const Tensors& inputs, const Sizes& sizes, std::int64_t route);
 
   // For the proof: runs a stage's kernels, proved or not.
-  Tensors run_unproved(int stage, const Tensors& inputs, const Ints& sizes);
+  Tensors run_unproved(int stage, const Tensors& inputs, const Sizes& sizes);
 
   // The stages, each with the kernels of its latest plan, and if asked their source.
   std::string describe(bool with_source);
@@ -34,33 +34,31 @@ class Runner {
  private:
   // Kernels with the same source have one verdict, whatever lengths they run on, unless those may change eager's sums.
   struct Verdict {
-    std::vector<std::string> sources;
     std::vector<void*> functions;
     std::atomic<bool> is_proved = false;
     std::string failure;
   };
 
-  // A stage's plan for one layout of its inputs.
-  struct Prepared {
+  // A stage's schedule, filled in for one layout of its inputs.
+  struct Prepared : runtime::Filled {
     std::string refusal;
-    program::Plan plan;
-    std::vector<std::vector<std::uint32_t>> numbers;
     std::shared_ptr<Verdict> verdict;
   };
 
   struct Memory {
-    std::map<Ints, std::shared_ptr<const Prepared>> plans;
-    std::map<std::tuple<int, Ints, std::vector<std::string>>, std::shared_ptr<Verdict>> verdicts;
+    runtime::Schedules schedules;
+    std::map<Sizes, std::shared_ptr<const Prepared>> prepared;
+    std::map<std::tuple<int, Sizes, std::vector<std::string>>, std::shared_ptr<Verdict>, std::less<>> verdicts;
     std::shared_ptr<const Prepared> latest;
-    std::map<Ints, bool> approvals;
+    std::map<Sizes, bool> approvals;
   };
 
-  std::shared_ptr<const Prepared> prepare(int stage, const Tensors& inputs, const Ints& sizes);
-  std::string obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Ints& sizes);
-  std::string prove(int stage, const Tensors& inputs, const Ints& sizes);
-  bool is_approved(int stage, const Tensors& inputs, const Ints& sizes);
+  std::shared_ptr<const Prepared> prepare(int stage, const Tensors& inputs, const Sizes& sizes);
+  std::string obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Sizes& sizes);
+  std::string prove(int stage, const Tensors& inputs, const Sizes& sizes);
+  bool is_approved(int stage, const Tensors& inputs, const Sizes& sizes);
   Tensors launch(const Prepared& prepared, Tensors buffers) const;
-  Tensors run_stage(int stage, Tensors inputs, const Ints& sizes, std::int64_t route);
+  Tensors run_stage(int stage, Tensors inputs, const Sizes& sizes, std::int64_t route);
 
   std::vector<const CallRow*> calls_;  // for each stage
   std::mutex mutex_;                   // never held across a call of Python

@@ -1,5 +1,5 @@
 // k2's Swoosh. Its results are contiguous.
-#include "swoosh/swoosh.hpp"
+#include "kernels/swoosh/swoosh.hpp"
 
 #include "torch/call.hpp"
 

@@ -2,7 +2,7 @@
 // bits.
 #pragma once
 
-#include "gemm/plan.hpp"
+#include "kernels/gemm/plan.hpp"
 #include "torch/call.hpp"
 
 namespace epifuse::binding {

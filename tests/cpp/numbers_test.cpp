@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
-#include "activations/epilogue.hpp"
 #include "core/philox.hpp"
-#include "dropout/mask.hpp"
+#include "kernels/activations/epilogue.hpp"
+#include "kernels/dropout/mask.hpp"
 
 namespace epifuse {
 namespace {

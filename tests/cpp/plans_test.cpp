@@ -1,9 +1,9 @@
 // The GPU's planning, which is all host code.
 #include <gtest/gtest.h>
 
-#include "conv/plan.hpp"
-#include "elementwise/walk.hpp"
-#include "gemm/gemm.hpp"
+#include "kernels/conv/plan.hpp"
+#include "kernels/elementwise/walk.hpp"
+#include "kernels/gemm/gemm.hpp"
 
 namespace epifuse {
 namespace {

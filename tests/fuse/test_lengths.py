@@ -44,6 +44,15 @@ def test_one_product_keeps_a_length_free(captures):
     assert len(captures) == 2
 
 
+def test_odd_and_even_lengths_of_a_halved_mask_share_a_capture(captures):
+    model = module_of(lambda self, x, mask: F.gelu(self.a(x)).masked_fill(mask.unsqueeze(-1), 0))
+    original, _ = copy.deepcopy(model), epifuse.fuse(model)
+    for length in 20, 24, 21, 22, 35:
+        x, mask = torch.randn(2, (length + 1) // 2, 32), (torch.rand(2, length) < 0.5)[:, ::2]
+        torch.testing.assert_close(model(x, mask), original(x, mask))
+    assert len(captures) == 2
+
+
 def test_shifted_windows_are_captured_for_each_size():
     block = torchvision.models.swin_transformer.SwinTransformerBlock(16, 2, [4, 4], [2, 2]).eval()
     original, report = copy.deepcopy(block), epifuse.fuse(block)

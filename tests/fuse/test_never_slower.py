@@ -82,7 +82,9 @@ def test_on_a_gpu_the_loser_of_a_race_rests_and_tries_again(monkeypatch):
     monkeypatch.setattr(site, "attempt", slowed(site.attempt))
     monkeypatch.setattr(pace, "_MOST_GPU_TIME", 1e3)
     found = fused_calls(block, 40)
-    assert all(found[:19]) and not any(found[24:]) and "was timed" in report.skipped[0].reason
+    assert all(found[:19])
+    assert not any(found[24:])
+    assert "was timed" in report.skipped[0].reason
     x, graph = torch.randn(50, 64, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         assert kernels_of(lambda: block(x))
@@ -97,7 +99,8 @@ def test_the_winner_never_races_again(monkeypatch):
     race = pace.Pace.race
     monkeypatch.setattr(pace.Pace, "race", lambda self, fused, own, device: race(self, fused, slowed(own), device))
     found = fused_calls(block, 60)
-    assert all(found[24:]) and sum(found) >= 57
+    assert all(found[24:])
+    assert sum(found) >= 57
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import epifuse
 from epifuse import _pipeline
 from epifuse._fuse import graphs, patch
-from epifuse._ops.chain import run_chain
+from epifuse._ops.mlp import run_mlp
 from epifuse._patterns import linears
 from models import (
     GatedMLP,
@@ -300,9 +300,9 @@ def test_example_inputs_show_the_route_and_disturb_nothing(device):
 
 def test_a_site_that_breaks_its_promise_on_the_example_is_left_out(monkeypatch):
     def faulty(*arguments):
-        return 2 * run_chain(*arguments)
+        return 2 * run_mlp(*arguments)
 
-    monkeypatch.setattr(linears, "run_chain", faulty)
+    monkeypatch.setattr(linears, "run_mlp", faulty)
     model = module_of(lambda self, x: self.a(x).tanh())
     report = epifuse.fuse(model, example_inputs=(X,))
     assert not report.fused

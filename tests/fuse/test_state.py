@@ -283,8 +283,8 @@ def test_a_block_that_asks_a_result_for_its_strides(device, is_mistaken, request
 
 
 def test_a_pure_graph_that_differs_from_its_forward_is_never_used(monkeypatch):
-    run_chain = linears.run_chain
-    monkeypatch.setattr(linears, "run_chain", lambda *arguments: 2 * run_chain(*arguments))
+    run_mlp = linears.run_mlp
+    monkeypatch.setattr(linears, "run_mlp", lambda *arguments: 2 * run_mlp(*arguments))
     model, x = module_of(lambda self, x: self.a(x).tanh()), torch.randn(7, 32)
     report = epifuse.fuse(model)
     for _ in range(2):
@@ -329,7 +329,11 @@ def test_a_lazy_layer_draws_its_weights_in_its_turn(device):
 
 
 def test_the_limits_on_captures_lift(monkeypatch):
-    for holder, name, value in (graphs, "_MOST_GRAPHS", 3), (graphs, "_STALE", 30), (choice, "_CALLS_FOR_A_CAPTURE", 40):
+    for holder, name, value in (
+        (graphs, "_MOST_GRAPHS", 3),
+        (graphs, "_STALE", 30),
+        (choice, "_CALLS_FOR_A_CAPTURE", 40),
+    ):
         monkeypatch.setattr(holder, name, value)
     monkeypatch.setattr(choice, "_MOST_CAPTURES", 4)
     model, x = module_of(lambda self, x: F.gelu(self.a(x)) * self.k), torch.randn(3, 32)

@@ -1,5 +1,6 @@
 """Compiling, caching and proving, and what happens when any of them fails."""
 
+import copy
 import os
 import threading
 import warnings
@@ -92,6 +93,20 @@ def test_a_new_length_needs_no_new_source(device):
     assert "__global__" in plan
     assert "layer_norm(" in report.plan("")
     assert "__global__" not in report.plan("")
+
+
+def test_a_new_length_plans_nothing(device):
+    model = Block().to(device)
+    original, _ = copy.deepcopy(model), epifuse.fuse(model)
+    with torch.no_grad(), evaluating_on_the_cpu():
+        for length in range(70, 90):  # one of each class
+            model(randn(2, length, 64, device=device))
+        before = _native.plannings()
+        for length in range(90, 120):
+            x = randn(2, length, 64, device=device)
+            with runs("generated"):
+                (assert_exact if x.is_cuda else torch.testing.assert_close)(model(x), original(x))
+    assert _native.plannings() == before > 0
 
 
 def test_a_chain_that_fails_its_proof_stays_with_pytorch(device, monkeypatch):

@@ -36,7 +36,9 @@ def generate(model, prompt, mask, count=16, **options):
     options |= {"min_new_tokens": count, "max_new_tokens": count, "return_dict_in_generate": True, "pad_token_id": 0}
     output = model.generate(prompt, attention_mask=mask, do_sample=False, output_logits=True, **options)
     (cache,) = (each for each in output.values() if isinstance(each, transformers.Cache))
-    return *output.logits, *(each for layer in cache.layers if layer.is_initialized for each in (layer.keys, layer.values))
+    return *output.logits, *(
+        each for layer in cache.layers if layer.is_initialized for each in (layer.keys, layer.values)
+    )
 
 
 def check(*arguments, **options):

@@ -1,6 +1,7 @@
 """A linked model gives what its own forward gives, whatever has changed since it was linked."""
 
 import copy
+import functools
 import gc
 import pickle
 import random
@@ -83,7 +84,8 @@ def assert_linked(call, report, device, name=""):
     with replays(device == "cuda", report):
         call()
     rows = {each.name: each for each in report.fused}
-    assert rows.get(name) and rows[name].replacement.endswith("blocks, linked"), report.plan(name)
+    assert name in rows, report.plan(name)
+    assert rows[name].replacement.endswith("blocks, linked"), report.plan(name)
     assert device == "cpu" or all(each.replayed for each in rows.values() if each.route and "." in each.name)
     check(call)
 
@@ -125,7 +127,9 @@ CHANGES = {
     "one block's setting": lambda m, _: give_own_settings(m),
     "one block's list": lambda m, _: m.layers[5].factors.insert(0, 3.0),
     "a global": lambda _, patch: patch.setitem(globals(), "GAIN", 2.0),
-    "a default": lambda _, patch: patch.setattr(Layer.forward, "__defaults__", (torch.ones(2, device=_.norm.bias.device),)),
+    "a default": lambda _, patch: patch.setattr(
+        Layer.forward, "__defaults__", (torch.ones(2, device=_.norm.bias.device),)
+    ),
     "a method": lambda _, patch: patch.setattr(Block, "forward", lambda self, x: self.out(x).sin()),
     "a hook on a block": lambda m, _: m.layers[5].register_forward_hook(lambda *given: given[2].sin()),
     "a hook in a block": lambda m, _: m.layers[5].out.register_forward_hook(lambda *given: -given[2]),
@@ -230,7 +234,8 @@ def test_rare_draws_are_made_in_order(device):
         random.seed(3)
         results.append([(call(), "linked" in str(report)) for _ in range(60)])
         states.append(random.getstate())
-    assert states[0] == states[1] and 40 < sum(each[1] for each in results[0]) < 60
+    assert states[0] == states[1]
+    assert 40 < sum(each[1] for each in results[0]) < 60
     for (ours, _), (eagers, _) in zip(*results, strict=True):
         assert_near(ours, eagers)
 
@@ -286,12 +291,14 @@ def test_it_keeps_nothing_alive_and_is_copied_unlinked(device):
     model, x, report = linked(device)
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         twin.layers[2].out.weight.neg_()
-        settle(lambda twin=twin: twin(x))
-        assert isinstance(vars(twin)["_epifuse_site"], outer.Outer) and vars(twin)["_epifuse_site"].last
+        settle(functools.partial(twin, x))
+        assert isinstance(vars(twin)["_epifuse_site"], outer.Outer)
+        assert vars(twin)["_epifuse_site"].last
     gc.collect()
     parts = [weakref.ref(each) for each in (model, model.layers[1], model.layers[1].out.weight, model.norm.weight, x)]
     del model, x
-    assert [each() for each in parts] == [None] * 5 and report.fused
+    assert [each() for each in parts] == [None] * 5
+    assert report.fused
 
 
 def test_threads(device):
@@ -307,7 +314,8 @@ def test_training_after_it_is_linked(device):
     model, x, report = linked(device)
     with torch.enable_grad():
         model(x).square().sum().backward()
-    assert "not linked" in report.plan("") and all(each.grad is not None for each in model.parameters())
+    assert "not linked" in report.plan("")
+    assert all(each.grad is not None for each in model.parameters())
 
 
 @pytest.mark.parametrize("name", ["flux", "wan", "unet", "whisper"])

@@ -19,7 +19,7 @@ _ASK_FOR_A_CAPTURE = [each.is_current_stream_capturing for each in (torch.cuda, 
 
 
 def _follows(node: fx.Node, earlier: fx.Node, given: int) -> int | None:
-    """The place at which it takes what `earlier` made, if nothing else reads that and they are otherwise given alike."""
+    """The place at which it takes what `earlier` made, if nothing else reads that and their other inputs agree."""
     made = next(iter(earlier.users), None)
     between = [each for each in node.graph.nodes if earlier < each < node and each.op != "placeholder"]
     if made is None or between != [made] or [*made.users] != [node] or len(node.args) != len(earlier.args):
@@ -41,7 +41,10 @@ class BlockCalls:
     def divert(self, translator: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         if any(value_in(function) is each for each in _ASK_FOR_A_CAPTURE):
             return SourcelessBuilder.create(translator, bool), [], {}
-        sources, observer = self._sources.setdefault(id(translator.output), []), capture.observers[id(translator.output)]
+        sources, observer = (
+            self._sources.setdefault(id(translator.output), []),
+            capture.observers[id(translator.output)],
+        )
         place = len(sources)
         if place == len(self._calls) or not args or id(value_in(args[0])) != self._modules[place]:
             return function, args, kwargs
@@ -94,7 +97,8 @@ class BlockCalls:
                 self.stacks.append(([place], 0))
         for places, carried in self.stacks:
             for place in reversed(places[1:]):
-                taken_node, (made,) = nodes[place].args[2 + carried], nodes[place].users
+                taken_node: Any = nodes[place].args[2 + carried]
+                (made,) = nodes[place].users
                 made.replace_all_uses_with(taken_node)
                 made.graph.erase_node(made)
                 made.graph.erase_node(nodes[place])

@@ -1,4 +1,4 @@
-"""Lets a link pass `if mask.all():`. The trace takes the branch that this call takes, and each later call asks again."""
+"""Lets a link pass `if mask.all():`. The trace takes the branch that this call takes, and later calls ask again."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

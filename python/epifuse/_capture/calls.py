@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from epifuse._capture.children import Children, Opaque, call_child, fetch
 from epifuse._capture.flag import Uncapturable, capture
 from epifuse._capture.scales import has_scales, scale_of, take_scales_in
-from epifuse._capture.wrappers import Loan
+from epifuse._capture.wrappers import Offloaded
 from epifuse._ops import autocast
 from epifuse._patterns.history import SHARES_TENSORS
 from epifuse._torch import (
@@ -24,9 +24,9 @@ from epifuse._torch import (
 NODES: list[Callable[..., Any]] = [call_child, fetch, scale_of]
 
 
-def _call_traced(module: Any, path: str, loan: Any, loosens: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _call_traced(module: Any, path: str, offloaded: Any, loosens: bool, /, *args: Any, **kwargs: Any) -> Any:
     """The module is given other tensors and scales for the length of its call."""
-    tensors, has_hooks, stops_casting = loan or ((), False, False)
+    tensors, has_hooks, stops_casting = offloaded or ((), False, False)
     own = [getattr(module, table)[name] for table, name, *_ in tensors]
     for (table, name, *_), tensor in zip(tensors, fetch(path, tensors) if has_hooks else (), strict=True):
         getattr(module, table)[name] = tensor
@@ -35,7 +35,7 @@ def _call_traced(module: Any, path: str, loan: Any, loosens: bool, /, *args: Any
         object.__setattr__(module, "scaling", {adapter: scale_of(path, adapter) for adapter in scales})  # type: ignore[union-attr]
     if stops_casting:
         object.__setattr__(module, "cast_input_dtype_enabled", False)
-    result = type(module).forward(module, *args, **kwargs) if loan else module(*args, **kwargs)
+    result = type(module).forward(module, *args, **kwargs) if offloaded else module(*args, **kwargs)
     if stops_casting:
         object.__setattr__(module, "cast_input_dtype_enabled", casts)
     if loosens:
@@ -98,9 +98,9 @@ class Calls:
                 [args[0], *map(ConstantVariable.create, constants)],
                 {},
             )
-        loan = treatment and self._describe_loan(path, treatment, [*args, *kwargs.values()])
+        offloaded = treatment and self._describe_offloaded(path, treatment, [*args, *kwargs.values()])
         self._edited_by_us.update(map(id, (module, vars(module), parameters_in(module), buffers_in(module))))
-        constants = [SourcelessBuilder.create(translator, each) for each in (path, loan, loosens)]
+        constants = [SourcelessBuilder.create(translator, each) for each in (path, offloaded, loosens)]
         return SourcelessBuilder.create(translator, _call_traced), [function, *constants, *args], kwargs
 
     def finish(self, output: Any, graph: fx.Graph) -> None:
@@ -110,10 +110,10 @@ class Calls:
             node.meta["epifuse_pure"] = node.meta.get("epifuse_pure") or node.target in NODES
             node.meta[SHARES_TENSORS] = node.target in (call_child, fetch)
 
-    def _describe_loan(self, path: str, loan: Loan, arguments: list[Any]) -> tuple[Any, ...]:
-        if loan.device and any(x.device != loan.device for each in arguments for x in _tensors_in(each)):
+    def _describe_offloaded(self, path: str, offloaded: Offloaded, arguments: list[Any]) -> tuple[Any, ...]:
+        if offloaded.device and any(x.device != offloaded.device for each in arguments for x in _tensors_in(each)):
             raise Uncapturable(f"{path} has a wrapper that moves its input")
-        return loan.tensors, loan.has_hooks, loan.stops_casting
+        return offloaded.tensors, offloaded.has_hooks, offloaded.stops_casting
 
     def _describe_opaque(self, translator: Any, module: Any, path: str, opaque: Opaque, arguments: list[Any]) -> Any:
         cause = f"{path} has {opaque.what}"

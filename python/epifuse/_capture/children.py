@@ -1,6 +1,6 @@
 """The modules inside a block that a graph cannot simply take in, and how a graph calls them.
 
-One whose wrappers only bring it its weights is on loan: the graph runs those wrappers, and then the module's own
+One whose wrappers only bring it its weights is offloaded: the graph runs those wrappers, and then the module's own
 forward. A linear layer with any other wrapper, a hook or a weight that we cannot read is called as it is.
 """
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from epifuse._capture.flag import is_capturing
-from epifuse._capture.wrappers import Loan, borrow, is_wrapped, loan_of
+from epifuse._capture.wrappers import Offloaded, as_offloaded, bring_tensors, is_wrapped
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._torch import COMPILED_CALL, HOOK_TABLES, PLAIN_CALL, buffers_in, children_in, parameters_in, version_of
 
@@ -24,7 +24,7 @@ class Opaque(NamedTuple):
     is_linear: bool  # else no graph can call it, since the shape of its result is unknown
 
 
-Children = tuple[tuple[str, Loan | Opaque], ...]
+Children = tuple[tuple[str, Offloaded | Opaque], ...]
 
 
 class Surprise(Exception):
@@ -43,7 +43,7 @@ def _is_linear(module: nn.Module) -> bool:
     return all(type(getattr(module, name, None)) is int for name in ("in_features", "out_features"))
 
 
-def treatment_of(module: nn.Module | None) -> Loan | Opaque | None:
+def treatment_of(module: nn.Module | None) -> Offloaded | Opaque | None:
     """None for one that is traced like any code."""
     if module is None:
         return None
@@ -52,8 +52,8 @@ def treatment_of(module: nn.Module | None) -> Loan | Opaque | None:
         return Opaque("hooks", False, _is_linear(module))
     has_own_call = state.get(COMPILED_CALL) or state.get(PLAIN_CALL)
     if has_own_call or is_wrapped(module):
-        loan = None if has_own_call else loan_of(module)
-        return loan or Opaque("a wrapper round its forward", False, _is_linear(module))
+        offloaded = None if has_own_call else as_offloaded(module)
+        return offloaded or Opaque("a wrapper round its forward", False, _is_linear(module))
     for weight in (*parameters_in(module).values(), *buffers_in(module).values()):
         if (
             weight is not None
@@ -65,8 +65,8 @@ def treatment_of(module: nn.Module | None) -> Loan | Opaque | None:
     return None
 
 
-def _outermost(block: nn.Module, treat: Callable[[nn.Module], Loan | Opaque | None]) -> Children:
-    found: list[tuple[str, Loan | Opaque]] = []
+def _outermost(block: nn.Module, treat: Callable[[nn.Module], Offloaded | Opaque | None]) -> Children:
+    found: list[tuple[str, Offloaded | Opaque]] = []
     closed: tuple[str, ...] = ()
     for path, module in block.named_modules():
         if path and not path.startswith(closed) and (treatment := treat(module)):
@@ -82,7 +82,7 @@ def children_of(block: nn.Module) -> Children:
 def with_foreign_linears(block: nn.Module) -> Children:
     """For a block that could not be captured. Quantised layers often call kernels of their own."""
 
-    def treat(module: nn.Module) -> Loan | Opaque | None:
+    def treat(module: nn.Module) -> Offloaded | Opaque | None:
         is_foreign = type(module).forward is not nn.Linear.forward and [*filter(_is_linear, module.modules())] == [
             module
         ]
@@ -147,16 +147,16 @@ running = _Running()
 
 
 def fetch(path: str, tensors: Any) -> list[Tensor]:
-    """A node of the graph, which gives the tensors of a Loan."""
+    """A node of the graph, which gives an offloaded module's tensors."""
     if is_capturing():
         return [
             torch.empty(shape, dtype=dtype, device=device, requires_grad=needs_grad)
             for *_, shape, dtype, device, needs_grad in tensors
         ]
-    borrowed = borrow(child_at(running.run.block, path))[: len(tensors)]
-    if [(x.shape, x.dtype, x.device) for x in borrowed] != [tuple(each[2:5]) for each in tensors]:
+    brought = bring_tensors(child_at(running.run.block, path))[: len(tensors)]
+    if [(x.shape, x.dtype, x.device) for x in brought] != [tuple(each[2:5]) for each in tensors]:
         raise Surprise(f"{path}'s wrappers brought other tensors than they say")
-    return borrowed
+    return brought
 
 
 def call_child(x: Tensor, path: str, width: int, dtype: torch.dtype, needs_grad: bool, is_pure: bool) -> Tensor:

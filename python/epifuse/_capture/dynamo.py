@@ -28,6 +28,7 @@ from epifuse._capture.functions import may_stay_whole
 from epifuse._capture.guards import Check, Guards
 from epifuse._capture.kv_cache import OwnLayer
 from epifuse._capture.layouts import check_layout
+from epifuse._capture.lengths import choose_free_sizes
 from epifuse._capture.linked import run_block
 from epifuse._capture.observer import Observer
 from epifuse._capture.process import undisturbed
@@ -180,6 +181,7 @@ def _capturing(calls: Calls | BlockCalls) -> Iterator[contextlib.ExitStack]:
             mock.patch.object(_torch.torch_variables, "tracing_state_functions", _tracing_state),
             mock.patch.object(Translator, "call_function", _call),
             mock.patch.object(Translator, "step", _step),
+            mock.patch.object(_torch.variable_builder, "_automatic_dynamic", choose_free_sizes),
             mock.patch.object(capture, "is_open", True, create=True),
             mock.patch.object(capture, "calls", calls, create=True),
             _torch.without_dispatch_modes(),

@@ -48,7 +48,8 @@ def cache_class() -> Any:
 
 def places_of_caches(args: Sequence[Any], kwargs: dict[str, Any]) -> list[int | str]:
     kind = cache_class()
-    return [place for place, each in (*enumerate(args), *kwargs.items()) if isinstance(each, kind)]
+    places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return [place for place, each in places if isinstance(each, kind)]
 
 
 def argument_at(place: int | str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,16 +1,31 @@
-"""Stops a trace with free lengths where it would be wrong or slow. The block is then captured for each size."""
+"""Which sizes a trace leaves free. Where that would be wrong or slow, the block is captured for each size."""
 
 import random
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from epifuse._capture.flag import NeedsFixedSizes
+from epifuse import _torch
+from epifuse._capture.flag import NeedsFixedSizes, is_capturing
 from epifuse._program.symbols import function_for, is_symbolic, value_of
 
 _SAMPLES, _LONGEST_SAMPLE = 300, 5000
 _MOST_WORK = 20  # divisions in distinct sizes. Shifted windows have hundreds, and take ten times as long to trace
+_dynamos_choice = _torch.choose_free_sizes
+
+
+def choose_free_sizes(x: Any, *args: Any, **kwargs: Any) -> Any:
+    """The rows of `mask[:, ::2]` lie twice its length apart only at even lengths, which Dynamo would guard on."""
+    choice = _dynamos_choice(x, *args, **kwargs)
+    if is_capturing() and type(x) is torch.Tensor and x.layout == torch.strided and not x.is_nested:
+        strides = x.stride()
+        step = min((stride for size, stride in zip(x.shape, strides, strict=True) if size > 1 and stride), default=1)
+        if step > 1 and choice.dynamic_sizes[strides.index(step)] is DimDynamic.DYNAMIC:
+            for axis in (axis for axis, stride in enumerate(strides) if stride > step):
+                choice.dynamic_strides[axis] = DimDynamic.DYNAMIC
+    return choice
 
 
 def _as_python_has_it(argument: Any, symbols: list[Any]) -> Any:

@@ -158,7 +158,9 @@ class Observer:
         state, stores = getattr(value_in(variable), "__dict__", {}), self.output.side_effects.store_attr_mutations
         if isinstance(state.get("context_var"), contextvars.ContextVar):
             return True
-        inputs = {id(example_of(each)): each.meta["grapharg"] for each in self.output.graph.find_nodes(op="placeholder")}
+        inputs = {
+            id(example_of(each)): each.meta["grapharg"] for each in self.output.graph.find_nodes(op="placeholder")
+        }
         stored = {name: example_of(tensor_node_in(each)) for name, each in stores.get(variable, {}).items()}
         return isinstance(value_in(variable), nn.Module) and all(
             each is not None and id(each) in inputs and inputs[id(each)].example is state.get(name)

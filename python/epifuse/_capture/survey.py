@@ -26,6 +26,7 @@ _CONSTANTS = (int, float, bool, str, type(None), torch.dtype, torch.device, type
 _DICTS = (dict, collections.OrderedDict)
 _FIELDS = {"Code": "__code__", "FuncDefaults": "__defaults__", "FuncKwDefaults": "__kwdefaults__"}
 _PLAIN_LOOKUPS = [kind.__getattribute__ for kind in (object, type, types.ModuleType, types.FunctionType)]
+_METHODS = (types.FunctionType, classmethod, staticmethod, types.GetSetDescriptorType)
 _UNKNOWN: Any = object()
 
 
@@ -37,17 +38,25 @@ def _member_of(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _UNKNOWN)
 
 
+def _is_always_there(member: Any) -> bool:
+    """Unlike a property, which may raise AttributeError."""
+    return isinstance(member, _METHODS) or not hasattr(type(member), "__get__")
+
+
 class Survey:
     """It keeps only constants alive. A word that differs from its `earlier` value is taken to change at each call."""
 
-    def __init__(self, roots: list[tuple[Guard, Any]], loose_pairs: Collection[str], earlier: Mapping[int, Any]) -> None:
+    def __init__(
+        self, roots: list[tuple[Guard, Any]], loose_pairs: Collection[str], earlier: Mapping[int, Any]
+    ) -> None:
         self.words: list[Word] = []
         self.living: list[object] = []  # see Words
         self.constants: list[object] = []  # whose addresses must not be taken by others
-        self.tensors: dict[str, Tensor] = {}  # by the Python that fetches each
+        self.tensors: dict[int, Tensor] = {}  # by the ids of their managers
         self.reached: dict[int, int] = {}  # from the ids of managers to those of their values
-        self.settled: set[int] = set()  # managers whose guards, and all below, depend on the words and tensors alone
+        self.skipped: set[int] = set()  # managers whose guards, and all below, depend on the words and tensors alone
         self.frontier: set[int] = set()  # managers from whose values the other guards start
+        self._classes: dict[int, bool] = {}  # whether each is watched
         self._loose_pairs, self._earlier = loose_pairs, earlier
         for guard, value in roots:
             self._visit(guard, value)
@@ -55,29 +64,30 @@ class Survey:
     def _visit(self, guard: Guard, value: Any) -> bool:
         self.reached[id(guard.manager)] = id(value)
         if _is_constant(value) and all(each.tests <= _OF_CONSTANTS and not each.pairs for each in all_in(guard)):
-            is_settled = is_understood = True
+            is_skipped = is_understood = True
         else:
-            is_settled = is_understood = self._settles_tests(guard, value) and guard.pairs.isdisjoint(self._loose_pairs)
+            is_skipped = is_understood = self._settles_tests(guard, value) and guard.pairs.isdisjoint(self._loose_pairs)
             for how, key, child in guard.children:
                 inner = self._step(value, how, key)
                 is_understood &= inner is not _UNKNOWN
-                is_settled &= inner is not _UNKNOWN and self._visit(child, inner)
-        if is_settled:
-            self.settled.add(id(guard.manager))
+                is_skipped &= inner is not _UNKNOWN and self._visit(child, inner)
+        if is_skipped:
+            self.skipped.add(id(guard.manager))
         if not is_understood:
             self.frontier.add(id(guard.manager))
-        return is_settled
+        return is_skipped
 
     def _watch(self, word: Word | None) -> bool:
-        if word is None or self._earlier.get(ctypes.addressof(word), (0, word.value))[1] != word.value:
+        if word is None or (self._earlier and self._earlier.get(ctypes.addressof(word), word.value) != word.value):
             return False
         self.words.append(word)
         return True
 
     def _watch_class(self, kind: type) -> bool:
-        if words.is_immutable(kind):
-            return True
-        return words.classes_have_tags() and bool(words.tag_of(kind).value) and self._watch(words.tag_of(kind))
+        if id(kind) not in self._classes:
+            tag = words.tag_of(kind) if words.classes_have_tags() else None
+            self._classes[id(kind)] = words.is_immutable(kind) or bool(tag and tag.value and self._watch(tag))
+        return self._classes[id(kind)]
 
     def _watch_dict(self, value: Any) -> bool:
         return type(value) in _DICTS and self._watch(words.version_of_dict(value))
@@ -86,7 +96,7 @@ class Survey:
         if type(value) in _DICTS:
             return guard.tests <= _OF_DICTS and (guard.tests <= _OF_IDENTITY or self._watch_dict(value))
         if type(value) in (Tensor, nn.Parameter):
-            self.tensors[guard.manager.get_source()] = value
+            self.tensors[id(guard.manager)] = value
             return guard.tests <= _OF_TENSORS
         if "NO_HASATTR" in guard.tests and not self._watch_attributes(value):
             return False
@@ -100,7 +110,7 @@ class Survey:
             isinstance(value, nn.Module)
             and _member_of(kind, "__getattr__") is nn.Module.__getattr__
             and _member_of(kind, "__getattribute__") is object.__getattribute__
-            and not any(isinstance(member, property) for base in kind.__mro__ for member in vars(base).values())
+            and all(_is_always_there(member) for base in kind.__mro__[:-1] for member in vars(base).values())
         )
         if not is_usual or not self._watch_dict(self._dict_of(value)):
             return False
@@ -135,7 +145,11 @@ class Survey:
     def _from_class(self, kind: type, how: str, name: Any) -> Any:
         if how in ("TypeMRO", "TypeDict"):
             return kind.__mro__ if how == "TypeMRO" else gc.get_referents(vars(kind))[0]
-        if how != "GetAttr" or self._member_for(kind, name) not in (None, object.__getattribute__, type.__getattribute__):
+        if how != "GetAttr" or self._member_for(kind, name) not in (
+            None,
+            object.__getattribute__,
+            type.__getattribute__,
+        ):
             return _UNKNOWN
         member = _member_of(kind, name)
         is_plain = inspect.isfunction(member) or not hasattr(type(member), "__get__")

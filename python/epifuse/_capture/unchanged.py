@@ -30,13 +30,18 @@ class Shortcuts:
     def _tree(self) -> Guard:
         return tree_of(self._root)
 
+    @functools.cached_property
+    def _guards(self) -> list[tuple[int, str, Guard]]:
+        """All of them, each with its manager's id and the Python that fetches its value."""
+        return [(id(each.manager), each.manager.get_source(), each) for each in all_in(self._tree)]
+
     def _survey(self, scope: dict[str, Any], earlier: Mapping[int, Any]) -> Survey:
         values = {"L['module']": scope["module"], "L['forward']": scope["forward"], "G": self._globals}
         sources = ((each, each.manager.get_source()) for *_, each in self._tree.children)
         roots = [(each, values[source]) for each, source in sources if source in values]
         survey = Survey(roots, (), earlier)
         # A test that two objects are one can be left out only if neither may change.
-        loose = {text for each in all_in(self._tree) if id(each.manager) not in survey.reached for text in each.pairs}
+        loose = {text for key, _, each in self._guards if key not in survey.reached for text in each.pairs}
         return Survey(roots, loose, earlier) if loose else survey
 
     def from_now(self, scope: dict[str, Any], failed: Shortcut | None = None) -> Shortcut | None:
@@ -47,14 +52,12 @@ class Shortcuts:
         if not words.dicts_have_versions():
             return None
         survey = self._survey(scope, failed.watched if failed else {})
-        if (settled := frozenset(survey.settled)) not in self._rests:
-            self._rests[settled] = self._root.clone_manager(lambda each: id(each) not in settled)
-        others = (each for each in all_in(self._tree, settled) if "NO_TENSOR_ALIASING" in each.tests)
+        if (skipped := frozenset(survey.skipped)) not in self._rests:
+            self._rests[skipped] = self._root.clone_manager(lambda each: id(each) not in skipped)
+        others = (each for each in all_in(self._tree, skipped) if "NO_TENSOR_ALIASING" in each.tests)
         given = "".join(f"id({each.manager.get_source()}), " for each in others)
         tensors = {
-            source: survey.tensors[source]
-            for each in all_in(self._tree)
-            if id(each.manager) in settled and (source := each.manager.get_source()) in survey.tensors
+            text: survey.tensors[key] for key, text, _ in self._guards if key in skipped and key in survey.tensors
         }
         watch = words.Words(survey.words, [scope["forward"], *survey.living])
         alike = _torch.TensorGuards(*tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -68,9 +71,9 @@ class Shortcuts:
         }
         text = "id(L['module']) == module and id(L['forward']) == forward and are_unchanged()"
         text += f" and are_alike({', '.join(tensors)}) and are_others(({given}))"
-        rest = self._rests[settled]
+        rest = self._rests[skipped]
         return Shortcut(function_of_scope(text, self._globals, names), rest.check, self._subject(survey), watch.values)
 
     def _subject(self, survey: Survey) -> Hashable:
-        read = {id(each.manager) for each in all_in(self._tree) if each.manager.get_source() in self._read_in_python}
+        read = [key for key, text, _ in self._guards if text in self._read_in_python]
         return frozenset((each, survey.reached.get(each)) for each in (*survey.frontier, *read, id(self)))

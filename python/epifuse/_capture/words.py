@@ -26,8 +26,11 @@ class Words:
     def __init__(self, words: Iterable[Word], living: Iterable[object] = ()) -> None:
         has_death = ctypes.c_uint()
         watches = [weakref.ref(each, lambda _: setattr(has_death, "value", 1)) for each in living]
-        self.values = {ctypes.addressof(each): (ctypes.sizeof(each), each.value) for each in (has_death, *words)}
-        triples = [number for address, rest in self.values.items() for number in (address, *rest)]
+        distinct = {ctypes.addressof(each): each for each in (has_death, *words)}
+        self.values = {address: each.value for address, each in distinct.items()}
+        triples = [
+            number for address, each in distinct.items() for number in (address, ctypes.sizeof(each), each.value)
+        ]
         table: Any = (ctypes.c_uint64 * len(triples))(*triples)
         table.needs = has_death, watches
         self.are_unchanged = functools.partial(_native.words_match, table, len(self.values))

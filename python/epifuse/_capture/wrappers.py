@@ -19,7 +19,7 @@ _STOPS_CASTING, _TRACKS = "PeftInputAutocastDisableHook", "LayerExecutionTracker
 _MOST_DEPTH = 12
 
 
-class Loan(NamedTuple):
+class Offloaded(NamedTuple):
     """What a module's own forward sees under its wrappers."""
 
     device: torch.device | None  # to which its arguments are sent
@@ -88,7 +88,7 @@ def _device_of(given: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 
-def loan_of(module: nn.Module) -> Loan | None:
+def as_offloaded(module: nn.Module) -> Offloaded | None:
     """If its wrappers do no more than move or cast its own tensors for the length of a call."""
     hooks, device, dtype, has_hooks = _hooks_of(module), None, None, False
     for hook in hooks or ():
@@ -116,7 +116,7 @@ def loan_of(module: nn.Module) -> Loan | None:
         )
         for table, name, x in (_own_tensors(module) if has_hooks else ())
     )
-    return Loan(device, tensors, has_hooks, any(_kind_of(hook) == _STOPS_CASTING for hook in hooks))
+    return Offloaded(device, tensors, has_hooks, any(_kind_of(hook) == _STOPS_CASTING for hook in hooks))
 
 
 def _held(x: Tensor) -> Tensor:
@@ -126,8 +126,8 @@ def _held(x: Tensor) -> Tensor:
     return x.view_as(x) if needs_grad(x) else x.detach().requires_grad_(x.requires_grad)
 
 
-def borrow(module: nn.Module) -> list[Tensor]:
-    """The tensors of its loan. They take memory only until their last use, as in eager."""
+def bring_tensors(module: nn.Module) -> list[Tensor]:
+    """Those that its wrappers bring. They take memory only until their last use, as in eager."""
     hooks, tensors = _hooks_of(module) or [], [each for *_, each in _own_tensors(module)]
     only_casts = [*map(_kind_of, hooks)] == [_CASTS] and not needs_grad(*tensors)
     if only_casts and all(each.dtype == hooks[0].storage_dtype for each in tensors):  # so that none need be cast back

@@ -11,9 +11,9 @@ from epifuse._fuse.blocks import blocks_in, outers_in
 from epifuse._fuse.functions import fused_function
 from epifuse._fuse.graphs import renew_all
 from epifuse._fuse.introspection import classes_told_apart
-from epifuse._fuse.report import LiveReport
 from epifuse._fuse.outer import Account, Outer
 from epifuse._fuse.refusals import lack_of_support
+from epifuse._fuse.report import LiveReport
 from epifuse._fuse.site import Options
 from epifuse._ops import proofs
 from epifuse._replay import memory

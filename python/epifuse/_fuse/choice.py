@@ -79,7 +79,7 @@ class Chooser:
         graphs = self._graphs or self._look_again(module)
         if problem := self.narrow_cache(scope):
             return Refusal(problem)
-        if problem := (self._refusals or graphs.refusals) and self._refusal(graphs, call, module):
+        if (self._refusals or graphs.refusals) and (problem := self._refusal(graphs, call, module)):
             return Refusal(problem, is_lasting=True)
         capture: Capture | str | None = graphs.find(call, scope, self.checker)
         if capture is None:

@@ -116,7 +116,12 @@ class Link:
             return stack.run(modules[place : place + len(stack)], cache, stores, given)
 
         current = linked.current
-        current.calls, current.modules, current.run_stack, also_reading.weights = self._calls, modules, run_stack, weights
+        current.calls, current.modules, current.run_stack, also_reading.weights = (
+            self._calls,
+            modules,
+            run_stack,
+            weights,
+        )
         try:
             yield stores
         finally:

@@ -63,7 +63,9 @@ class Rehearsal:
         finally:
             auditor.reset(token)
         self.leaves_gpu_waiting = time.perf_counter() - start <= _MOST_TIME * host_seconds
-        self.seconds_to_trace = _TRACING_A_BLOCK * len(self.blocks) + _TRACING_SLOWDOWN * (host_seconds - self._in_blocks)
+        self.seconds_to_trace = _TRACING_A_BLOCK * len(self.blocks) + _TRACING_SLOWDOWN * (
+            host_seconds - self._in_blocks
+        )
         self.states = kv_cache.states_of(self._cache)
         self.decodes = any(each.call.cache is not None for each in self.blocks)
         if len(self.blocks) < 2 or self._traced_modules > _MOST_TRACED_MODULES:

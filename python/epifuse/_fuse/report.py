@@ -125,7 +125,7 @@ class LiveReport(Report):
             for name, site in _latest(self._sites)
         )
         links = ((name, *outer.last) for name, outer in self._outers.items() if outer.last)
-        return [*filter(None, found), *(_linked(*each) for each in links)]
+        return [each for each in found if each] + [_linked(*each) for each in links]
 
     @property
     def skipped(self) -> list[Skipped]:  # type: ignore[override]

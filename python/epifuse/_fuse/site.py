@@ -122,9 +122,7 @@ class Site:
         with routing.force(route) if route != routing.forced.code else contextlib.nullcontext():
             return self.run_capture(choice, scope, own, may_give_up=False)
 
-    def run_capture(
-        self, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any], **options: Any
-    ) -> Any:
+    def run_capture(self, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any], **options: Any) -> Any:
         outcome, result = attempt(capture, scope, **options)
         if isinstance(outcome, Ran):
             self.last = outcome

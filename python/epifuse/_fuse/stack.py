@@ -24,7 +24,9 @@ def _are_alike(states: Sequence[dict[str, Any]]) -> bool:
     names = [name for name, value in first.items() if isinstance(value, Tensor)]
     blanks = dict.fromkeys(names)
     rest, tensors = first | blanks, [state[name] for state in states for name in names]
-    alike = _torch.TensorGuards(*tensors[: len(names)] * len(states), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    alike = _torch.TensorGuards(
+        *tensors[: len(names)] * len(states), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
     return alike.check(*tensors) and all(state | blanks == rest for state in states)
 
 
@@ -48,12 +50,12 @@ class Stack:
         """The last block's result. The cache is left as it was, so that the caller can still give up."""
         capture, places = self._call.capture, [*map(Chooser.place_in_cache, self._choosers, modules)]
         layers = [cache.layers[place] for place in places]
-        states, own = [*map(vars, layers)], kv_cache.own_layer(cache, places[0])
+        states, own = [vars(each) for each in layers], kv_cache.own_layer(cache, places[0])
         is_apart = len({*map(id, layers)}.difference(stores)) == len(layers)
         if own is None or not is_apart or len({*map(type, layers)}) > 1 or not _are_alike(states):
             raise ValueError("the layers of its cache differ")
         own.layer = copy.copy(layers[0])
-        scope, passed, inputs = self._call.scope_for(modules[0], given, own), set[Hashable](), []
+        scope, passed, inputs = self._call.scope_for(modules[0], given, own), set[Hashable](), list[Tensor]()
         for chooser, module, state in zip(self._choosers, modules, states, strict=True):
             its_scope = {**scope, "module": module}
             if not chooser.checker.holds(capture, its_scope, passed):

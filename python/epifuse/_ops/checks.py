@@ -62,7 +62,7 @@ def layer(x: Tensor, depth: int, parameters: Parameters, gated: bool) -> int:
     return _result_width("weight", width, gated and gate_weight is None)
 
 
-def chain(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None]) -> None:
+def mlp(x: Tensor, forms: Sequence[Form], parameters: Sequence[Tensor | None]) -> None:
     tensor("x", x)
     depth = x.shape[-1]
     for form, each in zip(forms, layers_of(parameters), strict=True):

@@ -113,5 +113,5 @@ def gated_operands(
 
 
 def layers_of(flat: Sequence[Any]) -> list[Any]:
-    """A chain's parameters travel in one list: each layer's weight, gate weight, bias and gate bias."""
+    """An MLP's parameters travel in one list: each layer's weight, gate weight, bias and gate bias."""
     return [tuple(flat[first : first + 4]) for first in range(0, len(flat), 4)]

@@ -1,4 +1,4 @@
-"""Linear layers with their activations and gates, alone or in a chain."""
+"""Linear layers with their activations and gates, alone or in an MLP."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from epifuse._ops import autocast, checks, definitions
-from epifuse._ops.chain import run_chain
 from epifuse._ops.form import Form, Operand, OptionalOperand, form_of, gated_operands, layers_of
+from epifuse._ops.mlp import run_mlp
 from epifuse._ops.proofs import are_proved, in_generated_kernels
 
 
@@ -27,9 +27,9 @@ class Layer:
 
 def _run(x: Tensor, forms: tuple[Form, ...], *parameters: Tensor | None) -> Tensor:
     if are_proved(forms, x, autocast.dtype_for(x)):
-        return run_chain(x, forms, *parameters)
+        return run_mlp(x, forms, *parameters)
     if autocast.dtype_for(x) is None:
-        checks.chain(x, forms, parameters)
+        checks.mlp(x, forms, parameters)
     return in_generated_kernels(definitions.mlp, x, layers_of(parameters), forms)
 
 

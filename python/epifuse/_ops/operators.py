@@ -20,7 +20,7 @@ from epifuse._torch import BelowAutograd, call_boxed, count_dispatch_modes, hand
 _library, native_library = torch.library.Library("epifuse", "DEF"), torch.library.Library("epifuse_native", "DEF")
 
 _ELEMENTWISE = "Tensor x, Tensor? gate, Tensor? bias, Tensor? gate_bias, int dim, int form, float clamp"
-_CHAIN = "Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route"
+_MLP = "Tensor x, Tensor?[] parameters, int[] forms, float[] clamps, int route"
 _CONV = "Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias, int norm"
 
 
@@ -136,7 +136,7 @@ def _layer_results(x: Tensor, layer: Any, form: int) -> list[Tensor]:
     return [x.new_empty(*x.shape[:-1], width) for width in widths]
 
 
-def _chain_results(x: Tensor, parameters: list[Any], forms: list[int], dtype: torch.dtype | None) -> list[Tensor]:
+def _mlp_results(x: Tensor, parameters: list[Any], forms: list[int], dtype: torch.dtype | None) -> list[Tensor]:
     """The result, then what backward needs, as src/torch/mlp.cpp lists it."""
     if dtype is not None:
         x, parameters = x.to(dtype), [each if each is None else each.to(dtype) for each in parameters]
@@ -147,25 +147,25 @@ def _chain_results(x: Tensor, parameters: list[Any], forms: list[int], dtype: to
     return [x, *saved]
 
 
-@_define(f"({_CHAIN}, ScalarType? dtype) -> Tensor")
+@_define(f"({_MLP}, ScalarType? dtype) -> Tensor")
 def mlp(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> Tensor:
-    return _chain_results(x, parameters, forms, arguments[-1])[0]
+    return _mlp_results(x, parameters, forms, arguments[-1])[0]
 
 
-@_define(f"(Tensor[] before, Tensor[] after, {_CHAIN}) -> Tensor")
+@_define(f"(Tensor[] before, Tensor[] after, {_MLP}) -> Tensor")
 def mlp_between(
     before: list[Tensor], after: list[Tensor], x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any
 ) -> Tensor:
-    joined = torch.cat([*before, _chain_results(x, parameters, forms, None)[0], *after], -1)
+    joined = torch.cat([*before, _mlp_results(x, parameters, forms, None)[0], *after], -1)
     return joined.new_empty(joined.shape)
 
 
-@_define(f"({_CHAIN}) -> Tensor[]")
+@_define(f"({_MLP}) -> Tensor[]")
 def mlp_saving(x: Tensor, parameters: list[Any], forms: list[int], *arguments: Any) -> list[Tensor]:
-    return _chain_results(x, parameters, forms, None)
+    return _mlp_results(x, parameters, forms, None)
 
 
-@_define(f"(Tensor grad, Tensor[] saved, {_CHAIN}, int[] needed, bool wide, bool spends=False) -> Tensor[]")
+@_define(f"(Tensor grad, Tensor[] saved, {_MLP}, int[] needed, bool wide, bool spends=False) -> Tensor[]")
 def mlp_backward(grad: Tensor, saved: list[Tensor], x: Tensor, parameters: list[Any], *arguments: Any) -> list[Tensor]:
     needed, wide = arguments[3:5]
     return [

@@ -5,11 +5,11 @@ from torch import fx
 
 from epifuse._patterns.concatenations import write_into_concatenations
 from epifuse._patterns.convolutions import rewrite_convolutions, save_no_convolutions
-from epifuse._patterns.editor import Editor, Sequel
+from epifuse._patterns.editor import Backend, Editor
 from epifuse._patterns.embeddings import rewrite_embeddings
 from epifuse._patterns.functions import open_functions
 from epifuse._patterns.history import note_ends, note_what_eager_saves
-from epifuse._patterns.linears import join_chains, merge_linears, rewrite_epilogues
+from epifuse._patterns.linears import join_layers, merge_linears, rewrite_epilogues
 from epifuse._patterns.spelling import changes_metadata, name_of, read
 from epifuse._patterns.swiglu import rewrite_rescaled_swiglus
 
@@ -25,18 +25,18 @@ def _remove_idle_steps(graph: fx.Graph) -> None:
 
 
 def _rewrite_checkpointed(editor: Editor) -> None:
-    sequel = Sequel.INDUCTOR if editor.sequel is Sequel.INDUCTOR else Sequel.NONE
+    backend = Backend.INDUCTOR if editor.backend is Backend.INDUCTOR else Backend.NONE
     for node in editor.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
         body = getattr(editor.graph.owning_module, node.args[0].target)
-        inner = rewrite(body.graph, editor.exact, sequel)
+        inner = rewrite(body.graph, editor.exact, backend)
         body.recompile()
         editor.rewrites |= inner.rewrites
         editor.misses += inner.misses
 
 
-def rewrite(graph: fx.Graph, exact: bool, sequel: Sequel) -> Editor:
+def rewrite(graph: fx.Graph, exact: bool, backend: Backend) -> Editor:
     """Rewrites in place."""
-    editor = Editor(graph, exact, sequel)
+    editor = Editor(graph, exact, backend)
     if changes_metadata(graph):
         return editor
     note_what_eager_saves(graph)
@@ -48,9 +48,9 @@ def rewrite(graph: fx.Graph, exact: bool, sequel: Sequel) -> Editor:
     rewrite_embeddings(editor)
     rewrite_convolutions(editor)
     rewrite_epilogues(editor)
-    join_chains(editor)
+    join_layers(editor)
     write_into_concatenations(editor)
     merge_linears(editor)
-    if sequel is not Sequel.INDUCTOR:
+    if backend is not Backend.INDUCTOR:
         save_no_convolutions(editor)
     return editor

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from epifuse._ops.chain import run_chain
 from epifuse._ops.convolution import depthwise
 from epifuse._ops.layout import with_planar_gradient
+from epifuse._ops.mlp import run_mlp
 from epifuse._ops.norm_conv1d import MAX_TAPS
 from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
-from epifuse._patterns.editor import Editor, Sequel
+from epifuse._patterns.editor import Backend, Editor
 from epifuse._patterns.history import ends_of, needs_gradient
 from epifuse._patterns.spelling import example_of, name_of, read, surely_equal
 from epifuse._torch import exit_autocast, is_erased
@@ -69,7 +69,7 @@ def _is_normed(node: Any) -> bool:
 
 def _with_eagers_gradient(editor: Editor, x: fx.Node, before: fx.Node, is_transposed: bool = False) -> fx.Node:
     """Our convolutions give x's gradient with its channels last, and eager's with time last."""
-    if not needs_gradient(x) or _is_normed(x) or editor.sequel is Sequel.INDUCTOR:
+    if not needs_gradient(x) or _is_normed(x) or editor.backend is Backend.INDUCTOR:
         return x
     with editor.graph.inserting_before(before):
         return editor.call(with_planar_gradient, (x, is_transposed), x)
@@ -81,10 +81,10 @@ def _unless_cast(x: fx.Node, result: fx.Node) -> list[fx.Node]:
 
 def rewrite_convolutions(editor: Editor) -> None:
     _rewrite_depthwise(editor)
-    if editor.sequel is not Sequel.INDUCTOR:
+    if editor.backend is not Backend.INDUCTOR:
         _rewrite_depthwise_alone(editor)
         _rewrite_pointwise(editor)
-    if editor.sequel is Sequel.NONE:
+    if editor.backend is Backend.NONE:
         _rewrite_norms(editor)
 
 
@@ -174,7 +174,7 @@ def _rewrite_depthwise(editor: Editor) -> None:
         sums = [
             user for user in x.users if user > node and read(user, "add") and not editor.barrier_between(node, user)
         ]
-        may_pass_on = sums and ends_of(sums[0]) == ends_of(node) and editor.sequel in (Sequel.NONE, Sequel.TRAINING)
+        may_pass_on = sums and ends_of(sums[0]) == ends_of(node) and editor.backend in (Backend.NONE, Backend.TRAINING)
         residual = sums[0] if may_pass_on else None
         arguments = (x, call["weight"], call["bias"], *norm[1:], residual is not None)
         function = runtime.normed_convolution
@@ -185,14 +185,14 @@ def _rewrite_depthwise(editor: Editor) -> None:
 
 
 def save_no_convolutions(editor: Editor) -> None:
-    """A chain that trains on a normed convolution's result makes it again in backward."""
-    for node in editor.graph.find_nodes(op="call_function", target=run_chain):
+    """An MLP that trains on a normed convolution's result makes it again in backward."""
+    for node in editor.graph.find_nodes(op="call_function", target=run_mlp):
         y: Any = node.args[0]
         source: Any = y.args[0] if y.target is operator.getitem and y.args[1] == 0 else None
         is_convolved = getattr(source, "target", None) is runtime.normed_convolution and len(y.users) == 1
         if is_convolved and getattr(example_of(y), "requires_grad", False) and not editor.barrier_between(source, node):
             with editor.graph.inserting_before(node):
-                new = editor.call(runtime.chain_after_convolution, (source.args, *node.args), node)
+                new = editor.call(runtime.mlp_after_convolution, (source.args, *node.args), node)
             editor.rewrites = {new if each is node else each: found for each, found in editor.rewrites.items()}
             node.replace_all_uses_with(new)
             editor.graph.erase_node(node)

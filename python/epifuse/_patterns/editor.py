@@ -19,7 +19,7 @@ INEXACT = "it would round differently"
 _LEFTOVERS = ("getitem", "getattr", "size", "floordiv", "chunk", "split", "zeros_like", "tensor", "zeros", "new_zeros")
 
 
-class Sequel(enum.Enum):
+class Backend(enum.Enum):
     """What gets the graph next. A compiler does better on some patterns, so those are left to it."""
 
     NONE = enum.auto()
@@ -40,8 +40,8 @@ class Finding:
 
 
 class Editor:
-    def __init__(self, graph: fx.Graph, exact: bool, sequel: Sequel) -> None:
-        self.graph, self.exact, self.sequel = graph, exact, sequel
+    def __init__(self, graph: fx.Graph, exact: bool, backend: Backend) -> None:
+        self.graph, self.exact, self.backend = graph, exact, backend
         self.rewrites: dict[fx.Node, Finding] = {}
         self.misses: list[Finding] = []
         self.epilogues: list[tuple[Form, Tensor]] = []  # that were rewritten, each with its result

@@ -1,17 +1,17 @@
-"""Rewrites each epilogue together with what comes before it, joins layers into chains, and merges linears."""
+"""Rewrites each epilogue together with what comes before it, joins layers into MLPs, and merges linears."""
 
 import collections
 from typing import Any, NamedTuple
 
 from torch import fx
 
-from epifuse._ops.chain import run_chain
 from epifuse._ops.form import form_of
+from epifuse._ops.mlp import run_mlp
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.proofs import has_eagers_bits
 from epifuse._ops.routing import FLOATS
 from epifuse._patterns import runtime
-from epifuse._patterns.editor import Editor, Finding, Sequel
+from epifuse._patterns.editor import Backend, Editor, Finding
 from epifuse._patterns.epilogues import Epilogue, describe, match_epilogue
 from epifuse._patterns.history import ends_of, needs_gradient
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
@@ -53,7 +53,7 @@ def _with_linear(editor: Editor, found: Epilogue) -> bool:
     first, second, example = _match_linear(found.first), _match_linear(found.second), example_of(found.first)
     if first is None or not (found.dim == -1 or (example is not None and found.dim == example.dim() - 1)):
         return False
-    if editor.sequel is Sequel.INFERENCE and _is_transposed_matrix(example_of(first.input)):
+    if editor.backend is Backend.INFERENCE and _is_transposed_matrix(example_of(first.input)):
         return False
     nodes, parameters = [*found.nodes, found.first], [first.weight, None, first.bias, None]
     if found.second is not None:
@@ -69,7 +69,7 @@ def _with_linear(editor: Editor, found: Epilogue) -> bool:
         return False
     if not editor.allows(kind, found.detail, nodes, found.exact):
         return False
-    editor.replace(kind, found.detail, nodes, found.exact, run_chain, (first.input, (found.form,), *parameters))
+    editor.replace(kind, found.detail, nodes, found.exact, run_mlp, (first.input, (found.form,), *parameters))
     return True
 
 
@@ -79,7 +79,7 @@ def _with_bias(editor: Editor, found: Epilogue) -> bool:
     call, kind = read(found.first, name), "glu" if found.form.gated else "activate"
     if call is None or found.second is not None or editor.obstacle(nodes) or (editor.exact and not found.exact):
         return False
-    if name.startswith("conv") and call["bias"] is not None and editor.sequel is not Sequel.INDUCTOR:
+    if name.startswith("conv") and call["bias"] is not None and editor.backend is not Backend.INDUCTOR:
         arguments = (found.dim, found.form, editor.exact, *call.values())
         editor.replace(
             kind,
@@ -138,31 +138,31 @@ def rewrite_epilogues(editor: Editor) -> None:
             for each in activations
         ):
             found = found._replace(exact=False)  # a generated kernel has PyTorch's own math library
-        is_done = _with_linear(editor, found) or editor.sequel is Sequel.INFERENCE or _with_bias(editor, found)
-        if not (is_done or (editor.sequel is Sequel.TRAINING and _is_sum(found.first))):
+        is_done = _with_linear(editor, found) or editor.backend is Backend.INFERENCE or _with_bias(editor, found)
+        if not (is_done or (editor.backend is Backend.TRAINING and _is_sum(found.first))):
             _alone(editor, found)
         if is_erased(node):
             editor.epilogues.append((found.form, example))
 
 
-def join_chains(editor: Editor) -> None:
+def join_layers(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
         linear = _match_linear(node)
         if linear:
             later: tuple[Any, ...] = (linear.input, (form_of("identity"),), linear.weight, None, linear.bias, None)
-        elif node.target is run_chain:
+        elif node.target is run_mlp:
             later = node.args
         else:
             continue
         earlier: Any = later[0]
         # After a plain layer there is no derivative for the next product to take on.
-        if earlier.target is not run_chain or earlier.args[1][-1].is_identity or earlier in later[2:]:
+        if earlier.target is not run_mlp or earlier.args[1][-1].is_identity or earlier in later[2:]:
             continue
         forms = (*earlier.args[1], *later[1])
         detail = ", ".join(map(describe, forms))
         if editor.allows("mlp", detail, [earlier, node], True):
             editor.replace(
-                "mlp", detail, [earlier, node], True, run_chain, (earlier.args[0], forms, *earlier.args[2:], *later[2:])
+                "mlp", detail, [earlier, node], True, run_mlp, (earlier.args[0], forms, *earlier.args[2:], *later[2:])
             )
 
 
@@ -190,7 +190,7 @@ def merge_linears(editor: Editor) -> None:
 def _why_apart(editor: Editor, group: list[fx.Node], node: fx.Node, linear: _Linear) -> str | None:
     if any(each is not None and not each < group[0] for each in linear[1:]):
         return "its weight or bias is made after the first linear on that input"
-    others = filter(needs_gradient, group if editor.sequel is not Sequel.INDUCTOR else ())  # its graph is one node
+    others = filter(needs_gradient, group if editor.backend is not Backend.INDUCTOR else ())  # its graph is one node
     if needs_gradient(node) and any(ends_of(each) != ends_of(node) for each in others):
         return "a backward pass may come to one of them and not the other"
     return editor.barrier_between(group[-1], node)

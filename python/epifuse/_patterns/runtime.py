@@ -10,11 +10,11 @@ from torch import Tensor
 
 from epifuse._activations import ACTIVATIONS
 from epifuse._ops import autocast, definitions
-from epifuse._ops.chain import Source, run_chain
 from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.elementwise import run_elementwise
 from epifuse._ops.form import Form, form_of
 from epifuse._ops.layout import contiguous
+from epifuse._ops.mlp import Source, run_mlp
 from epifuse._ops.norm_conv1d import run_norm_conv1d
 from epifuse._patterns.spelling import surely, surely_equal
 
@@ -90,7 +90,7 @@ def normed_convolution(
     return run_norm_conv1d(x, weight, bias, norm_weight, norm_bias, norm, eps, with_residual)
 
 
-def chain_after_convolution(convolution: Sequence[Any], y: Tensor, forms: tuple[Form, ...], *parameters: Any) -> Tensor:
+def mlp_after_convolution(convolution: Sequence[Any], y: Tensor, forms: tuple[Form, ...], *parameters: Any) -> Tensor:
     """y is `normed_convolution(*convolution)`, which takes less time to run again than its memory is worth."""
     device, dtype, options = y.device.type, autocast.dtype_for(y), convolution[5:7]
 
@@ -98,7 +98,7 @@ def chain_after_convolution(convolution: Sequence[Any], y: Tensor, forms: tuple[
         with torch.no_grad(), torch.autocast(device, dtype, enabled=dtype is not None):
             return normed_convolution(*tensors, *options, False)[0]  # type: ignore[call-arg]
 
-    return run_chain(y, forms, *parameters, source=Source(again, convolution[:5]))
+    return run_mlp(y, forms, *parameters, source=Source(again, convolution[:5]))
 
 
 def normed_for_linear(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -113,4 +113,4 @@ def normed_for_linear(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.conv1d(x, weight, bias).mT`, but contiguous."""
     x = contiguous(autocast.cast(x, autocast.dtype_for(x) or x.dtype).mT)
-    return run_chain(x, (form_of("identity"),), weight[..., 0], None, bias, None)
+    return run_mlp(x, (form_of("identity"),), weight[..., 0], None, bias, None)

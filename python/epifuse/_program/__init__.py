@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._ops import routing
-from epifuse._patterns.editor import Sequel
+from epifuse._patterns.editor import Backend
 from epifuse._patterns.spelling import changes_metadata
 from epifuse._program import inference, nvrtc
 from epifuse._program.prepare import prepare
@@ -48,16 +48,16 @@ def _device_of(graph: fx.Graph) -> torch.device:
     )
 
 
-def sequel_of(graph: fx.Graph) -> Sequel:
+def backend_of(graph: fx.Graph) -> Backend:
     """What the generator will make of this graph."""
     is_plain = not changes_metadata(graph) and all(type(each) in routing.PLAIN_TYPES for each in tensors_in(graph))
     if routing.wants_definitions() or not (is_plain and generates_on(_device_of(graph)) and Symbols(graph).cover()):
-        return Sequel.NONE
+        return Backend.NONE
     made = tree_leaves([value_of(node) for node in graph.nodes if node.op != "placeholder"])
     has_history = any(isinstance(each, Tensor) and each.grad_fn is not None for each in made)
     if not has_history:
-        return Sequel.INFERENCE
-    return Sequel.NONE if routing.is_pipelined() else Sequel.TRAINING
+        return Backend.INFERENCE
+    return Backend.NONE if routing.is_pipelined() else Backend.TRAINING
 
 
 def make_programs(graph: fx.Graph, trains: bool) -> list[Program]:

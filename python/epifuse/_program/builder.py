@@ -1,4 +1,4 @@
-"""Collects a program's nodes, as src/program/program.hpp has them."""
+"""Collects a program's nodes, as src/ir/program.hpp has them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from epifuse._ops.chain import run_chain, run_chain_between
 from epifuse._ops.form import Form
+from epifuse._ops.mlp import run_mlp, run_mlp_between
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.routing import FLOATS, strided_route
 from epifuse._program.builder import Builder, need
@@ -108,15 +108,15 @@ def _need_one_dtype(x: fx.Node, parameters: Sequence[Any]) -> None:
     need(all(each is None or value_of(each).dtype == value_of(x).dtype for each in parameters))
 
 
-def _chain_between(b: Builder, before: Any, after: Any, x: fx.Node, forms: Sequence[Form], *parameters: Any) -> int:
+def _mlp_between(b: Builder, before: Any, after: Any, x: fx.Node, forms: Sequence[Form], *parameters: Any) -> int:
     _need_one_dtype(x, parameters)
     route = strided_route([value_of(each) for each in parameters[:2]])
     sizes = [route, len(before), len(after), [form.code for form in forms]]
     return _call(b, "mlp", (x, *parameters, *before, *after), sizes, [form.clamp for form in forms])
 
 
-def _chain(b: Builder, *arguments: Any) -> int:
-    return _chain_between(b, (), (), *arguments)
+def _mlp(b: Builder, *arguments: Any) -> int:
+    return _mlp_between(b, (), (), *arguments)
 
 
 def _multi_linear(b: Builder, x: fx.Node, weights: Sequence[fx.Node], biases: Sequence[Any]) -> int:
@@ -148,7 +148,7 @@ CALLS: dict[Any, Rule] = {
     products.convolution_and_bias: _convolution_apart(products.has_late_bias),
     products.planar_convolution_and_bias: _convolution_apart(products.is_alike_channels_last),
     products.pointwise_convolution: _convolution_apart(products.is_a_product, "as a product"),
-    run_chain: _chain,
-    run_chain_between: _chain_between,
+    run_mlp: _mlp,
+    run_mlp_between: _mlp_between,
     multi_linear: _multi_linear,
 }

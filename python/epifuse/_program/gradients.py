@@ -20,7 +20,7 @@ from epifuse._program.definition import eager_graph
 from epifuse._program.native import array_of, raise_problem
 from epifuse._program.runner import Program, Runner
 
-WANTED, SEEDED, KEPT, READ, CARRIES, ANSWERED = (1 << bit for bit in range(6))  # as in src/program/derive.hpp
+WANTED, SEEDED, KEPT, READ, CARRIES, ANSWERED = (1 << bit for bit in range(6))  # as in src/passes/derive.hpp
 
 
 class Definition(NamedTuple):

@@ -23,7 +23,7 @@ from epifuse._program.symbols import LARGE, Symbols, elements_of, value_of
 
 _NO_DERIVATIVE = {"pad", "group_norm"}
 # A node of ours costs the host about what this many of PyTorch's do. Two pay on a large tensor.
-_HOSTS_WORTH = 5
+_LEAST_LAUNCHES = 5
 
 
 def _is_watched(node: fx.Node) -> bool:
@@ -36,11 +36,11 @@ def _is_watched(node: fx.Node) -> bool:
     )
 
 
-def _goes_into_more(node: fx.Node, elements: int, among: Collection[fx.Node]) -> bool:
+def _feeds_concatenation(node: fx.Node, elements: int, among: Collection[fx.Node]) -> bool:
     """Whether it leads, at its full size, to a part of a concatenation. Keeping it would take a kernel of its own."""
     users = (user for user in node.users if user in among)
     return elements >= LARGE and any(
-        name_of(user) == "cat" if elements_of(user) > elements else _goes_into_more(user, elements, among)
+        name_of(user) == "cat" if elements_of(user) > elements else _feeds_concatenation(user, elements, among)
         for user in users
     )
 
@@ -135,7 +135,9 @@ class Chainer:
         nodes = sorted(found)
         if not nodes:
             return
-        sums = [node for node in nodes if name_of(node) == "add" and _goes_into_more(node, elements_of(node), found)]
+        sums = [
+            node for node in nodes if name_of(node) == "add" and _feeds_concatenation(node, elements_of(node), found)
+        ]
         if sums:
             self._provide(sums, before)  # which frees their terms before there is more to hold
             return self._provide(nodes, before)
@@ -156,7 +158,7 @@ class Chainer:
         launches = sum(2 if name_of(node) in SUMS else not is_view(node) for node in nodes)
         is_large = self.at_any_size or max(map(elements_of, nodes), default=0) >= LARGE
         # These two stand for edits in place, and in PyTorch would be copies more.
-        return launches >= (2 if is_large else _HOSTS_WORTH) or any(
+        return launches >= (2 if is_large else _LEAST_LAUNCHES) or any(
             node.target in (assigned, restrided) for node in nodes
         )
 

@@ -78,7 +78,10 @@ class Section:
         self._too_many_bytes = min(self._too_many_bytes, size)
 
     def _run_and_record(self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]) -> Sequence[Tensor]:
-        copied, weights = inputs[: self._copied], [*inputs[self._copied :], *(also_reading.weights if self._has_blocks else ())]
+        copied, weights = (
+            inputs[: self._copied],
+            [*inputs[self._copied :], *(also_reading.weights if self._has_blocks else ())],
+        )
         size = sum(each.nbytes for each in copied)
         if size >= self._too_many_bytes or not (memory.have_stayed(weights) and recorder.can_record(inputs[-1].device)):
             return function(*inputs)

@@ -40,6 +40,7 @@ def stacked(block: Outline, count: int, own: Collection[int], taken: int, given:
         outputs.append(list(fx.map_arg(block.graph.output_node().args[0], made.__getitem__)))  # type: ignore[arg-type]
     whole.output([[*each[:given], outputs[-1][given], *each[given + 1 :]] for each in outputs])
     head, _, tail = block.parts
-    assert head and tail
+    assert head
+    assert tail
     joint = Part(head.symbols | tail.symbols, head.calls_cudnn or tail.calls_cudnn, has_blocks=False)
     return outline(whole, block.root, [head, *[None, joint] * (count - 1), None, tail]).function

@@ -25,8 +25,8 @@ def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
     for_each_node(products.as_real_product, casts.dissolve_region)
     casts.cast_operands(graph)
     if trains:
-        for_each_node(dropout.part_dropout)
+        for_each_node(dropout.split_dropout_mask)
     else:
         casts.cast_all_weights(graph)
-        parts = (products.part_linear, products.part_convolution, products.as_batches)
+        parts = (products.split_linear_bias, products.split_convolution_bias, products.as_batches)
         for_each_node(products.pack_sequence, *(functools.partial(step, symbols) for step in parts))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._ops.autocast import cast_weight, cast_weights
-from epifuse._ops.chain import run_chain, run_chain_between
 from epifuse._ops.convolution import depthwise
+from epifuse._ops.mlp import run_mlp, run_mlp_between
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.routing import HALVES
 from epifuse._patterns.history import STAYS_IN_PYTHON
@@ -20,13 +20,13 @@ from epifuse._torch import enter_autocast, exit_autocast, is_any_autocast_on
 
 CASTS = ("to", "float", "half", "bfloat16", "type_as")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-_WITH_WEIGHTS = ("linear", *_CONVOLUTIONS, run_chain, run_chain_between, multi_linear)
+_WITH_WEIGHTS = ("linear", *_CONVOLUTIONS, run_mlp, run_mlp_between, multi_linear)
 # The operands that autocast casts, other than weights.
 CAST_OPERANDS: dict[Any, tuple[int, ...]] = {
-    **dict.fromkeys(("linear", *_CONVOLUTIONS, run_chain, multi_linear, depthwise), (0,)),
+    **dict.fromkeys(("linear", *_CONVOLUTIONS, run_mlp, multi_linear, depthwise), (0,)),
     **dict.fromkeys(("matmul", "bmm"), (0, 1)),
     "scaled_dot_product_attention": (0, 1, 2),
-    run_chain_between: (2,),
+    run_mlp_between: (2,),
 }
 _MOST_HELD = 2**24  # elements of weights cast at once. Eager may hold only one layer's
 _OFF_FOR = "epifuse_autocast_is_off_for"

@@ -9,7 +9,7 @@ from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.symbols import LARGE, elements_of, value_of
 
 
-def part_dropout(node: fx.Node) -> None:
+def split_dropout_mask(node: fx.Node) -> None:
     call = None if has_inplace_flag(node) else read(node, "dropout")  # in place, eager draws in another way
     if not (call and call["training"] is True and isinstance(call["p"], float) and 0 < call["p"] < 1):
         return

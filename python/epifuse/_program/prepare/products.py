@@ -33,7 +33,7 @@ def linear_and_bias(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Te
     return (F.linear(x, weight), bias) if x.dim() == 2 else (F.linear(x, weight, bias), torch.full_like(bias, -0.0))
 
 
-def part_linear(symbols: Symbols, node: fx.Node) -> None:
+def split_linear_bias(symbols: Symbols, node: fx.Node) -> None:
     """Eager copies a strided input, and then adds the bias in a pass of its own."""
     call = read(node, "linear")
     x, weight, bias = map(example_of, call.values()) if call else (None, None, None)
@@ -143,7 +143,7 @@ def _as_channels_last(symbols: Symbols, before: fx.Node, x: fx.Node) -> fx.Node:
     return insert(before, "permute", insert(before, "unflatten", rows, 1, shape, example=example), 0, 3, 1, 2)
 
 
-def part_convolution(symbols: Symbols, node: fx.Node) -> None:
+def split_convolution_bias(symbols: Symbols, node: fx.Node) -> None:
     """Eager adds cuDNN's bias in a pass of its own, and cuDNN transposes a planar image in two more."""
     name, y = str(name_of(node)), example_of(node)
     call = read(node, name) if name in ("conv1d", "conv2d", "conv3d") else None

@@ -1,4 +1,4 @@
-"""Rules for arithmetic. Each name here is a row of src/program/pointwise.hpp, or is made of some."""
+"""Rules for arithmetic. Each name here is a row of src/ir/pointwise.hpp, or is made of some."""
 
 import functools
 from typing import Any

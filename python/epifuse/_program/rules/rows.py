@@ -11,7 +11,7 @@ from epifuse._program.builder import Builder, Untranslatable, need
 from epifuse._program.rules.table import Rule, axis_of, rank_of, rule_for
 from epifuse._program.symbols import hint_of, value_of
 
-_LONGEST_ROW = 12000  # as in src/generate/threads.cpp
+_LONGEST_ROW = 12000  # as in src/codegen/threads.cpp
 
 
 def _is_row(x: fx.Node, multiple: int) -> bool:

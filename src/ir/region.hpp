@@ -1,0 +1,70 @@
+// One stage of a program, with the layout that eager gives each of its values for these inputs.
+#pragma once
+
+#include "ir/layout.hpp"
+
+namespace epifuse::program {
+
+inline constexpr std::int64_t kAlignment = 16;  // in bytes: of the widest access, and the least that a new tensor has
+
+struct Operand {
+  Layout layout;
+  Int alignment = kAlignment;
+};
+
+// A view has one input, which owns the memory that its layout speaks of. All other layouts are dense or the caller's.
+struct Value {
+  Op op;
+  Layout layout;
+  std::vector<int> inputs;
+  Ints sizes;
+  double scalar = 0;
+  int row = kAbsent;
+  Int alignment = kAlignment;
+
+  // A copy that is made for backward to read.
+  [[nodiscard]] bool is_snapshot() const { return op == Op::copy && !sizes.empty(); }
+};
+
+// Its first values are the operands. It refuses what no kernel could do with eager's bits.
+class Region {
+ public:
+  Region(const Program& program, const Stage& stage, std::span<const Operand> operands, const Ints& sizes);
+
+  const Value& operator[](int id) const { return values[id]; }
+  [[nodiscard]] int owner(int id) const { return values[id].op == Op::view ? values[id].inputs[0] : id; }
+
+  std::vector<Value> values;
+  std::vector<int> outputs;
+  Ints classes;  // of its sums: whatever may make eager choose another kernel for one, though ours stays the same
+  bool is_backward;
+
+ private:
+  int add(Value value);
+  int view(int of, Layout layout);
+  int packed(int id, const Order& order, bool always = false);
+  int reshape(int id, const Ints& shape);
+  int pointwise(Value value);
+  int place(Value value);
+  int concatenation(Value value);
+  int padded(const Value& value);
+  int norm(Value value);
+  int reduction(Value value);
+  void require_aligned(int id, Int elements) const;
+  void classify(int id, Int length);
+
+  // In region_backward.cpp.
+  int place_backward(const Value& value);
+  int restrided(int id, const Layout& wanted);
+  [[nodiscard]] Layout model_layout(const Value& value) const;
+  int row_total(int id, bool averages);
+  int summed(int id, const Layout& model, bool has_short_axes);
+  int summed_inline(int id, int axis);
+  int partial_sum(int id, int axis, Int turns, const Layout& model);
+};
+
+inline bool reduces_rows(Op op) {
+  return op == Op::layer_norm || op == Op::rms_norm || op == Op::mean || op == Op::sum || op == Op::row_total;
+}
+
+}  // namespace epifuse::program
