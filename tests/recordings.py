@@ -32,7 +32,8 @@ def on_a_waiting_gpu():
     run = Section.run
 
     def after_a_wait(*arguments):
-        torch.cuda.current_stream().synchronize()
+        if not torch.cuda.is_current_stream_capturing():  # as a link's blocks are
+            torch.cuda.current_stream().synchronize()
         return run(*arguments)
 
     times = dict.fromkeys(["_MOST_GPU_TIME", "_MOST_REPLAY_TIME"], math.inf)

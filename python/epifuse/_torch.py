@@ -206,6 +206,11 @@ _FOR_CAPTURE = {
     "translator_of": "torch._dynamo.comptime:ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
 }
+# What Dynamo works out only for its logs, each with an answer that will do. A release may lack any.
+FOR_DYNAMOS_LOGS = [
+    ("torch._dynamo.guards", "profile_guard_manager", 0.0),
+    ("torch._dynamo.symbolic_convert", "get_funcname", None),
+]
 _FOR_INDUCTOR = {
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "InductorBackend": "torch:_TorchCompileInductorWrapper",

@@ -119,12 +119,18 @@ Tensors convolution_as_product(Arguments& arguments) {
   return results;
 }
 
+Tensors depthwise_convolution(Arguments& arguments) {
+  const Tensors given = next_few<Tensor>(arguments, 2);
+  return {depthwise(given[0], given[1], arguments.next<MaybeTensor>())};
+}
+
 constexpr CallRow kCalls[] = {
     {"mlp", whole_mlp},
     {"multi_linear", merged_linears},
     {"linear, bias apart", linear_apart},
     {"convolution, bias apart", convolution_apart, true},
     {"convolution, as a product", convolution_as_product, true},
+    {"depthwise", depthwise_convolution, true},
     {"linear", pytorchs<"aten::linear", "", Tensor, Tensor, MaybeTensor>},
     {"matmul", pytorchs<"aten::matmul", "", Tensor, Tensor>},
     {"bmm", pytorchs<"aten::bmm", "", Tensor, Tensor>},

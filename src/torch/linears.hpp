@@ -15,4 +15,7 @@ Tensor mlp_between(const Tensors& before, const Tensors& after, Tensor x, const 
 Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<MaybeTensor>& biases,
                      std::int64_t route_code);
 
+// Of [B, C, T], with a contiguous result.
+Tensor depthwise(const Tensor& x, const Tensor& weight, const MaybeTensor& bias);
+
 }  // namespace epifuse::binding

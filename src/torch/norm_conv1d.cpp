@@ -1,4 +1,5 @@
-#include "torch/call.hpp"
+#include "torch/eager.hpp"
+#include "torch/linears.hpp"
 
 namespace epifuse::binding {
 namespace {
@@ -82,5 +83,13 @@ void implement(Library& library) {
 }  // namespace
 
 EPIFUSE_IMPLEMENT(implement)
+
+Tensor depthwise(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
+  const auto swapped = [](const Tensor& of) {
+    return eager::restrided(of, {of.size(0), of.size(2), of.size(1)}, {of.stride(0), of.stride(2), of.stride(1)}, 0);
+  };
+  const Tensor result = std::get<0>(norm_conv1d(swapped(x), weight, bias, {}, {}, 0, 0, x.scalar_type()));
+  return Call(x).contiguous(swapped(result));
+}
 
 }  // namespace epifuse::binding

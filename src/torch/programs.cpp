@@ -20,6 +20,10 @@ Tensors run_program(std::int64_t runner, const Tensors& inputs, const Sizes& siz
   return runner_at(runner).run(inputs, sizes, route);
 }
 
+void compile_side_by_side(std::int64_t runner, const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
+  runner_at(runner).compile_side_by_side(inputs, sizes, route);
+}
+
 Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inputs, const Sizes& sizes) {
   return runner_at(runner).run_unproved(static_cast<int>(stage), inputs, sizes);
 }
@@ -29,6 +33,7 @@ Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inp
 // Above autograd and autocast, so that PyTorch's operators inside see what they would in eager.
 STABLE_TORCH_LIBRARY_IMPL(epifuse_program, CompositeImplicitAutograd, library) {
   library.impl("run", binding::boxed<run_program>);
+  library.impl("compile_side_by_side", binding::boxed<compile_side_by_side>);
   library.impl("run_unproved", binding::boxed<run_unproved>);
 }
 

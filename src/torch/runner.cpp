@@ -51,6 +51,23 @@ runtime::Filled planned_afresh(const runtime::Filled& filled, runtime::Filled fr
   return fresh;
 }
 
+using Loading = std::vector<std::future<void*>>;
+
+void start_loading(const runtime::Schedule& schedule, int device, Loading& loading) {
+  for (const std::string& source : schedule.sources)
+    loading.push_back(std::async(std::launch::async, nvrtc::kernel_of, source, device));
+}
+
+// Fewer, if any is missing.
+Tensors gathered(const std::vector<MaybeTensor>& values, const std::vector<int>& ids) {
+  Tensors tensors;
+  tensors.reserve(ids.size());
+  for (const int id : ids) {
+    if (const MaybeTensor& value = values[id]) tensors.push_back(*value);
+  }
+  return tensors;
+}
+
 std::string without_prefix(std::string_view text) {
   return std::string(text.substr(text.starts_with(kRefused) ? kRefused.size() : 0));
 }
@@ -143,10 +160,8 @@ Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Sizes& size
   require(prepared->refusal.empty(), "%s", prepared->refusal.c_str());
   Verdict& verdict = *prepared->verdict;
   if (const int device = device_of(inputs[0]); device != kCpu) {
-    std::vector<std::future<void*>> loading;
-    loading.reserve(prepared->schedule->sources.size());
-    for (const std::string& source : prepared->schedule->sources)
-      loading.push_back(std::async(std::launch::async, nvrtc::kernel_of, source, device));
+    Loading loading;
+    start_loading(*prepared->schedule, device, loading);
     std::vector<void*> functions(loading.size());
     std::ranges::transform(loading, functions.begin(), &std::future<void*>::get);
     const std::scoped_lock lock(mutex_);
@@ -203,31 +218,54 @@ Tensors Runner::run_stage(int stage, Tensors inputs, const Sizes& sizes, std::in
     // If the fault is the model's, or memory has run out, Python now meets it too, with PyTorch's own message.
     reason = without_prefix(error.what());
   }
+  return in_python(stage, inputs, sizes, reason);
+}
+
+Tensors Runner::in_python(int stage, const Tensors& inputs, const Sizes& sizes, const std::string& reason) {
   return eager::call_python<Tensors>("epifuse_program::in_python", reinterpret_cast<std::int64_t>(this),
                                      std::int64_t{stage}, inputs, sizes, reason);
 }
 
-Tensors Runner::run(const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
+// It passes over the stages that read one which gave nothing, and stops if `run` gives null.
+template <class Run>
+std::vector<MaybeTensor> Runner::for_each_stage(const Tensors& inputs, Run run) const {
   require(inputs.size() == program.inputs.size(), "the program takes %zu inputs", program.inputs.size());
   std::vector<MaybeTensor> values(program.nodes.size());
-  const auto gather = [&](const std::vector<int>& ids) {
-    Tensors tensors;
-    tensors.reserve(ids.size());
-    for (const int id : ids) tensors.push_back(*values[id]);
-    return tensors;
-  };
   for (std::size_t at = 0; at < inputs.size(); ++at) values[program.inputs[at]] = inputs[at];
   for (int at = 0; at < std::ssize(program.stages); ++at) {
     const program::Stage& stage = program.stages[at];
-    Tensors given = gather(stage.inputs);
+    Tensors given = gathered(values, stage.inputs);
     for (const int id : stage.spent) values[id].reset();
-    Tensors results = run_stage(at, std::move(given), sizes, route);
-    if (results.size() != stage.outputs.size()) return {};
-    for (std::size_t place = 0; place < results.size(); ++place)
-      values[stage.outputs[place]] = std::move(results[place]);
+    std::optional<Tensors> results = given.size() == stage.inputs.size() ? run(at, std::move(given)) : Tensors();
+    if (!results) return std::vector<MaybeTensor>(values.size());
+    for (std::size_t place = 0; place < results->size(); ++place)
+      values[stage.outputs.at(place)] = std::move((*results)[place]);
     for (const int id : stage.spent) values[id].reset();  // results that nothing reads
   }
-  return gather(program.outputs);
+  return values;
+}
+
+Tensors Runner::run(const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
+  const auto run_or_stop = [&](int at, Tensors given) -> std::optional<Tensors> {
+    Tensors results = run_stage(at, std::move(given), sizes, route);
+    if (results.size() != program.stages[at].outputs.size()) return {};
+    return results;
+  };
+  return gathered(for_each_stage(inputs, run_or_stop), program.outputs);
+}
+
+void Runner::compile_side_by_side(const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
+  auto left = std::ranges::count(program.stages, false, &program::Stage::is_call);
+  if (left < 2) return;
+  Loading loading;  // which waits for them as it ends. The proofs meet any failure again
+  for_each_stage(inputs, [&](int at, Tensors given) -> std::optional<Tensors> {
+    // A call that only Python knows may draw at random, or do anything else.
+    if (program.stages[at].is_call) return calls_[at] ? run_stage(at, std::move(given), sizes, route) : Tensors();
+    if (const auto prepared = prepare(at, given, sizes); prepared->refusal.empty())
+      start_loading(*prepared->schedule, device_of(given[0]), loading);
+    if (--left == 0) return {};
+    return in_python(at, given, sizes, {});
+  });
 }
 
 std::string Runner::describe(bool with_source) {

@@ -20,6 +20,9 @@ class Runner {
   // Python knows it by its address. Nothing comes back if a stage that Python ran has raised.
   Tensors run(const Tensors& inputs, const Sizes& sizes, std::int64_t route);
 
+  // Before a first run, which would compile stage by stage. PyTorch runs them here, to show the next ones' layouts.
+  void compile_side_by_side(const Tensors& inputs, const Sizes& sizes, std::int64_t route);
+
   // For the proof: runs a stage's kernels, proved or not.
   Tensors run_unproved(int stage, const Tensors& inputs, const Sizes& sizes);
 
@@ -58,6 +61,9 @@ class Runner {
   std::string prove(int stage, const Tensors& inputs, const Sizes& sizes);
   bool is_approved(int stage, const Tensors& inputs, const Sizes& sizes);
   Tensors launch(const Prepared& prepared, Tensors buffers) const;
+  Tensors in_python(int stage, const Tensors& inputs, const Sizes& sizes, const std::string& reason);
+  template <class Run>
+  std::vector<MaybeTensor> for_each_stage(const Tensors& inputs, Run run) const;
   Tensors run_stage(int stage, Tensors inputs, const Sizes& sizes, std::int64_t route);
 
   std::vector<const CallRow*> calls_;  // for each stage

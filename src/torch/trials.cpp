@@ -42,13 +42,13 @@ template <class Body>
 std::optional<int> as_trial(const Call& call, int otherwise, Body body) {
   if (cuda::is_capturing(call.context())) return {};
   int answer = 0;
-  is_in_trial = true;
+  const bool was_in_trial = std::exchange(is_in_trial, true);
   try {
     answer = body();
   } catch (const std::exception&) {
     answer = otherwise;
   }
-  is_in_trial = false;
+  is_in_trial = was_in_trial;
   return answer;
 }
 

@@ -54,7 +54,7 @@ def test_inexact_in_training_and_exact_in_eval(device, glu_type):
         assert_layers(ran, activated=4, plain=2)
         assert ran["norm_conv1d_backward"] == (2 if device == "cuda" else 0)
         sites = {name: patch.site_of(block) for name, block in model.residual_layers.named_children()}
-        assert [site.exact for site in LiveReport(sites).fused] == [not training] * 2
+        assert [site.exact for site in LiveReport(sites, {}).fused] == [not training] * 2
 
 
 def test_counts_and_unexpected_layouts():

@@ -12,9 +12,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import epifuse
+from epifuse._fuse import pace
 from epifuse._program import evaluating_on_the_cpu
 from models import GatedMLP, sequential
 from support import eager, runs
+
+pace.is_wanted = lambda: False  # as in conftest.py
 
 
 def whole(tensor):

@@ -149,7 +149,7 @@ def test_the_sinusoid_has_eagers_frequencies_at_every_width():
     t = torch.ones(1, requires_grad=True)  # which takes the definition
     for half in range(2, 2050):
         assert_exact(
-            embeddings._embedded(t, half, False, -math.log(10000) / (half - 1), 1, 1), SinusoidalPosEmb(2 * half)(t)
+            embeddings.embedded(t, half, False, -math.log(10000) / (half - 1), 1, 1), SinusoidalPosEmb(2 * half)(t)
         )
 
 

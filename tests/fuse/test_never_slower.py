@@ -33,6 +33,7 @@ def test_on_the_cpu_the_size_decides_at_every_call(mode):
         for turn in range(40):
             assert not kernels_of(lambda: block(small))
             assert [each.reason for each in report.skipped] == [pace.TOO_SMALL]
+            assert pace.TOO_SMALL in report.plan("")
             assert turn % 9 or kernels_of(lambda: block(large)) == {"elementwise"}
 
 
@@ -106,7 +107,7 @@ def test_the_winner_never_races_again(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("why", ["it trains", "it rounds differently"])
 def test_no_timing_decides_bits(monkeypatch, why):
-    block, x = Small().cuda().half(), torch.randn(50, 64, device="cuda").half()
+    block, x = (GatedMLP(64) if why == "it trains" else Small()).cuda().half(), torch.randn(50, 64).cuda().half()
     epifuse.fuse(block, replay=False, exact=why == "it trains")
     monkeypatch.setattr(site, "attempt", slowed(site.attempt))
     with torch.set_grad_enabled(why == "it trains"):

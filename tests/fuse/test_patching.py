@@ -219,7 +219,7 @@ def test_a_pickle_from_the_first_release_opens_in_a_new_process():
 import torch
 model, x, y = torch.load({str(Path(__file__).with_name("fused_0_1_0.pt"))!r}, weights_only=False)
 import epifuse
-with epifuse._native.launches() as ran:
+with epifuse.route("portable"), epifuse._native.launches() as ran:  # else it is too small to be worth it
     torch.testing.assert_close(model(x), y)
 print(ran["elementwise"])
 """

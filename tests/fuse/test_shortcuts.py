@@ -210,10 +210,10 @@ def test_an_argument_that_is_one_of_its_tensors():
 @torch.no_grad()
 def test_most_guards_are_skipped_and_nothing_is_kept_alive():
     block, report = settled(torch.randn(5, 16))
-    shortcuts = report._sites[""].last.capture.shortcuts
-    whole, *rests = shortcuts._tree, *map(guard_tree.tree_of, shortcuts._rests.values())
+    site = report._sites[""]
+    whole, shortcut = site.last.capture.shortcuts._tree, site.chooser.checker._shortcuts[site.last.capture]
+    left = [each.manager.get_source() for each in guard_tree.all_in(guard_tree.tree_of(shortcut.rest.__self__))]
     for source in "._forward_pre_hooks", ".factor", "['bias']", ".gelu", "['forward'].__code__":
-        left = [each.manager.get_source() for tree in rests for each in guard_tree.all_in(tree)]
         assert any(each.manager.get_source().endswith(source) for each in guard_tree.all_in(whole))
         assert [each for each in left if each.endswith(source)] == []
     gc.collect()

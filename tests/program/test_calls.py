@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from epifuse._program.runner import Program
 from programs import Generated
-from support import assert_exact, randn
+from support import assert_exact, randn, runs
 
 
 def weight_of(x, *taps):
@@ -21,6 +21,8 @@ CALLS = {
     "conv1d": lambda x, v: F.conv1d(x[..., 0], weight_of(x, 3), None, 2, [1], dilation=(2,)),
     "conv2d": lambda x, v: F.conv2d(x, weight_of(x, 3, 2)[:, :2], stride=(2, 1), padding=1, groups=2),
     "conv3d": lambda x, v: F.conv3d(x[..., None], weight_of(x, 1, 2, 1), padding=(0, 1, 0)),
+    "conv2d, padded by name": lambda x, v: F.conv2d(x, weight_of(x, 3, 2), padding="same", dilation=(1, 2)),
+    "conv1d, not padded": lambda x, v: F.conv1d(x[..., 0], weight_of(x, 2), padding="valid"),
     "conv_transpose1d": lambda x, v: F.conv_transpose1d(x[..., 0], weight_of(x, 3), v, 3, 1, 2, 1, 2),
     "conv_transpose2d": lambda x, v: F.conv_transpose2d(x, weight_of(x, 2, 3), v, 2, output_padding=(1, 0)),
     "conv_transpose3d": lambda x, v: F.conv_transpose3d(x[..., None], weight_of(x, 1, 2, 1), stride=2),
@@ -48,14 +50,30 @@ def test_a_call_is_eagers(device, name, mode, monkeypatch):
         generated(x, v)
         monkeypatch.setattr(Program, "eager", lambda *given: in_python.append(given[1]) or eager(*given))
         assert_exact(generated(x, v), generated.function(x, v))
-    assert f"call {name}(" in generated.plan()
+    assert f"call {name.partition(',')[0]}(" in generated.plan()
     assert len(in_python) == 2 * generated.plan().count("call python:")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize("is_transposed", [True, False])
+def test_a_depthwise_convolution_is_ours_with_no_python(autocast, has_bias, is_transposed, monkeypatch):
+    generated = Generated(lambda x, *rest: -F.conv1d(-x[:, :, 1:], *rest, padding=3, groups=24) * 2)
+    x, weight, bias = (randn(*shape, device="cuda") for shape in ((2, 24, 50), (24, 1, 7), (24,)))
+    inputs = x.mT.contiguous().mT if is_transposed else x, weight, bias if has_bias else None
+    with torch.autocast("cuda", autocast, enabled=bool(autocast)):
+        generated(*inputs)
+        monkeypatch.delattr(Program, "eager")
+        with runs("norm_conv1d"):
+            generated.check(*inputs)
+    assert "call depthwise(" in generated.plan()
 
 
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: F.conv2d(x, weight_of(x, 3, 3), padding="same"),
+        lambda x: F.conv2d(x, weight_of(x, 3, 2), padding="same"),
         lambda x: torch.softmax(x, 1, torch.float64),
         lambda x: torch.embedding(x[0, 0], indices_of(x)),
         lambda x: torch.batch_norm(x, None, None, x[0, :, 0, 0], x[0, :, 0, 1].abs(), False, 0.1, 1e-5, True),

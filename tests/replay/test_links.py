@@ -279,7 +279,8 @@ def in_another_mode(model, x):
         (in_another_mode, "changes a mode"),
     ],
 )
-def test_what_cannot_be_linked_runs_block_by_block(device, steps, reason):
+def test_what_cannot_be_linked_runs_block_by_block(device, steps, reason, monkeypatch):
+    monkeypatch.setattr(outer, "_LEAST_REPLAYS", 0)
     with torch.autocast(device, enabled=steps is in_another_mode):
         model, x, report = linked(device, steps)
         check(lambda: model(-x))

@@ -228,6 +228,7 @@ def test_inside_the_users_own_capture():
 
 
 @pytest.mark.parametrize("padding", [0, 3])
+@with_no_links()
 def test_decoding_with_a_growing_cache(padding):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.Qwen3Config(**sizes, head_dim=32, num_hidden_layers=8, vocab_size=50)

@@ -6,16 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from epifuse._capture.process import works_alone
 from epifuse._capture.variables import function_of_scope
 from epifuse._torch import GuardManager, RootGuardManager
 
 Check = Callable[[dict[str, Any]], bool]
-
-
-def _gets_signals_alone() -> bool:
-    """Whether this is the main thread, and no other may be changing the model."""
-    main = threading.main_thread()
-    return threading.get_ident() == main.ident and all(each.daemon or each is main for each in threading.enumerate())
 
 
 class Guards:
@@ -50,7 +45,7 @@ class Guards:
                 with turn:
                     has_passed = dynamos(scope)
                     # It may still run Python, as for a property. Only a signal there gives a miss and then a hit.
-                    if not has_passed and dynamos(scope) and _gets_signals_alone():
+                    if not has_passed and dynamos(scope) and works_alone():
                         raise KeyboardInterrupt
                 return has_passed and check(scope)
             except SystemError as error:  # its C++ has returned with an error still set

@@ -1,8 +1,10 @@
 """Keeps a capture from disturbing the rest of the process. Whatever is changed here, other threads do not notice."""
 
 import contextlib
+import gc
 import logging
 import random
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from epifuse._torch import validates_distributions
+from epifuse._torch import FOR_DYNAMOS_LOGS, validates_distributions
 
 
 class _OnThisThread:
@@ -28,8 +30,14 @@ class _OnThisThread:
         return mock.patch.object(owner, name, lambda *args, **kwargs: (own if self.match() else usual)(*args, **kwargs))
 
 
-def _nothing(*_: Any) -> None:
-    pass
+def works_alone() -> bool:
+    """Whether this is the main thread, and any other is a daemon, such as a progress bar's."""
+    main = threading.main_thread()
+    return threading.get_ident() == main.ident and all(each.daemon or each is main for each in threading.enumerate())
+
+
+def _giving(answer: Any) -> Callable[..., Any]:
+    return lambda *_: answer
 
 
 @contextlib.contextmanager
@@ -39,13 +47,20 @@ def undisturbed() -> Iterator[None]:
     filters: Any = warnings.filters
 
     def filter_record(logger: logging.Logger, record: logging.LogRecord) -> Any:
-        return not record.name.startswith("torch") and usual_filter(logger, record)
+        # Until that one's handler has had a record, and found nowhere to write it, Dynamo describes every tensor.
+        return (record.name == "torch.__trace" or not record.name.startswith("torch")) and usual_filter(logger, record)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(here.replacing(logging.Logger, "filter", filter_record))
         # Dynamo would rewind the generators, and so other threads would draw their numbers again. A trace draws none.
         for owner, name in (random, "setstate"), (torch.random, "set_rng_state"), (torch.cuda, "get_rng_state"):
-            stack.enter_context(here.replacing(owner, name, _nothing))
+            stack.enter_context(here.replacing(owner, name, _giving(None)))
+        for path, name, answer in FOR_DYNAMOS_LOGS:
+            if hasattr(sys.modules.get(path), name):
+                stack.enter_context(here.replacing(sys.modules[path], name, _giving(answer)))
+        if gc.isenabled() and works_alone():  # a trace would set off full collections, for a tenth of its time
+            stack.callback(gc.enable)
+            gc.disable()
         stack.callback(torch.distributions.Distribution.set_default_validate_args, validates_distributions())
         filters.insert(0, ignored)
         stack.callback(lambda: ignored in filters and filters.remove(ignored))

@@ -1,6 +1,5 @@
 """A module round several blocks. It runs its own forward until a call keeps coming, and then tries to link that."""
 
-import collections
 import dataclasses
 import itertools
 import logging
@@ -56,8 +55,9 @@ class Outer:
         self.options, self._account = options, account or Account()
         self.last: tuple[Link, Ran] | None = None
         self.problem = ""  # that its last try at linking met
+        self._price = 0.0  # that a new call must cost before it is rehearsed
         self._links: list[tuple[tuple[Any, ...], Link]] = []  # the latest first
-        self._candidates: dict[tuple[Any, ...], _Candidate] = collections.defaultdict(_Candidate)
+        self._candidates: dict[tuple[Any, ...], _Candidate] = {}
 
     def __reduce__(self) -> Any:
         return Outer, (self.options,)
@@ -83,7 +83,7 @@ class Outer:
         if _native.replays() - replays >= _LEAST_REPLAYS and (key := key or _key_of(scope)):
             if key not in self._candidates and len(self._candidates) >= _MOST_CANDIDATES:
                 self._candidates.clear()
-            self._candidates[key].calls += 1
+            self._candidates.setdefault(key, _Candidate(price=self._price)).calls += 1
             self._candidates[key].seconds += time.perf_counter() - start
         return result
 
@@ -94,6 +94,8 @@ class Outer:
         self.problem = rehearsal.problem if rehearsal.leaves_gpu_waiting else "the GPU does not wait for it"
         if not (rehearsal.leaves_gpu_waiting and (is_quick or self.problem)):
             account.free_traces = 0  # else the modules inside it would take them
+        if account.free_traces <= 0:
+            self._price = rehearsal.seconds_to_trace
         if self.problem:
             return rehearsal.result
         if account.free_traces <= 0 and candidate.seconds < rehearsal.seconds_to_trace:

@@ -40,7 +40,8 @@ def is_small_for_cpu(x: Any) -> bool:
 
 def mode_of(is_training: bool, x: Any) -> tuple[Any, ...]:
     """Calls of one mode have one Pace."""
-    size = (x.dtype, x.is_cpu, x.numel().bit_length()) if type(x) is Tensor else None
+    count = x.numel() if type(x) is Tensor else None  # under `torch.jit.trace` it is a tensor
+    size = (x.dtype, x.is_cpu, count.bit_length()) if type(count) is int else None
     return is_training, torch.is_grad_enabled(), is_any_autocast_on(), routing.forced.code, size
 
 

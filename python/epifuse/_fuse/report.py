@@ -138,8 +138,10 @@ class LiveReport(Report):
             why = outer.problem or "no call has kept coming while the GPU waited"
             return outer.last[0].capture.optimised.describe(source) if outer.last else f"# not linked: {why}\n"
         site = dict(_latest(self._sites)).get(name)
-        if site is None or not isinstance(site.last, Ran):
+        if site is None or site.last is None:
             raise ValueError(f"name is {name!r}, but must be that of a fused module that has been called")
+        if isinstance(site.last, Refusal):
+            return f"# its own forward ran: {site.last.reason}\n"
         return site.last.capture.optimised.describe(source)
 
     def __reduce__(self) -> Any:

@@ -45,11 +45,21 @@ def adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: An
 
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.conv1d` on `[B, C, T]` with a group for each channel, odd taps and the padding that keeps T."""
-    if not is_native(x, weight, bias) or x.numel() == 0 or 1 in x.shape[1:] or is_watched():
+    if not _is_usual(x, weight, bias):
         return F.conv1d(x, weight, bias, *_options(weight))
     dtype = autocast.dtype_for(x)
     x, _, operands = autocast.operands_of(x, dtype, (weight, bias), True) if dtype else (x, (), (weight, bias))
     return _Depthwise.apply(operands, x, weight, bias) if needs_grad(x, weight, bias) else _forward(x, *operands)
+
+
+def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return is_native(x, weight, bias) and x.numel() > 0 and 1 not in x.shape[1:] and not is_watched()
+
+
+def has_our_forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """For `depthwise`'s operands, all of one dtype."""
+    is_pytorchs_own = _is_usual(x, weight, bias) and _backend(x, weight, *_options(weight)) == NATIVE_DEPTHWISE
+    return is_pytorchs_own and _sums_as_we_do(x.device)
 
 
 def _options(weight: Tensor) -> tuple[int, int, int, int]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from epifuse._ops.convolution import depthwise, has_our_forward
 from epifuse._ops.form import Form
 from epifuse._ops.mlp import run_mlp, run_mlp_between
 from epifuse._ops.multi_linear import multi_linear
@@ -43,8 +44,28 @@ def _convolution_apart(approves: Callable[..., bool], how: str = "bias apart") -
 
 def _convolution(name: str) -> Rule:
     return lambda b, input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: _call(
-        b, name, (input, weight, bias), [*_for_each_axis(weight, stride, padding, dilation), groups]
+        b,
+        name,
+        (input, weight, bias),
+        [*_for_each_axis(weight, stride, _in_numbers(padding, weight, dilation), dilation), groups],
     )
+
+
+def _in_numbers(padding: Any, weight: fx.Node, dilation: Any) -> Any:
+    if padding != "same":
+        return 0 if padding == "valid" else padding
+    pairs = zip(value_of(weight).shape[2:], *_for_each_axis(weight, dilation), strict=True)
+    reaches = [(taps - 1) * step if isinstance(step, int) else None for taps, step in pairs]
+    need(all(isinstance(each, int) and each % 2 == 0 for each in reaches))  # else eager pads one side first
+    return [each // 2 for each in reaches if each is not None]
+
+
+def _depthwise(b: Builder, x: fx.Node, weight: fx.Node, bias: Any) -> int:
+    _need_one_dtype(x, [weight, bias])
+    need(b.result.dtype == value_of(x).dtype and len({x, weight, bias}) == 3)
+    call = _call(b, "depthwise", (x, weight, bias))
+    b.approvers[call] = has_our_forward
+    return call
 
 
 def _transposed_convolution(name: str) -> Rule:
@@ -148,6 +169,7 @@ CALLS: dict[Any, Rule] = {
     products.convolution_and_bias: _convolution_apart(products.has_late_bias),
     products.planar_convolution_and_bias: _convolution_apart(products.is_alike_channels_last),
     products.pointwise_convolution: _convolution_apart(products.is_a_product, "as a product"),
+    depthwise: _depthwise,
     run_mlp: _mlp,
     run_mlp_between: _mlp_between,
     multi_linear: _multi_linear,

@@ -1,5 +1,6 @@
 """A program as the C++ runner has it."""
 
+import contextlib
 import ctypes
 import weakref
 from collections.abc import Sequence
@@ -11,14 +12,20 @@ from torch import Tensor
 from epifuse import _native
 from epifuse._ops import routing
 from epifuse._ops.failures import call_native
+from epifuse._ops.operators import uncounted
 from epifuse._program.builder import Step
-from epifuse._torch import handle_of
+from epifuse._torch import handle_of, without_dispatch_modes
 
 STAGE = "int program, int stage, Tensor[] inputs, int[] sizes"
 library = torch.library.Library("epifuse_program", "DEF")
-library.define("run(int program, Tensor[] inputs, int[] sizes, int route) -> Tensor[]")
+_WHOLE = "int program, Tensor[] inputs, int[] sizes, int route"
+library.define(f"run({_WHOLE}) -> Tensor[]")
+library.define(f"compile_side_by_side({_WHOLE}) -> ()")
 library.define(f"run_unproved({STAGE}) -> Tensor[]")
-_RUN, _RUN_UNPROVED = (handle_of(getattr(torch.ops.epifuse_program, name).default) for name in ("run", "run_unproved"))
+_RUN, _COMPILE, _RUN_UNPROVED = (
+    handle_of(getattr(torch.ops.epifuse_program, name).default)
+    for name in ("run", "compile_side_by_side", "run_unproved")
+)
 
 
 def array_of(kind: Any, values: Sequence[Any]) -> Any:
@@ -58,6 +65,10 @@ class Native:
 
     def launch(self, inputs: Sequence[Tensor], sizes: Sequence[int], route: int = routing.AUTO) -> list[Tensor]:
         return call_native(_RUN, (self.address, inputs, sizes, route))
+
+    def compile_side_by_side(self, inputs: Sequence[Tensor], sizes: Sequence[int], route: int) -> None:
+        with contextlib.suppress(Exception), uncounted(), without_dispatch_modes():  # the run meets any error again
+            call_native(_COMPILE, (self.address, inputs, sizes, route))
 
     def run_unproved(self, stage: int, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         return call_native(_RUN_UNPROVED, (self.address, stage, inputs, sizes))

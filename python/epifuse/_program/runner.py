@@ -55,6 +55,7 @@ class Program(Runner):
         self.symbols, self.sizes_of = len(builder.symbols.nodes), builder.symbols.function(builder.sizes)
         self._has_half = any(step.dtype == torch.float16 for step in builder.steps)
         self._has_gemm = builder.device.type == "cuda" and any(step.name in _GEMMS for step in builder.steps)
+        self._awaits_compiling = builder.device.type == "cuda"
         self._functions: dict[int, Callable[..., Any]] = {}
 
     def finish(self, builder: Builder, outputs: Sequence[int]) -> None:
@@ -82,6 +83,9 @@ class Program(Runner):
             tell_conditions()
         if self._approvers:
             sizes.append(hash(tuple([setting() for setting in _CUDNN_SETTINGS])))
+        if self._awaits_compiling and not torch.cuda.is_current_stream_capturing():
+            self._awaits_compiling = False
+            self.compile_side_by_side(arguments[self.symbols :], sizes, route)
         return self.launch(arguments[self.symbols :], sizes, route)
 
     def eager(self, stage: int, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:

@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,9 +37,23 @@ class _AlsoReading(threading.local):
 
 class _Thread(threading.local):
     is_recording = False  # so that the sections inside this one just run
+    settings: tuple[int, int] | None = None  # while they cannot change
 
 
 also_reading, _thread = _AlsoReading(), _Thread()
+
+
+def _settings() -> tuple[int, int]:
+    return routing.forced.code, hash(tuple([setting() for setting in _SETTINGS]))
+
+
+def with_settings_read_once(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Calls a function that has many sections, and changes no mode."""
+    _thread.settings = _settings()
+    try:
+        return function(*inputs)
+    finally:
+        _thread.settings = None
 
 
 class Section:
@@ -58,7 +73,7 @@ class Section:
     def run(self, lengths: list[int], inputs: list[Tensor], *symbols: int) -> Sequence[Tensor]:
         """`lengths` are those of the symbols that it depends on."""
         if inputs[-1].is_cuda and not (self.problem or count_dispatch_modes() or _thread.is_recording):
-            lengths += routing.forced.code, hash(tuple([setting() for setting in _SETTINGS]))
+            lengths += _thread.settings or _settings()
             numbers = [*lengths, *map(Tensor.data_ptr, also_reading.weights)] if self._has_blocks else lengths
             if results := call_native(REPLAY, (self._number, inputs, self._loose, self._copied, numbers)):
                 if self._left:

@@ -1,11 +1,13 @@
 """Repeats a decoding block's graph, so that one layer's tail and the next one's head are one section."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import fx
 
 from epifuse._replay.outline import Outline, Part, boundary, outline
+from epifuse._replay.section import with_settings_read_once
 
 
 def can_stack(block: Outline) -> bool:
@@ -43,4 +45,5 @@ def stacked(block: Outline, count: int, own: Collection[int], taken: int, given:
     assert head
     assert tail
     joint = Part(head.symbols | tail.symbols, head.calls_cudnn or tail.calls_cudnn, has_blocks=False)
-    return outline(whole, block.root, [head, *[None, joint] * (count - 1), None, tail]).function
+    parts = [head, *[None, joint] * (count - 1), None, tail]
+    return functools.partial(with_settings_read_once, outline(whole, block.root, parts).function)

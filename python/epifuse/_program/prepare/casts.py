@@ -20,7 +20,7 @@ from epifuse._torch import enter_autocast, exit_autocast, is_any_autocast_on
 
 CASTS = ("to", "float", "half", "bfloat16", "type_as")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-_WITH_WEIGHTS = ("linear", *_CONVOLUTIONS, run_mlp, run_mlp_between, multi_linear)
+_WITH_WEIGHTS = ("linear", *_CONVOLUTIONS, run_mlp, run_mlp_between, multi_linear, depthwise)
 # The operands that autocast casts, other than weights.
 CAST_OPERANDS: dict[Any, tuple[int, ...]] = {
     **dict.fromkeys(("linear", *_CONVOLUTIONS, run_mlp, multi_linear, depthwise), (0,)),
