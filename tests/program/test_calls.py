@@ -61,7 +61,7 @@ def test_a_call_is_eagers(device, name, mode, monkeypatch):
 def test_a_depthwise_convolution_is_ours_with_no_python(autocast, has_bias, is_transposed, monkeypatch):
     generated = Generated(lambda x, *rest: -F.conv1d(-x[:, :, 1:], *rest, padding=3, groups=24) * 2)
     x, weight, bias = (randn(*shape, device="cuda") for shape in ((2, 24, 50), (24, 1, 7), (24,)))
-    inputs = x.mT.contiguous().mT if is_transposed else x, weight, bias if has_bias else None
+    inputs = x.mT.contiguous().mT if is_transposed else x, weight, *[bias] * has_bias
     with torch.autocast("cuda", autocast, enabled=bool(autocast)):
         generated(*inputs)
         monkeypatch.delattr(Program, "eager")

@@ -36,7 +36,7 @@ SUITES = {
 _HEAVY = ("mm", "conv", "attention")  # in the names of products, convolutions and attention
 _BYTES_EACH = 6e9
 _CALLS_TO_FREE_LENGTHS = 4
-_CALLS_TO_SETTLE = 6  # by when we, and the peers, have recorded what there is to record
+_CALLS_TO_SETTLE = 12  # by when we, and the peers, have recorded what there is to record
 
 
 def _floor(step: Thunk) -> float:
@@ -64,6 +64,15 @@ def _queueing(step: Thunk) -> float:
     seconds = timeit.repeat(step, torch.cuda.synchronize, number=1, repeat=3)
     torch.cuda.synchronize()
     return 1e6 * min(seconds)
+
+
+def _counts_in(report: epifuse.Report) -> dict[str, int]:
+    blocks = [each for each in report.fused if not each.replacement.endswith("linked")]
+    return {
+        "fused": len(blocks),
+        "replayed": sum(each.replayed for each in blocks),
+        "links": len(report.fused) - len(blocks),
+    }
 
 
 class _Checked(NamedTuple):
@@ -118,7 +127,7 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
             "name": name,
             "exact": not firsts["epifuse"].differing,
             "kernels": sorted(ran),
-            "blocks": {"fused": len(report.fused), "replayed": sum(each.replayed for each in report.fused)},
+            "blocks": _counts_in(report),
             "microseconds": times if workload.is_job else {**times, "floor": _floor(steps["eager"])},
             "gpu_microseconds": {key: _busy(step) for key, step in steps.items()},
             "host_microseconds": {key: _queueing(step) for key, step in steps.items() if not workload.is_job},
