@@ -9,7 +9,7 @@ from torch import fx, nn
 from epifuse._capture import kv_cache
 from epifuse._capture.flag import OnlyAGlance, Uncapturable, capture
 from epifuse._capture.linked import BlockCall, call_as_node, run_block
-from epifuse._capture.variables import expression_for, function_of_scope, is_argument, value_in
+from epifuse._capture.variables import expression_for, function_of_scope, is_argument, list_of, value_in
 from epifuse._patterns.history import STAYS_IN_PYTHON
 from epifuse._replay.alignment import BLOCK, Block
 from epifuse._torch import SourcelessBuilder
@@ -75,7 +75,7 @@ class BlockCalls:
         sources = self._sources.get(id(output), [])
         if len(sources) < len(self._calls):
             raise Uncapturable("its trace does not call the blocks that it did")
-        self.reader_of_modules = function_of_scope(f"[{', '.join(sources)}]", output.global_scope)
+        self.reader_of_modules = function_of_scope(list_of(*sources), output.global_scope)
         nodes = graph.find_nodes(op="call_function", target=run_block)
         for node, call in zip(nodes, self._calls, strict=True):
             block = Block(call.capture.optimised.calls_cudnn, [node.args[2 + each] for each in call.aligned])

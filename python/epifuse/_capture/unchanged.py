@@ -9,7 +9,7 @@ from epifuse._capture import words
 from epifuse._capture.guard_tree import Guard, all_in, tree_of
 from epifuse._capture.guards import Check
 from epifuse._capture.survey import Survey
-from epifuse._capture.variables import function_of_scope
+from epifuse._capture.variables import function_of_scope, list_of
 
 
 class Shortcut(NamedTuple):
@@ -70,7 +70,7 @@ class Shortcuts:
             "forward": id(scope["forward"]),
         }
         text = "id(L['module']) == module and id(L['forward']) == forward and are_unchanged()"
-        text += f" and are_alike({', '.join(tensors)}) and are_others(({given}))"
+        text += f" and are_alike(*{list_of(*tensors)}) and are_others(({given}))"
         rest = self._rests[skipped]
         return Shortcut(function_of_scope(text, self._globals, names), rest.check, self._subject(survey), watch.values)
 

@@ -1,5 +1,6 @@
 """Looks at Dynamo's variables without using them, since a use would add a guard."""
 
+import ast
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -51,8 +52,27 @@ def function_of_scope(
 
 def reader_of(placeholders: Iterable[fx.Node], globals_: dict[str, Any]) -> Callable[[Any], list[Any]]:
     """From a call's scope, what Dynamo's code would hand the graph for these."""
-    texts = (expression_for(each.meta["grapharg"].source) for each in placeholders)
-    return function_of_scope(f"[{', '.join(texts)}]", globals_)
+    return function_of_scope(
+        list_of(*(expression_for(each.meta["grapharg"].source) for each in placeholders)), globals_
+    )
+
+
+class _Shared(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        if (text := ast.unparse(node)) in self._names:
+            return ast.Name(self._names[text])
+        name = self._names[text] = f"_{len(self._names)}"
+        self.generic_visit(node)
+        return ast.NamedExpr(ast.Name(name), node)
+
+
+@functools.lru_cache(256)
+def list_of(*expressions: str) -> str:
+    """It walks each path through the modules once, however many weights lie at its end."""
+    return ast.unparse(_Shared().visit(ast.parse(f"[{', '.join(expressions)}]", mode="eval")))
 
 
 @functools.lru_cache(4096)

@@ -25,11 +25,11 @@ class _Evaluator:
 @contextlib.contextmanager
 def evaluating_on_the_cpu() -> Iterator[None]:
     """For tests: CPU graphs become programs too, as do chains too small to gain. An interpreter runs them there."""
-    _Evaluator.is_on = True
+    before, _Evaluator.is_on = _Evaluator.is_on, True
     try:
         yield
     finally:
-        _Evaluator.is_on = False
+        _Evaluator.is_on = before
 
 
 def evaluates_on_the_cpu() -> bool:

@@ -47,7 +47,9 @@ def describe(row: dict[str, Any]) -> str:
     ours = times.pop("epifuse")
     parts = [f"{ours / times.pop('floor'):.2f} x floor"] if "floor" in times else []
     parts += [f"{time / ours:.2f} x as fast as {name}" for name, time in times.items()]
-    parts += ["{replayed} of {fused} blocks replayed, links: {links}".format(**row["blocks"])] if "blocks" in row else []
+    parts += (
+        ["{replayed} of {fused} blocks replayed, links: {links}".format(**row["blocks"])] if "blocks" in row else []
+    )
     parts += [f"{name} {size:.0f} MB" for name, size in row.get("peak_megabytes", {}).items()]
     parts += [f"{name} starts in {seconds:.1f} s" for name, seconds in row.get("start_seconds", {}).items()]
     parts += [f"{share:.1%} of {name}'s values differ" for name, share in row.get("differing", {}).items() if share]
