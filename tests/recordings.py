@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from epifuse import _native
-from epifuse._fuse import outer, rehearsal, trial
+from epifuse._fuse import outer, trial
 from epifuse._program import evaluating_on_the_cpu
 from epifuse._replay import recorder
 from epifuse._replay.section import Section
@@ -36,7 +36,7 @@ def on_a_waiting_gpu():
             torch.cuda.current_stream().synchronize()
         return run(*arguments)
 
-    times = dict.fromkeys(["_MOST_GPU_TIME", "_MOST_REPLAY_TIME"], math.inf)
+    times = dict.fromkeys(["_MOST_GPU_TIME", "_MOST_BACKLOG", "_MOST_REPLAY_TIME"], math.inf)
     with mock.patch.object(Section, "run", after_a_wait), mock.patch.multiple(recorder, **times):
         yield
 
@@ -78,7 +78,7 @@ def with_no_links():
 def linking_on(device):
     """The CPU replays nothing, but its links are made and checked as a GPU's are."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(rehearsal, "_MOST_TIME", math.inf))
+        stack.enter_context(mock.patch.object(outer, "_MOST_TIME", math.inf))
         stack.enter_context(mock.patch.object(outer, "_MOST_FREE_SECONDS", math.inf))
         if device == "cpu":
             stack.enter_context(mock.patch.object(outer, "_LEAST_REPLAYS", 0))

@@ -223,6 +223,19 @@ def test_most_guards_are_skipped_and_nothing_is_kept_alive():
 
 
 @torch.no_grad()
+def test_a_tied_weight_does_not_close_the_shortcut():
+    def tied():
+        block = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16))
+        block[2].weight = block[0].weight
+        return block
+
+    x = torch.randn(5, 16)
+    block, _ = settled(x, tied)
+    block[2].weight = nn.Parameter(-block[0].weight)
+    assert_near(block(x), block[2](F.gelu(block[0](x))))
+
+
+@torch.no_grad()
 def test_threads_on_the_short_way_and_the_long():
     x = torch.randn(5, 16)
     block, report = settled(x)

@@ -75,7 +75,7 @@ def check(call):
         assert_near(*pair)
 
 
-def settle(call, times=11):
+def settle(call, times=12):
     for _ in range(times):
         check(call)
 
@@ -193,7 +193,7 @@ def test_rows_of_one_tensor_share_a_recording(device):
     rows = iter(times)
     model, x = Stack(through).to(device), torch.randn(2, 9, 32, device=device)
     report = epifuse.fuse(model)
-    for _ in range(12):
+    for _ in range(13):
         model(x, next(rows))
     for row in rows:
         assert_linked(lambda row=row: model(x, row), report, device)

@@ -56,9 +56,11 @@ class Shortcuts:
             self._rests[skipped] = self._root.clone_manager(lambda each: id(each) not in skipped)
         others = (each for each in all_in(self._tree, skipped) if "NO_TENSOR_ALIASING" in each.tests)
         given = "".join(f"id({each.manager.get_source()}), " for each in others)
-        tensors = {
-            text: survey.tensors[key] for key, text, _ in self._guards if key in skipped and key in survey.tensors
-        }
+        # TensorGuards refuses a tensor that it is given twice, as a tied weight would be.
+        found = (
+            (text, survey.tensors[key]) for key, text, _ in self._guards if key in skipped and key in survey.tensors
+        )
+        tensors = dict({id(tensor): (text, tensor) for text, tensor in found}.values())
         watch = words.Words(survey.words, [scope["forward"], *survey.living])
         alike = _torch.TensorGuards(*tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
         names = {

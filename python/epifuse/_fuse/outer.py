@@ -1,5 +1,6 @@
 """A module round several blocks. It runs its own forward until a call keeps coming, and then tries to link that."""
 
+import contextvars
 import dataclasses
 import itertools
 import logging
@@ -7,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from epifuse import _native
@@ -25,9 +27,11 @@ from epifuse._torch import top_saved_hooks
 
 _LEAST_REPLAYS = 2  # in one call
 _MOST_LINKS, _MOST_CANDIDATES = 8, 16
-_MOST_FREE_SECONDS = 3.0
+_MOST_FREE_SECONDS = 2.5
+_MOST_TIME = 1.25  # for each unit of the host's. Beyond it the GPU is the limit
 _STYLE = Style(exact=True, replays=True)
 _numbers = itertools.count()
+_is_timed = contextvars.ContextVar("is_timed", default=False)  # so that the modules inside do nothing unusual
 
 
 @dataclasses.dataclass
@@ -43,6 +47,7 @@ class _Candidate:
     due_at: int = 1
     seconds: float = 0  # that those since the last trace took
     price: float = 0
+    leaves_gpu_waiting: bool = False
     name: str = ""  # by which Dynamo remembers the lengths that it has seen
 
 
@@ -66,7 +71,7 @@ class Outer:
         if trial.is_under_way.get():
             return forward(module, *args, **kwargs)
         self.last = None
-        if auditor.get():
+        if auditor.get() or _is_timed.get():
             return forward(module, *args, **kwargs)
         scope = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
         key = _key_of(scope) if self._links or self._candidates else None
@@ -77,6 +82,8 @@ class Outer:
                 return result
         candidate = self._candidates.get(key) if key else None
         if key and candidate and candidate.calls >= candidate.due_at and candidate.seconds >= candidate.price:
+            if not candidate.leaves_gpu_waiting:
+                return self._run_timed(scope, candidate)
             return self._run_and_link(scope, key, candidate)
         replays, start = _native.replays(), time.perf_counter()
         result = forward(module, *args, **kwargs)
@@ -87,12 +94,27 @@ class Outer:
             self._candidates[key].seconds += time.perf_counter() - start
         return result
 
+    def _run_timed(self, scope: dict[str, Any], candidate: _Candidate) -> Any:
+        wait = torch.cuda.current_stream().synchronize if torch.cuda.is_initialized() else bool
+        token = _is_timed.set(True)
+        try:
+            wait()
+            start = time.perf_counter()
+            result = scope["forward"](scope["module"], *scope["args"], **scope["kwargs"])
+            host_seconds = time.perf_counter() - start
+            wait()
+        finally:
+            _is_timed.reset(token)
+        candidate.leaves_gpu_waiting = time.perf_counter() - start <= _MOST_TIME * host_seconds
+        if not candidate.leaves_gpu_waiting:
+            candidate.due_at, self.problem = 4 * candidate.calls, "the GPU does not wait for it"
+        return result
+
     def _run_and_link(self, scope: dict[str, Any], key: tuple[Any, ...], candidate: _Candidate) -> Any:
         due_at, candidate.due_at = candidate.due_at, 4 * candidate.calls
         rehearsal, account = Rehearsal(scope), self._account
-        is_quick = rehearsal.decodes or rehearsal.seconds_to_trace <= _MOST_FREE_SECONDS
-        self.problem = rehearsal.problem if rehearsal.leaves_gpu_waiting else "the GPU does not wait for it"
-        if not (rehearsal.leaves_gpu_waiting and (is_quick or self.problem)):
+        self.problem = rehearsal.problem
+        if not (self.problem or rehearsal.decodes or rehearsal.seconds_to_trace <= _MOST_FREE_SECONDS):
             account.free_traces = 0  # else the modules inside it would take them
         if account.free_traces <= 0:
             self._price = rehearsal.seconds_to_trace

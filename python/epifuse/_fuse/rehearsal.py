@@ -1,26 +1,23 @@
-"""An ordinary call of a module round blocks, which notes what each block takes and gives, and where the time goes."""
+"""An ordinary call of a module round blocks, which notes what each block takes and gives."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import nn
 
 from epifuse._capture import kv_cache
 from epifuse._capture.children import children_of
 from epifuse._capture.linked import BlockCall, block_call_of
 from epifuse._fuse.attempt import Ran
-from epifuse._fuse.refusals import NO_GAIN, Refusal
+from epifuse._fuse.refusals import Refusal
 from epifuse._fuse.site import SITE, Site, auditor
 from epifuse._replay.stack import can_stack
 
 if TYPE_CHECKING:
     from epifuse._capture.dynamo import Capture
 
-_MOST_TIME = 1.25  # for each unit of the host's. Beyond it the GPU is the limit
 _MOST_TRACED_MODULES = 64  # in blocks that cannot be nodes
-_TRACING_A_BLOCK, _TRACING_SLOWDOWN = 0.05, 500  # seconds for each node; and for each second of the rest
+_TRACING_A_BLOCK, _TRACING_A_MODULE = 0.03, 0.03  # seconds, for each node and each module outside them
 
 
 class Rehearsed(NamedTuple):
@@ -36,13 +33,18 @@ def cache_in(scope: dict[str, Any]) -> Any:
     return kv_cache.argument_at(places[0], scope["args"], scope["kwargs"]) if len(places) == 1 else None
 
 
-def _obstacle_in(module: nn.Module) -> str:
+def _obstacle_in(module: nn.Module, decodes: bool) -> str:
     if children := children_of(module):
         return f"{children[0][0]} has a hook, a wrapper or a weight that we cannot read"
     for name, child in module.named_modules():
         last = getattr(vars(child).get(SITE), "last", None)
-        if isinstance(last, Refusal) and last.reason != NO_GAIN and last.tries_children:
+        if not isinstance(last, Refusal):
+            continue
+        if last.tries_children:
             return f"{name} runs its own forward"
+        # One that gains nothing alone would be traced with the rest.
+        if last.capture and (not last.capture.is_pure or (last.capture.optimised.replay_obstacle and not decodes)):
+            return f"{name} changes something, or cannot be replayed"
     return ""
 
 
@@ -50,32 +52,25 @@ class Rehearsal:
     def __init__(self, scope: dict[str, Any]) -> None:
         self.blocks: list[Rehearsed] = []
         self.problem = ""
-        self._traced_modules, self._in_blocks, self._cache = 0, 0.0, cache_in(scope)
+        self._traced_modules, self._cache = 0, cache_in(scope)
         self.earlier_states = kv_cache.states_of(self._cache)
-        wait = torch.cuda.current_stream().synchronize if torch.cuda.is_initialized() else bool
         token = auditor.set(self._run_block)
         try:
-            wait()
-            start = time.perf_counter()
             self.result = scope["forward"](scope["module"], *scope["args"], **scope["kwargs"])
-            host_seconds = time.perf_counter() - start
-            wait()
         finally:
             auditor.reset(token)
-        self.leaves_gpu_waiting = time.perf_counter() - start <= _MOST_TIME * host_seconds
-        self.seconds_to_trace = _TRACING_A_BLOCK * len(self.blocks) + _TRACING_SLOWDOWN * (
-            host_seconds - self._in_blocks
-        )
+        others = {*scope["module"].modules()}.difference(*(each.module.modules() for each in self.blocks))
+        self.seconds_to_trace = _TRACING_A_BLOCK * len(self.blocks) + _TRACING_A_MODULE * len(others)
         self.states = kv_cache.states_of(self._cache)
         self.decodes = any(each.call.cache is not None for each in self.blocks)
         if len(self.blocks) < 2 or self._traced_modules > _MOST_TRACED_MODULES:
             self.problem = self.problem or "its blocks take or give more than tensors and constants"
         if [[*state] for _, state in self.states] != [[*state] for _, state in self.earlier_states]:
             self.problem = self.problem or "it starts a cache"
-        self.problem = self.problem or _obstacle_in(scope["module"])
+        self.problem = self.problem or _obstacle_in(scope["module"], self.decodes)
 
     def _run_block(self, site: Site, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any]) -> Any:
-        start, cache, narrowed = time.perf_counter(), cache_in(scope), dict(scope)
+        cache, narrowed = cache_in(scope), dict(scope)
         site.chooser.narrow_cache(narrowed)
         outputs: list[Any] = []
 
@@ -95,5 +90,4 @@ class Rehearsal:
             self._traced_modules += sum(1 for _ in scope["module"].modules())
         else:
             self.problem = self.problem or "a block takes or gives more than tensors and constants"
-        self._in_blocks += time.perf_counter() - start
         return result

@@ -20,6 +20,7 @@ from epifuse._torch import is_view
 
 _ALIGNMENT = 256  # as in src/torch/replay.cpp
 _MOST_GPU_TIME = 2  # of a plain run, for each unit of the host's. Beyond it the GPU is the limit
+_MOST_BACKLOG = 6e-4  # seconds of work that it may leave queued: what the host spends between two sections at most
 _MOST_REPLAY_TIME = 1.1  # of a plain run's, both from an idle GPU. At a tie a replay still frees the host
 
 
@@ -29,7 +30,7 @@ class Timed(NamedTuple):
     seconds: float
 
     def leaves_gpu_waiting(self) -> bool:
-        return self.seconds <= _MOST_GPU_TIME * self.host_seconds
+        return self.seconds <= min(_MOST_GPU_TIME * self.host_seconds, self.host_seconds + _MOST_BACKLOG)
 
 
 def timed(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Timed:
