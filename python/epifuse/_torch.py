@@ -93,6 +93,7 @@ is_graph_kept = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
 CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame")
 CHECKPOINT_MODES = tuple(_find(f"torch.utils.checkpoint:_{each}TorchDispatchMode") for each in ("Caching", "Cached"))
 is_view = _find("torch:Tensor._is_view")
+base_of = _attribute(Tensor, "_base")
 _version_of = _attribute(Tensor, "_version")
 address_of = _attribute(torch.UntypedStorage, "_cdata")
 # Whatever a tensor may be asked that no guard watches.

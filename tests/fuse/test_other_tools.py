@@ -20,6 +20,7 @@ from epifuse._fuse.graphs import Graphs
 from epifuse._program import evaluating_on_the_cpu
 from models import assert_near, assert_same, results, sequential
 from real_models import activations_in, add_lora, assert_every_block_is_generated, first, flux, placed, qwen3
+from recordings import with_no_links
 from support import assert_exact, runs
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,8 @@ def small(build, device):
 def assert_as_eager(model, original, inputs, **options):
     """Returns the share of the activations that is left to PyTorch."""
     model, original = (functools.partial(each, **options) for each in (model, original))
-    with torch.no_grad(), evaluating_on_the_cpu():
+    # The profiler would count what a link traces too.
+    with torch.no_grad(), evaluating_on_the_cpu(), with_no_links():
         for _ in range(2):  # the first call proves the kernels, and shows a prefetcher the order of the layers
             actual = first(model(*inputs))
             (assert_exact if actual.is_cuda else assert_near)(actual, first(original(*inputs)))

@@ -18,7 +18,7 @@ import epifuse
 import real_models
 from epifuse._fuse import outer, rehearsal, trial
 from models import assert_near
-from recordings import Block, assert_as_own_forward, linking_on, replays
+from recordings import Block, assert_as_own_forward, linking_on, replays, with_no_links
 from support import downloaded
 
 GAIN = 1.0
@@ -186,6 +186,30 @@ def test_a_branch_on_a_mask_is_asked_at_each_call(device):
     settle(lambda: model(x, mask), 14)
     for each in mask, torch.ones_like(mask):
         assert_linked(lambda each=each: model(x, each), report, device)
+
+
+def test_so_is_a_search_for_a_token(device):
+    def searching(model, x, tokens):
+        return through(model, -x if model.pad in tokens[:, ::8] else x)
+
+    model, x, tokens = Stack(searching).to(device), torch.randn(2, 9, 32, device=device), torch.ones(2, 9).long()
+    model.pad, tokens, report = 0, tokens.to(device), epifuse.fuse(model)
+    settle(lambda: model(x, tokens))
+    assert "linked" in str(report), report.plan("")
+    tokens[1, 0] = 0
+    check(lambda: model(x, tokens))
+    tokens[1, 0], model.pad = 1, 1
+    check(lambda: model(x, tokens))
+
+
+def test_blocks_that_have_free_lengths_and_are_given_views(device):
+    model = Stack(lambda model, x: through(model, x, x.sin().flatten()[3 : 3 + len(x)])).to(device)
+    report, x = epifuse.fuse(model), torch.randn(4, 9, 32, device=device)
+    with with_no_links():
+        for batch, length in (2, 5), (3, 7):
+            model(torch.randn(batch, length, 32, device=device))
+    settle(lambda: model(x))
+    assert_linked(lambda: model(x), report, device)
 
 
 def test_rows_of_one_tensor_share_a_recording(device):

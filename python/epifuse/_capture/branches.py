@@ -1,16 +1,21 @@
-"""Lets a link pass `if mask.all():`. The trace takes the branch that this call takes, and later calls ask again."""
+"""Lets a link pass `if mask.all():` and `if pad in tokens:`. The trace takes this call's branch, and later ones ask."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import fx
+from torch import Tensor, fx
 
 from epifuse import _torch
 from epifuse._capture.flag import Uncapturable
 from epifuse._capture.linked import run_block
-from epifuse._capture.variables import reader_of, tensor_node_in
+from epifuse._capture.variables import reader_of, tensor_node_in, value_in
 from epifuse._patterns.effects import changes_mode, draws_at_random, edited_by
 from epifuse._patterns.spelling import function_of, is_barrier, memories_in, name_of
+
+
+class _Question(NamedTuple):
+    tensor: fx.Node
+    number: int | None  # whether it holds this, or else whether it is true
 
 
 def _tests_truth(opname: str) -> bool:
@@ -24,12 +29,16 @@ def _behind(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return sorted(set(found))
 
 
-def _asker_of(questions: Sequence[fx.Node], globals_: dict[str, Any]) -> Callable[[dict[str, Any]], list[bool]]:
+def _answer(x: Tensor, number: int | None) -> bool:
+    return bool(x) if number is None else number in x
+
+
+def _asker_of(questions: Sequence[_Question], globals_: dict[str, Any]) -> Callable[[dict[str, Any]], list[bool]]:
     graph, made = fx.Graph(), dict[fx.Node, fx.Node]()
-    nodes = sorted(_behind(questions), key=lambda node: node.op != "placeholder")
+    nodes = sorted(_behind([each.tensor for each in questions]), key=lambda node: node.op != "placeholder")
     for node in nodes:
         made[node] = graph.node_copy(node, made.__getitem__)
-    graph.output([graph.call_function(bool, (made[each],)) for each in questions])
+    graph.output([graph.call_function(_answer, (made[tensor], number)) for tensor, number in questions])
     function, read = function_of(graph), reader_of([each for each in nodes if each.op == "placeholder"], globals_)
     return lambda scope: function(*read(scope))
 
@@ -47,17 +56,22 @@ def _can_be_asked_first(question: fx.Node) -> bool:
 class Branches:
     def __init__(self, output: Any) -> None:
         self._output = output
-        self._answers: dict[fx.Node, bool] = {}
+        self._answers: dict[_Question, bool] = {}
 
     def before_step(self, translator: Any, opname: str) -> None:
-        if not _tests_truth(opname) or (question := tensor_node_in(translator.stack[-1])) is None:
+        stack, asks_for_number = translator.stack, opname == "CONTAINS_OP"
+        if not (_tests_truth(opname) or asks_for_number) or (tensor := tensor_node_in(stack[-1])) is None:
             return
-        if not _can_be_asked_first(question):
+        if asks_for_number and type(value_in(stack[-2])) is not int:
+            return
+        if not _can_be_asked_first(tensor):
             raise Uncapturable("it reads a tensor's values on the host, after work that they may depend on")
+        question = _Question(tensor, stack[-2].as_python_constant() if asks_for_number else None)
         with _torch.outside_fake_mode():
-            (self._answers[question],) = _asker_of([question], self._output.global_scope)(self._output.local_scope)
-        question.graph.call_function(_asked, (question,))
-        translator.stack[-1] = _torch.ConstantVariable.create(self._answers[question])
+            (answer,) = _asker_of([question], self._output.global_scope)(self._output.local_scope)
+        self._answers[question] = answer
+        tensor.graph.call_function(_asked, (tensor,))
+        stack[-1] = _torch.ConstantVariable.create((question.number,) * answer if asks_for_number else answer)
 
     def take_out(self, graph: fx.Graph) -> Callable[[dict[str, Any]], bool]:
         """Returns whether a call would take the same branches."""

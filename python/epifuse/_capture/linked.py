@@ -12,9 +12,12 @@ from epifuse._capture.children import Surprise
 from epifuse._capture.flag import Uncapturable, is_capturing
 from epifuse._capture.kv_cache import OwnLayer
 from epifuse._capture.skeletons import Skeleton, filled, is_whole, skeleton_of
+from epifuse._torch import base_of
 
 if TYPE_CHECKING:
     from epifuse._capture.dynamo import Capture
+
+_MOST_BASE_BYTES = 2**24  # which a hollow tensor takes for a moment
 
 
 class Layout(NamedTuple):
@@ -38,7 +41,6 @@ class BlockCall(NamedTuple):
     forward: Callable[..., Any]
     arguments: Skeleton  # of the pair of args and kwargs
     given: list[Layout]
-    are_inference: list[bool]
     aligned: list[int]  # the places of those whose alignment may choose a kernel
     result: Skeleton  # whose tensors are those given, and then those made
     made: list[Layout]
@@ -51,14 +53,25 @@ class BlockCall(NamedTuple):
             args, kwargs = kv_cache.replaced(self.cache, layer, args, kwargs)
         return {"forward": self.forward, "module": module, "args": args, "kwargs": kwargs}
 
-    def hollow_tensors(self) -> list[Tensor]:
-        """For its guards alone: they have no memory."""
-        tensors = []
-        for layout, is_inference in zip(self.given, self.are_inference, strict=True):
-            with torch.inference_mode(is_inference):
-                tensors.append(layout.empty())
-            tensors[-1].untyped_storage().resize_(0)
-        return tensors
+
+def _hollow(x: Tensor) -> Tensor:
+    """With free lengths, Dynamo also guards on the sizes of what an argument is a view of."""
+    base = base_of(x)
+    is_view = base is not None and base.dtype == x.dtype and base.nbytes <= max(4 * x.nbytes, _MOST_BASE_BYTES)
+    with torch.inference_mode(x.is_inference()):
+        hollow = _layouts_of([base if is_view else x])[0].empty()
+        if is_view:
+            hollow = hollow.as_strided(x.shape, x.stride(), x.storage_offset() - base.storage_offset())
+    hollow.untyped_storage().resize_(0)
+    return hollow
+
+
+def hollow_scope(scope: dict[str, Any]) -> dict[str, Any]:
+    """For a block's guards alone: it has no module, and its tensors have no memory."""
+    tensors: list[Tensor] = []
+    skeleton = skeleton_of((scope["args"], scope["kwargs"]), tensors)
+    args, kwargs = filled(skeleton, [*map(_hollow, tensors)])
+    return {**scope, "module": None, "args": args, "kwargs": kwargs}
 
 
 def block_call_of(capture: "Capture", scope: dict[str, Any], outputs: Sequence[Any], result: Any) -> BlockCall | None:
@@ -83,7 +96,6 @@ def block_call_of(capture: "Capture", scope: dict[str, Any], outputs: Sequence[A
         scope["forward"],
         skeleton,
         _layouts_of(given),
-        [each.is_inference() for each in given],
         [place for place, each in enumerate(given) if id(each) in aligned],
         returned,
         _layouts_of(made),

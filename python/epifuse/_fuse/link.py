@@ -23,14 +23,13 @@ class _Member(NamedTuple):
     site: Site
     call: BlockCall
     is_training: bool
-    scope: dict[str, Any] | None  # but for the module. In a stack, guards are checked on the real arguments
+    hollow: dict[str, Any] | None
     runs: tuple[Ran, Ran]  # for the report, by whether the link was replayed
 
 
 def _member_of(block: Rehearsed) -> _Member:
-    call, runs = block.call, (block.ran.as_replay(False), block.ran.as_replay(True))
-    scope = None if call.cache is not None else call.scope_for(None, call.hollow_tensors())
-    return _Member(block.site, call, block.module.training, scope, runs)
+    runs = block.ran.as_replay(False), block.ran.as_replay(True)
+    return _Member(block.site, block.call, block.module.training, block.hollow, runs)
 
 
 class Link:
@@ -43,6 +42,8 @@ class Link:
 
         self._members, self._checker = [*map(_member_of, rehearsal.blocks)], Checker()
         self._calls, modules = [each.call for each in self._members], [each.module for each in rehearsal.blocks]
+        if (weights := self._weights_if_unchanged(modules, passed=None)) is None:
+            raise Uncapturable("it changes a mode round its blocks")
         calls = BlockCalls(self._calls, modules, cache_in(scope), glances)
         # Linking or not must leave the bits alone, so what lies between the blocks is always exact.
         style = Style(exact=True, replays=not rehearsal.decodes)
@@ -58,11 +59,11 @@ class Link:
             raise Uncapturable("it draws at random, or changes something")
         if not (self.capture.optimised.sections or self._stacks):
             raise Uncapturable(f"it cannot be replayed: {self.capture.optimised.replay_obstacle or 'it has no work'}")
-        self._try(scope, modules, rehearsal)
+        self._try(scope, modules, weights, rehearsal)
 
-    def _try(self, scope: dict[str, Any], modules: Sequence[nn.Module], rehearsal: Rehearsal) -> None:
-        if (weights := self._weights_if_unchanged(modules, passed=None)) is None:
-            raise Uncapturable("it changes a mode round its blocks")
+    def _try(
+        self, scope: dict[str, Any], modules: Sequence[nn.Module], weights: list[Tensor], rehearsal: Rehearsal
+    ) -> None:
         with self._in_force(modules, weights, cache_in(scope)) as stores:
             result = self.capture.run(**scope)
         states = [vars(layer) | stores.get(id(layer), (None, {}))[1] for layer, _ in rehearsal.states]

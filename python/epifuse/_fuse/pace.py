@@ -21,6 +21,7 @@ _PATIENCE, _REST = 4, 15  # after so many calls with no graph to run, so many do
 _CALLS_BEFORE_A_RACE = 16  # by when a call that repeats has been recorded
 _LAPS = 3
 _MOST_GPU_TIME = 1.25  # for each unit of the host's. Beyond it the GPU is the limit, and there we win
+_TAIL = 1e-4  # seconds by which its last kernel may end after the host, even while the GPU waits
 _MARGIN = 0.97
 _FIRST_REST, _LONGEST_REST = 128, 4096  # after a lost race. Then it is tried again, since its calls may now repeat
 
@@ -100,7 +101,7 @@ class Pace:
     def _decide(self, ours: list[_Lap], own: list[_Lap]) -> bool:
         """Whether the race is over."""
         best = min(each.seconds() for each in ours)
-        if not own and best <= _MOST_GPU_TIME * min(each.host_seconds for each in ours):
+        if not own and best <= _MOST_GPU_TIME * min(each.host_seconds for each in ours) + _TAIL:
             return False
         has_lost = bool(own) and min(max(each.seconds(), each.host_seconds) for each in own) < _MARGIN * best
         self.refusal, self.rest = _SLOWER, self._next_rest * has_lost

@@ -7,7 +7,7 @@ from torch import nn
 
 from epifuse._capture import kv_cache
 from epifuse._capture.children import children_of
-from epifuse._capture.linked import BlockCall, block_call_of
+from epifuse._capture.linked import BlockCall, block_call_of, hollow_scope
 from epifuse._fuse.attempt import Ran
 from epifuse._fuse.refusals import Refusal
 from epifuse._fuse.site import SITE, Site, auditor
@@ -25,6 +25,7 @@ class Rehearsed(NamedTuple):
     module: nn.Module
     call: BlockCall
     ran: Ran
+    hollow: dict[str, Any] | None  # none in a stack, where guards are checked on the real arguments
 
 
 def cache_in(scope: dict[str, Any]) -> Any:
@@ -85,7 +86,11 @@ class Rehearsal:
         elif capture.narrows_cache and not can_decode:
             self.problem = "a block has a cache, and is not adding to a growing one that the module was given"
         elif call := not self.problem and capture.can_be_node and block_call_of(capture, narrowed, outputs, result):
-            self.blocks.append(Rehearsed(site, scope["module"], call, ran))
+            try:
+                hollow = hollow_scope(narrowed) if call.cache is None else None
+                self.blocks.append(Rehearsed(site, scope["module"], call, ran, hollow))
+            except RuntimeError as error:  # as for want of memory. The call itself must go on
+                self.problem = str(error).partition("\n")[0]
         elif capture.optimised.has_eagers_bits and not capture.narrows_cache:
             self._traced_modules += sum(1 for _ in scope["module"].modules())
         else:

@@ -24,7 +24,7 @@ import epifuse
 from epifuse import _native
 from epifuse._cli.bench import serving, training, workloads
 from epifuse._cli.bench.case import Checkouts, Thunk, fused, peak_megabytes, twin
-from epifuse._cli.bench.timing import microseconds, wall
+from epifuse._cli.bench.timing import CALLS_TO_SETTLE, microseconds, wall
 from epifuse._replay import memory
 
 SUITES = {
@@ -36,7 +36,6 @@ SUITES = {
 _HEAVY = ("mm", "conv", "attention")  # in the names of products, convolutions and attention
 _BYTES_EACH = 6e9
 _CALLS_TO_FREE_LENGTHS = 4
-_CALLS_TO_SETTLE = 12  # by when we, and the peers, have recorded what there is to record
 
 
 def _floor(step: Thunk) -> float:
@@ -118,7 +117,7 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
 
     def finish() -> dict[str, Any]:
         for key in steps.keys() - {"eager"}:
-            microseconds(steps[key], 2 if workload.is_job else _CALLS_TO_SETTLE)
+            microseconds(steps[key], 2 if workload.is_job else CALLS_TO_SETTLE)
         times = wall(steps, rounds=3 if workload.is_job else 5, span=150000)
         with _native.launches() as ran:
             first, later = firsts["epifuse"], _checked(steps["epifuse"], expected)

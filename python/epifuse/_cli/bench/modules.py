@@ -13,7 +13,7 @@ from diffusers.models.transformers.transformer_flux2 import Flux2FeedForward
 from torch import Tensor, nn
 
 from epifuse._cli.bench.case import Case, Checkouts, fused, randn, twin
-from epifuse._cli.bench.timing import wall
+from epifuse._cli.bench.timing import CALLS_TO_SETTLE, microseconds, wall
 from epifuse._cli.bench.training import SIZES, lynxnet2
 from epifuse.compiler import backend as epifuse_backend
 
@@ -35,6 +35,12 @@ def _case(name: str, module: nn.Module, *inputs: Tensor, compiles: bool = True, 
     return Case(name, {key: functools.partial(variant, *inputs, **options) for key, variant in variants.items()})
 
 
+def _host_case(name: str, module: nn.Module, x: Tensor) -> Case:
+    case = _case(f"host: {name}", module, x, compiles=False)
+    microseconds(case.candidates["epifuse"], CALLS_TO_SETTLE)
+    return dataclasses.replace(case, clock=wall)
+
+
 def _feed_forwards() -> Iterator[Case]:
     for name, build, rows, width in (
         ("FLUX.1 feed-forward", functools.partial(FeedForward, 3072, activation_fn="gelu-approximate"), 4096, 3072),
@@ -49,7 +55,7 @@ def _feed_forwards() -> Iterator[Case]:
     ):
         module = _build(build)
         yield _case(f"{name}, {rows} rows", module, randn(1, rows, width))
-        yield dataclasses.replace(_case(f"host: {name}, 1 row", module, randn(1, 1, width), compiles=False), clock=wall)
+        yield _host_case(f"{name}, 1 row", module, randn(1, 1, width))
 
 
 def modules() -> Iterator[Case]:
@@ -57,7 +63,7 @@ def modules() -> Iterator[Case]:
     convolutions = _build(GLUMBConv, 2240, 2240, 2.5, residual_connection=False)
     yield _case("Sana GLUMBConv, 2 x 2240 x 32 x 32", convolutions, randn(2, 32, 32, 2240).permute(0, 3, 1, 2))
     pixel = randn(1, 1, 1, 2240).permute(0, 3, 1, 2)
-    yield dataclasses.replace(_case("host: Sana GLUMBConv, 1 pixel", convolutions, pixel, compiles=False), clock=wall)
+    yield _host_case("Sana GLUMBConv, 1 pixel", convolutions, pixel)
 
 
 def _backends(module: nn.Module) -> dict[str, Any]:

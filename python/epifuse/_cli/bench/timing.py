@@ -14,6 +14,7 @@ from epifuse._torch import gpu_sleep
 
 Candidates = Mapping[str, Callable[[], object]]
 Clock = Callable[[Candidates], dict[str, float]]
+CALLS_TO_SETTLE = 12  # by when we, and the peers, have recorded what there is to record
 
 
 def _interleave(samplers: Mapping[str, Callable[[], float]], rounds: int, rest: float) -> dict[str, float]:
