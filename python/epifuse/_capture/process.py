@@ -47,8 +47,11 @@ def undisturbed() -> Iterator[None]:
     filters: Any = warnings.filters
 
     def filter_record(logger: logging.Logger, record: logging.LogRecord) -> Any:
-        # Until that one's handler has had a record, and found nowhere to write it, Dynamo describes every tensor.
-        return (record.name == "torch.__trace" or not record.name.startswith("torch")) and usual_filter(logger, record)
+        # Until its own handler has had a record, and found nowhere to write it, Dynamo describes every tensor.
+        for handler in list(logger.handlers) if record.name == "torch.__trace" else ():
+            if type(handler).__module__.startswith("torch."):
+                handler.handle(record)
+        return not record.name.startswith("torch") and usual_filter(logger, record)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(here.replacing(logging.Logger, "filter", filter_record))
