@@ -81,9 +81,10 @@ struct Source {
   Ints numbers;  // each as 32 bits
 };
 
-inline constexpr const char* kKernelName = "epifuse_generated";
-
 Source source_of(const Kernel& kernel);
+
+// Of the kernel in a Source's text. It says what the kernel holds, as in epifuse_rows_moments_rsqrt_sub_mul_add.
+std::string name_in(const std::string& text);
 
 // Runs it on the CPU, slowly, and refuses an access that a GPU would trap on. `spans` are the buffers' elements.
 void evaluate(const Kernel& kernel, std::span<void* const> data, std::span<const std::int64_t> spans);

@@ -23,6 +23,26 @@ const char* holder_name(Type type) {
   return type == Type::float64 ? "double" : "float";
 }
 
+constexpr std::string_view kBeforeName = "\n/* kernel */ ";
+constexpr std::size_t kMostNamed = 10;
+
+std::string name_for(const Kernel& kernel) {
+  constexpr std::array kFolds = {"sum", "squares", "moments"};
+  std::vector<std::string_view> held;
+  for (const Instruction& each : kernel.tape) {
+    std::string_view part;
+    if (each.code == Code::apply) part = kRows[each.number].name;
+    if (each.code == Code::fold) part = kFolds[static_cast<int>(each.fold.kind)];
+    if (each.code == Code::team_sum || each.code == Code::accumulate) part = "sum";
+    if (!part.empty() && held.size() < kMostNamed && std::ranges::find(held, part) == held.end()) held.push_back(part);
+  }
+  if (held.empty() && std::ranges::count(kernel.tape, Code::store, &Instruction::code) > 0) held.emplace_back("copy");
+  std::string name = std::string("epifuse_") + kernel.kind;
+  for (const std::string_view part : held) name.append("_").append(part);
+  std::ranges::replace(name, ' ', '_');
+  return name;
+}
+
 // Names are handed out in order of use, and sizes are arguments, so that the text does not depend on them.
 class Printer {
  public:
@@ -45,8 +65,8 @@ class Printer {
     }
     if (numbers_.empty()) numbers_.push_back(0);
     text << "\nstruct Numbers { unsigned at[" << numbers_.size()
-         << "]; };\n\nextern \"C\" __global__ void __launch_bounds__(" << kernel_.lanes * kernel_.teams << ") "
-         << kKernelName << '(';
+         << "]; };\n\nextern \"C\" __global__ void __launch_bounds__(" << kernel_.lanes * kernel_.teams << ")"
+         << kBeforeName << name_for(kernel_) << '(';
     for (std::size_t at = 0; at < kernel_.buffers.size(); ++at) {
       text << (kernel_.buffers[at].is_written ? "" : "const ") << "char* __restrict__ p" << at << ", ";
     }
@@ -213,5 +233,10 @@ class Printer {
 }  // namespace
 
 Source source_of(const Kernel& kernel) { return Printer(kernel).print(); }
+
+std::string name_in(const std::string& text) {
+  const std::size_t start = text.rfind(kBeforeName) + kBeforeName.size();
+  return text.substr(start, text.find('(', start) - start);
+}
 
 }  // namespace epifuse::program

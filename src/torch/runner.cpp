@@ -279,7 +279,7 @@ std::string Runner::describe(bool with_source) {
         for (const program::Kernel& kernel : latest->schedule->plan.kernels)
           how += (how.empty() ? "generated: " : ", ") + std::string(kernel.kind);
         for (const std::string& source : latest->schedule->sources)
-          sources += "\n// stage " + std::to_string(at) + "\n" + source;
+          sources += "\n// stage " + std::to_string(at) + ": " + program::name_in(source) + "\n" + source;
       } else if (latest) {
         how.insert(0, "left to PyTorch: ");
       }

@@ -57,7 +57,9 @@ def test_a_cache_that_cannot_be_written(cache, program):
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx(cache, program):
     assert compilations_of(program, 990) == 1
-    assert b".entry epifuse_generated" in next(cache.iterdir()).read_bytes()
+    name = "epifuse_flat_tanh_mul_add"
+    assert f".entry {name}(".encode() in next(cache.iterdir()).read_bytes()
+    assert f"// stage 0: {name}\n" in program.describe(source=True)  # which is the name that it is loaded by
 
 
 @pytest.mark.slow
