@@ -87,6 +87,10 @@ def is_compilers_mode(mode: object) -> bool:
     return hasattr(mode, "_mode_key")
 
 
+# The profiler. Unlike `record_function`, this range is no operator, which a mode would see.
+is_profiling = _find("torch._C._autograd:_profiler_enabled", noted_in=[])
+ProfilerRange = _find("torch._C._profiler:_RecordFunctionFast", contextlib.nullcontext, noted_in=[])
+
 # Autograd
 top_saved_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
 is_graph_kept = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
@@ -195,6 +199,7 @@ _FOR_CAPTURE = {
     "dynamos_tracing_state": "torch._dynamo.variables.torch:tracing_state_functions",
     "Variable": "torch._dynamo.variables:VariableTracker",
     "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
+    "DictVariable": "torch._dynamo.variables:ConstDictVariable",
     "TensorVariable": "torch._dynamo.variables:TensorVariable",
     "ObjectVariable": "torch._dynamo.variables:UserDefinedObjectVariable",
     "ExitVariable": "torch._dynamo.variables.ctx_manager:WithExitFunctionVariable",

@@ -351,3 +351,31 @@ def test_pytorchs_attention_keeps_its_fast_path(device):
             model(x)
     assert ran["elementwise"] == 1
     assert any(each.name == "aten::_native_multi_head_attention" for each in recorded.events())
+
+
+def test_blocks_that_look_their_own_key_up_in_nothing_share_a_graph():
+    def forward(self, x, options):
+        patches = options.get("patches", {})
+        if (options["place"], 0) in patches:
+            return self.a(x).tanh() * patches[options["place"], 0]
+        return self.a(x).tanh()
+
+    model = module_of(forward)
+    report, x = epifuse.fuse(model), torch.randn(7, 32)
+    for place in "in", "middle", "out":
+        torch.testing.assert_close(model(x, {"place": place}), model.a(x).tanh())
+    assert report.capturing.graphs == 1
+    for place, factor in ("in", 3), ("out", 1):
+        torch.testing.assert_close(model(x, {"place": place, "patches": {("in", 0): 3}}), factor * model.a(x).tanh())
+
+
+def test_the_members_of_a_list_that_routes_arguments_are_blocks():
+    class Routing(nn.Sequential):
+        def forward(self, x, condition):
+            raise NotImplementedError("its owner calls the members")
+
+    model = Routing(GatedMLP(), GatedMLP())
+    report = epifuse.fuse(model)
+    for member in model:
+        member(torch.randn(7, 32))
+    assert [each.name for each in report.fused if each.route] == ["0", "1"]

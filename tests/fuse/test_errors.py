@@ -99,6 +99,28 @@ def test_a_try_inside_a_block(device, forward, how):
     assert_as_eager(story, device, because=None if how == "plainly" else "could not start again")
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("forward", [catches, suppresses, tidies])
+def test_in_inference_a_block_that_edits_its_arguments_starts_again(device, forward, mode):
+    def edits(s, x, overlapping, covariance):
+        x += 1
+        overlapping[:, :3].mul_(2)
+        return forward(s, x.sub_(overlapping), covariance)
+
+    def story(t):
+        block = t.block(edits, started=0, ended=0)
+
+        def step(covariance):
+            rows = t.data(t.rows + 1, t.width)
+            other = rows[-1:] if forward is catches else rows[:1].clone()
+            return outcome_of(lambda: block(rows[:-1], other, covariance)), rows, other
+
+        with mode():
+            return [step(each) for each in good_and_bad(device)], block.started, block.ended
+
+    assert_as_eager(story, device)
+
+
 def test_running_out_of_memory_is_caught_inside_and_outside(device):
     def forward(s, x, count, retries):
         h = F.dropout(mlp(s, x))

@@ -35,7 +35,7 @@ def test_the_examples_run():
 
 def test_the_demo_ends_with_the_report_of_a_real_model(capsys):
     demo.show_a_real_model("cpu")
-    assert "model.layers.1  " in capsys.readouterr().out.partition("mlp(silu gate, plain)")[2]
+    assert re.search(r"model\.layers\.\{0-\d+\} .*mlp\(silu gate, plain\)", capsys.readouterr().out)
 
 
 def test_bench_writes_json(tmp_path):

@@ -35,6 +35,7 @@ SIGNATURES = {
         "record": "",
         "Log": "rewrites=<factory>, near_misses=<factory>",
     },
+    "epifuse.compat.comfyui": {"EpifuseModel": "", "EpifuseVAE": ""},
     "epifuse.compat.k2": {
         "install": "",
         "swoosh": "x, name",
@@ -100,6 +101,8 @@ def test_activations_keep_their_names_and_numbers():
     [
         "info",
         "verify",
+        "comfyui .",
+        "bench --suite comfyui --comfyui .",
         "demo --steps 3",
         "bench --suite cpu --match x --no-compile --json f",
         "bench --suite models --diffsinger . --zipvoice .",

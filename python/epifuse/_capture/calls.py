@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from epifuse._capture.children import Children, Opaque, call_child, fetch
+from epifuse._capture import comfy
+from epifuse._capture.children import Children, Fetching, Opaque, call_child, fetch, fetch_from_comfy
 from epifuse._capture.flag import Uncapturable, capture
 from epifuse._capture.scales import has_scales, scale_of, take_scales_in
+from epifuse._capture.variables import value_in
 from epifuse._capture.wrappers import Offloaded
 from epifuse._ops import autocast
 from epifuse._patterns.history import SHARES_TENSORS
@@ -21,7 +23,7 @@ from epifuse._torch import (
     parameters_in,
 )
 
-NODES: list[Callable[..., Any]] = [call_child, fetch, scale_of]
+NODES: list[Callable[..., Any]] = [call_child, fetch, fetch_from_comfy, scale_of]
 
 
 def _call_traced(module: Any, path: str, offloaded: Any, loosens: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +47,12 @@ def _call_traced(module: Any, path: str, offloaded: Any, loosens: bool, /, *args
     return result
 
 
+def _cast_by_comfy(path: str, layouts: Any, /, _: Any, x: Tensor, offloadable: bool = False) -> Any:
+    """In place of `cast_bias_weight`. Given no stream, `uncast_bias_weight` has nothing to do."""
+    weight, bias = [*fetch_from_comfy(path, layouts, x.dtype, x.device), None][:2]
+    return (weight, bias, None) if offloadable else (weight, bias)
+
+
 def _tensors_in(variable: Any) -> list[Tensor]:
     variable = variable.realize()
     if isinstance(variable, TensorVariable):
@@ -63,7 +71,8 @@ def _is_in_reach(variable: Any) -> bool:
 def _probe(module: Any, x: Tensor) -> Tensor:
     capture.is_open = False
     try:
-        return module(torch.zeros(2, module.in_features, dtype=x.dtype, device=x.device))
+        with comfy.keeping_cancel():
+            return module(torch.zeros(2, module.in_features, dtype=x.dtype, device=x.device))
     finally:
         capture.is_open = True
 
@@ -86,11 +95,13 @@ class Calls:
         """The call to trace instead, which may be the same."""
         if not self._special or translator.f_code is _call_traced.__code__:
             return function, args, kwargs
+        if comfy.is_cast(value_in(function)) and len(args) == 2 and kwargs.keys() <= {"offloadable"}:
+            return self._divert_cast(translator, function, args, kwargs)
         module = getattr(function.realize(), "value", None)
-        if id(module) not in self._special:
+        path, treatment, loosens = self._special.get(id(module), ("", None, False))
+        if not path or isinstance(treatment, Fetching):
             return function, args, kwargs
         self.is_used = True
-        path, treatment, loosens = self._special[id(module)]
         if isinstance(treatment, Opaque):
             constants = self._describe_opaque(translator, module, path, treatment, [*args, *kwargs.values()])
             return (
@@ -103,12 +114,22 @@ class Calls:
         constants = [SourcelessBuilder.create(translator, each) for each in (path, offloaded, loosens)]
         return SourcelessBuilder.create(translator, _call_traced), [function, *constants, *args], kwargs
 
+    def _divert_cast(self, translator: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        layer = value_in(args[0])
+        if id(layer) not in self._special:
+            return function, args, kwargs
+        self.is_used = True
+        tensors = [each for each in (layer.weight, getattr(layer, "bias", None)) if each is not None]
+        constants = self._special[id(layer)][0], tuple((tuple(each.shape), each.stride()) for each in tensors)
+        made = [SourcelessBuilder.create(translator, each) for each in (_cast_by_comfy, *constants)]
+        return made[0], [*made[1:], *args], kwargs
+
     def finish(self, output: Any, graph: fx.Graph) -> None:
         if not take_scales_in(graph):
             raise Uncapturable("it does more with an adapter's scale than multiply by it")
         for node in graph.nodes:
             node.meta["epifuse_pure"] = node.meta.get("epifuse_pure") or node.target in NODES
-            node.meta[SHARES_TENSORS] = node.target in (call_child, fetch)
+            node.meta[SHARES_TENSORS] = node.target in (call_child, fetch, fetch_from_comfy)
 
     def _describe_offloaded(self, path: str, offloaded: Offloaded, arguments: list[Any]) -> tuple[Any, ...]:
         if offloaded.device and any(x.device != offloaded.device for each in arguments for x in _tensors_in(each)):

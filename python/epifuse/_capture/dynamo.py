@@ -5,6 +5,7 @@ of one name share Dynamo's memory of sizes, which is what makes a length that ha
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import re
@@ -20,7 +21,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from epifuse import _torch
-from epifuse._capture import draws
+from epifuse._capture import causes, comfy, draws
 from epifuse._capture.block_calls import BlockCalls
 from epifuse._capture.calls import NODES, Calls
 from epifuse._capture.flag import OUR_FAULT, Uncapturable, capture, is_capturing
@@ -33,9 +34,11 @@ from epifuse._capture.linked import run_block
 from epifuse._capture.observer import Observer
 from epifuse._capture.process import undisturbed
 from epifuse._capture.unchanged import Shortcuts
+from epifuse._capture.undo import make_undoable
 from epifuse._capture.variables import expression_for, is_argument, reader_of
 from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.routing import PLAIN_TYPES
+from epifuse._patterns.effects import can_start_again
 from epifuse._patterns.functions import function_classes
 from epifuse._patterns.history import RESIDENT
 from epifuse._patterns.spelling import example_of, name_of
@@ -103,11 +106,13 @@ def as_single_nodes(callables: list[Any]) -> Iterator[None]:
 def _tracing_state() -> dict[Any, Any]:
     """A model that asks whether it is being compiled must take eager's branch, since the other may round differently.
 
-    Only our own code is told the truth, and code that asks so as to get round a ContextVar, which Dynamo cannot trace.
+    Only our own code is told the truth, and code that asks so as to get round a ContextVar or a lock, which Dynamo
+    cannot trace.
     """
     frame: Any = RootTranslator.current_tx().output.current_tx
     is_shim = any("context_var" in each.f_code.co_names for each in (frame, frame.parent) if each)
-    if is_shim or str(frame.f_globals.get("__name__")).startswith(("epifuse.", "kernels.")) or not is_capturing():
+    is_ours = str(frame.f_globals.get("__name__")).startswith(("epifuse.", "kernels."))
+    if is_shim or is_ours or comfy.asks_before_looking_for_cancel(frame) or not is_capturing():
         return _dynamos_tracing_state()
     return {each: answer and False for each, answer in _dynamos_tracing_state().items()}
 
@@ -230,10 +235,9 @@ def _refusal_for(error: BaseException) -> Uncapturable:
     if capture.refusal or isinstance(inner, Uncapturable):
         kind, reason = capture.refusal or (type(inner), str(inner))
         return kind(reason)
-    text = (str(inner).strip() or type(inner).__name__).splitlines()[0][:160]
-    return Uncapturable(
-        f"it cannot be captured: {text}" if inner is error else f"{OUR_FAULT} on its graph: {inner!r:.160}"
-    )
+    if inner is error:
+        return Uncapturable(f"it cannot be captured: {causes.of_failed_trace(error)}")
+    return Uncapturable(f"{OUR_FAULT} on its graph: {inner!r:.160}")
 
 
 class _Same:
@@ -251,11 +255,13 @@ class Capture:
     limits: tuple[float, ...]  # see draws.py
     reads_block: bool  # so that it needs a `children.Run`
     handles_errors: bool  # so that its own forward must take over if an operator fails
+    undoes_edits: bool  # of what it was given, so that it can start again all the same
     narrows_cache: bool
     awaits_trial: bool  # against the block's own forward. Only one that changes nothing may have it
     is_pure: bool  # so that it changes nothing but its own layer of a cache, and draws nothing from PyTorch
     can_be_node: bool  # of a link. Beside its arguments it then reads only tensors of fixed sizes
     fault = ""  # that the trial found
+    has_run = False
     last_found = 0  # by the count of its Graphs
 
     def __init__(
@@ -294,6 +300,7 @@ class Capture:
             raise _refusal_for(error) from None
         (entry,) = entries_of(self._original)
         self._guards, self.holds = entry.guard_manager, guards.joined(entry.guard_manager.root, names, watches[-1]())
+        self.why_not = functools.partial(guards.why_not, entry.guard_manager.root)
         self.shortcuts = Shortcuts(entry.guard_manager.root, names, guards.sources)
         names = {name: _QUICK_UTILS if each is dynamo_utils else each for name, each in names.items()}
         # These only tidy `names`, which is ours, and would print errors if they ran as the interpreter exits.
@@ -317,24 +324,26 @@ class Capture:
         for node in placeholders:
             node.meta[RESIDENT] = "local_name='module'" in repr(node.meta["grapharg"].source)
         checks_layouts = any([check_layout(node) for node in observer.asked_for_strides])  # noqa: C419
+        needs = {
+            "has a `try`": observer.handles_errors,
+            "has a wrapped or adapted layer": calls.is_used,
+            "asks for strides": checks_layouts,
+        }
+        need = next(filter(needs.get, needs), None)  # to start again
+        self.undoes_edits = bool(need) and not can_start_again(graph) and make_undoable(graph)
         self.optimised = optimise(module, *style)
-        self.limits, self.reads_block = tuple(observer.limits), calls.is_used
-        self.handles_errors, can_start_again = observer.handles_errors, self.optimised.can_start_again
-        if calls.impure and (self.optimised.draws_on or self.optimised.changes_modes or not can_start_again):
+        self.limits, self.reads_block = tuple(observer.limits), calls.is_used or self.undoes_edits
+        self.handles_errors, edits_nothing = observer.handles_errors, self.optimised.can_start_again
+        if calls.impure and (self.optimised.draws_on or self.optimised.changes_modes or not edits_nothing):
             raise Uncapturable(f"{calls.impure}, and the block edits a tensor, changes a mode or draws at random")
         if calls.impure:
             self._inputs = reader_of(tensors, names)
-        causes = {
-            "has a `try`": self.handles_errors,
-            "has a wrapped or adapted layer": self.reads_block,
-            "asks for strides": checks_layouts,
-        }
-        for cause in filter(causes.get, () if can_start_again else causes):
-            raise Uncapturable(f"it {cause}, and could not start again, since it may edit a tensor that it was given")
+        if need and not (edits_nothing or self.undoes_edits):
+            raise Uncapturable(f"it {need}, and could not start again, since it may edit a tensor that it was given")
         has_effects = self.reads_block or self.limits or self.optimised.draws_on or observer.edited_objects()
-        self.awaits_trial = can_start_again and not has_effects
+        self.awaits_trial = edits_nothing and not has_effects
         has_effects = self.reads_block or self.optimised.draws_on or changes_objects
-        self.is_pure = can_start_again and not has_effects
+        self.is_pure = edits_nothing and not has_effects
         self.can_be_node = self.is_pure and all(each.is_plain for each in self.inputs)
         if self.can_be_node:
             weights = [node for node, each in zip(placeholders, self.inputs, strict=True) if each.is_weight]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from epifuse._capture import causes
 from epifuse._capture.process import works_alone
 from epifuse._capture.variables import function_of_scope
 from epifuse._torch import GuardManager, RootGuardManager
@@ -16,6 +17,7 @@ Check = Callable[[dict[str, Any]], bool]
 class Guards:
     def __init__(self) -> None:
         self._taken: list[tuple[str, Any]] = []
+        self._turn = threading.RLock()  # a shorter check shares the state of those guards that compare two objects
 
     @property
     def sources(self) -> set[str]:
@@ -38,7 +40,7 @@ class Guards:
         names = {"taken": [function for _, function in self._taken], "last": last}
         calls = [f"taken[{place}]({source})" for place, (source, _) in enumerate(self._taken)]
         check = function_of_scope(" and ".join([*calls, "last(L)"]), globals_, names)
-        turn = threading.RLock()  # a shorter check shares the state of those guards that compare two objects
+        turn = self._turn
 
         def holds(scope: dict[str, Any], dynamos: Check = root.check) -> bool:
             try:
@@ -55,3 +57,10 @@ class Guards:
             return False
 
         return holds
+
+    def why_not(self, root: Any, scope: dict[str, Any]) -> str:
+        """For a scope in which they do not hold."""
+        with contextlib.suppress(Exception), self._turn:  # what they read may no longer be there
+            if not (verdict := root.check_verbose(scope)).result:
+                return causes.of_failed_guard(verdict.verbose_code_parts[0])
+        return "a length left the range that its graph was for, or a class, function or setting that it reads changed"

@@ -16,7 +16,16 @@ from epifuse._capture.lengths import Lengths
 from epifuse._capture.reads import Reads, is_literal
 from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
 from epifuse._patterns.spelling import example_of
-from epifuse._torch import UNGUARDED_FACTS, AttrSource, ExitVariable, RandomVariable, UsersContextVariable, Variable
+from epifuse._torch import (
+    UNGUARDED_FACTS,
+    AttrSource,
+    ConstantVariable,
+    DictVariable,
+    ExitVariable,
+    RandomVariable,
+    UsersContextVariable,
+    Variable,
+)
 
 
 def _is_handled(translator: Any) -> bool:
@@ -38,6 +47,10 @@ def _frames_of(translator: Any) -> list[Any]:
 
 def _is_foreign(member: Any) -> bool:
     return inspect.isroutine(member) and not (getattr(member, "__module__", None) or "torch").startswith("torch")
+
+
+def _is_new_and_empty(variable: Any) -> bool:
+    return type(variable) is DictVariable and variable.source is None and not variable.items
 
 
 class Observer:
@@ -68,6 +81,8 @@ class Observer:
         elif instruction.opname in ("IS_OP", "COMPARE_OP"):
             self.reads.note_comparison(*stack[-2:])
         elif instruction.opname == "CONTAINS_OP":
+            if _is_new_and_empty(stack[-1]):  # a guard on the key would give each block that has its own a graph
+                stack[-2] = ConstantVariable.create(None)
             self.reads.note_comparison(stack[-2], stack[-2])
         elif instruction.opname == "RETURN_VALUE" and translator.parent is None:
             self._refuse_own_layer_in(stack[-1])

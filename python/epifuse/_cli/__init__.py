@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from epifuse._cli import bench, demo, info, verify
+from epifuse._cli import bench, comfyui, demo, info, verify
 
 
 def _positive(text: str) -> int:
@@ -31,6 +31,10 @@ def command_line() -> argparse.ArgumentParser:
     training.add_argument("--steps", type=_positive, help="training steps (default: 200 on a GPU, 20 on the CPU)")
     training.set_defaults(run=demo.demo)
 
+    nodes = commands.add_parser("comfyui", help="install the nodes for ComfyUI")
+    nodes.add_argument("folder", type=_folder, metavar="DIR", help="ComfyUI's folder, which holds custom_nodes")
+    nodes.set_defaults(run=comfyui.install)
+
     timing = commands.add_parser("bench", help="time epifuse beside eager, torch.compile and the floor")
     timing.add_argument(
         "--suite",
@@ -49,6 +53,7 @@ def command_line() -> argparse.ArgumentParser:
         "--diffsinger", type=_folder, metavar="DIR", help="a checkout, whose LYNXNet2 the rows then use"
     )
     timing.add_argument("--zipvoice", type=_folder, metavar="DIR", help="a checkout, which adds its decoder's row")
+    timing.add_argument("--comfyui", type=_folder, metavar="DIR", help="a checkout, for the suite of that name")
     timing.set_defaults(run=bench.bench)
 
     return parser

@@ -12,7 +12,7 @@ from torch import nn
 from epifuse._cli.lynxnet2 import CONDITION_CHANNELS, LYNXNet2
 
 
-def _import(checkout: Path, name: str) -> Any:
+def import_from(checkout: Path, name: str) -> Any:
     if not (checkout / f"{name.replace('.', '/')}.py").is_file():
         raise FileNotFoundError(f"{checkout} has no {name}")
     with mock.patch.object(sys, "path", [str(checkout), *sys.path]):
@@ -21,8 +21,8 @@ def _import(checkout: Path, name: str) -> Any:
 
 def _diffsinger(checkout: Path, name: str, **settings: Any) -> Any:
     sys.modules.setdefault("utils.training_utils", mock.Mock())  # which imports a whole training stack
-    _import(checkout, "utils.hparams").hparams.update(settings)
-    return _import(checkout, name)
+    import_from(checkout, "utils.hparams").hparams.update(settings)
+    return import_from(checkout, name)
 
 
 def acoustic_model(checkout: Path, phonemes: int) -> nn.Module:
@@ -49,12 +49,12 @@ def lynxnet2(checkout: Path | None, channels: int, bins: int, glu_type: str = "a
 
 def zipvoice(checkout: Path) -> nn.Module:
     sys.modules.setdefault("torch.utils.tensorboard", mock.Mock())  # which only its training needs
-    return _import(checkout, "zipvoice.models.zipvoice").ZipVoice()
+    return import_from(checkout, "zipvoice.models.zipvoice").ZipVoice()
 
 
 def zipvoice_decoder(checkout: Path, width: int = 512, layers: tuple[int, ...] = (2, 2, 4, 4, 4)) -> nn.Module:
     """By default at the released model's size."""
-    return _import(checkout, "zipvoice.models.modules.zipformer").TTSZipformer(
+    return import_from(checkout, "zipvoice.models.modules.zipformer").TTSZipformer(
         in_dim=300,
         out_dim=100,
         downsampling_factor=(1, 2, 4, 2, 1),

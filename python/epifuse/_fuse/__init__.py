@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from epifuse._fuse import patch
-from epifuse._fuse.audit import audit
 from epifuse._fuse.blocks import blocks_in, outers_in
+from epifuse._fuse.example import try_on
 from epifuse._fuse.functions import fused_function
 from epifuse._fuse.graphs import renew_all
 from epifuse._fuse.introspection import classes_told_apart
@@ -26,8 +26,8 @@ def fuse(model: Any, *, exact: bool = True, example_inputs: Any = None, replay: 
     """Speeds up a module, or a pipeline's modules, in place. Parameters and `state_dict` keys stay as they are.
 
     With `exact`, the forward keeps its bits on CUDA. With `replay`, calls that repeat become CUDA graphs where the GPU
-    would wait. `example_inputs` is a tensor, a tuple or a dict of keyword arguments: the model is run on it once, and a
-    block that breaks its promise there is left to its own forward.
+    would wait. `example_inputs` is a tensor, a tuple or a dict of keyword arguments: a block that breaks its promise
+    there is left to its own forward, and the report gives the model's time on it, before and after.
     """
     return fuse_with(model, Options(bool(exact), bool(exact), bool(replay)), example_inputs)
 
@@ -62,12 +62,15 @@ def fuse_with(model: Any, options: Options, example_inputs: Any = None) -> LiveR
     told_apart = classes_told_apart(whole)
     outers, account = dict(outers_in(whole, blocks)) if options.replays else {}, Account()
     report = LiveReport(
-        {name: patch.take_over(block, options, told_apart) for name, block in blocks.items()},
-        {name: patch.take_over_outer(module, Outer(options, account), told_apart) for name, module in outers.items()},
+        {name: patch.take_over(block, options, told_apart, name) for name, block in blocks.items()},
+        {
+            name: patch.take_over_outer(module, Outer(options, account, name), told_apart)
+            for name, module in outers.items()
+        },
     )
     if example_inputs is not None:
         try:
-            audit(model, example_inputs, list(whole.modules()))
+            report.example = try_on(model, example_inputs, list(whole.modules()))
         except BaseException:
             unfuse(whole)
             raise

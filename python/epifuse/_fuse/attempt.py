@@ -76,7 +76,7 @@ def attempt(
     except Surprise as error:
         reason, is_lasting = str(error), True
     except Exception as error:
-        if not (may_give_up and optimised.can_start_again):
+        if not (may_give_up and (optimised.can_start_again or capture.undoes_edits)):
             raise
         # If the fault is the model's, its forward now raises it, or catches it.
         reason, is_lasting = f"its graph raised {type(error).__name__}: {error}", False
@@ -84,6 +84,8 @@ def attempt(
         if run is not None:
             running.run = outer  # type: ignore[assignment]
     torch.set_grad_enabled(trains)
+    if run is not None:
+        run.undo_edits()
     for generator, state in states:
         generator.set_state(state)
     if pythons_state:

@@ -15,7 +15,7 @@ from epifuse._torch import tree_leaves, tree_map
 
 
 @contextlib.contextmanager
-def _undisturbed(modules: Sequence[nn.Module]) -> Iterator[None]:
+def undisturbed(modules: Sequence[nn.Module]) -> Iterator[None]:
     """In eval mode, so that no running statistic moves."""
     modes = [module.training for module in modules]
     gpus = {each.device.index for module in modules for each in module.parameters(recurse=False) if each.is_cuda}
@@ -29,17 +29,25 @@ def _undisturbed(modules: Sequence[nn.Module]) -> Iterator[None]:
             module.training = training
 
 
-def _copy(value: Any) -> Any:
-    """A cache is copied too, since the block will add to it."""
-    return like_but_apart(value) if type(value) is Tensor else copy.deepcopy(value)
+def copy_of(argument: Any) -> Any:
+    """A cache is copied too, since a call adds to it. A callback may be a method of the whole model."""
+    if type(argument) is Tensor:
+        return like_but_apart(argument)
+    return argument if callable(argument) else copy.deepcopy(argument)
+
+
+def call_with(model: Any, example: Any) -> Any:
+    if isinstance(example, Mapping):
+        return model(**example)
+    return model(*(example if isinstance(example, (tuple, list)) else [example]))
 
 
 def _compare(site: Site, capture: Any, scope: dict[str, Any], own: Callable[[], Any]) -> Any:
-    args, kwargs = tree_map(_copy, (scope["args"], scope["kwargs"]))
+    args, kwargs = tree_map(copy_of, (scope["args"], scope["kwargs"]))
     gpus = {each.device.index for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_cuda}
     copied = {**scope, "args": args, "kwargs": kwargs}
     site.chooser.narrow_cache(copied)
-    with torch.random.fork_rng(devices=gpus):
+    with torch.random.fork_rng(devices=gpus), site.starting(capture, scope["module"]):
         actual = site.run_capture(capture, copied, lambda: scope["forward"](scope["module"], *args, **kwargs))
     expected = trial.as_eager(own)
     if problem := trial.difference(capture, actual, expected):
@@ -50,10 +58,7 @@ def _compare(site: Site, capture: Any, scope: dict[str, Any], own: Callable[[], 
 def audit(model: Any, example: Any, modules: Sequence[nn.Module]) -> None:
     token = auditor.set(_compare)
     try:
-        with _undisturbed(modules):
-            if isinstance(example, Mapping):
-                model(**example)
-            else:
-                model(*(example if isinstance(example, (tuple, list)) else [example]))
+        with undisturbed(modules):
+            call_with(model, example)
     finally:
         auditor.reset(token)

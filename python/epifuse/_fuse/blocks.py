@@ -16,6 +16,10 @@ from epifuse._torch import children_in, parameters_in
 _MOST_MODULES, _MOST_REPEATS = 100, 6
 
 
+def path_to(parent: str, part: str) -> str:
+    return f"{parent}.{part}" if parent else part
+
+
 def _is_pytorchs(module: nn.Module) -> bool:
     return str(getattr(original_class(module).forward, "__module__", "")).startswith("torch.")
 
@@ -53,9 +57,17 @@ def _is_only_pytorchs(module: nn.Module) -> bool:
     return _is_pytorchs(module) and original_class(module).forward is not nn.Sequential.forward
 
 
+def _is_switchboard(module: nn.Module) -> bool:
+    """A list that hands each member the arguments that it wants. Its owner may do that itself, and never call it."""
+    forward = original_class(module).forward
+    return isinstance(module, nn.Sequential) and len(inspect.signature(forward).parameters) > 2
+
+
 def _is_block(module: nn.Module, is_repeated: bool) -> bool:
     is_depthwise = isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1  # which gains even alone
     if not (_can_be_taken_over(module) and (is_depthwise or not _is_only_pytorchs(module))):
+        return False
+    if _is_switchboard(module):
         return False
     repeats = _repeats(module)
     if repeats < 2:
@@ -77,7 +89,7 @@ def blocks_in(model: nn.Module, inside: bool = False) -> Iterator[tuple[str, nn.
         if not (inside and module is model) and _is_block(module, counts[original_class(module)] > 1):
             yield name, module
         else:
-            waiting += [(f"{name}.{part}" if name else part, child) for part, child in module.named_children()][::-1]
+            waiting += [(path_to(name, part), child) for part, child in module.named_children()][::-1]
 
 
 def outers_in(model: nn.Module, blocks: Iterable[str]) -> Iterator[tuple[str, nn.Module]]:

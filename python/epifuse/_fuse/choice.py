@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from epifuse import _torch
 from epifuse._capture import kv_cache
-from epifuse._capture.children import Children, Opaque, child_at, children_of, treatment_of
+from epifuse._capture.children import Children, Opaque, child_at, children_at, children_of
 from epifuse._capture.flag import OUR_FAULT
 from epifuse._fuse import pace
 from epifuse._fuse.checker import Checker
+from epifuse._fuse.costs import Costs
 from epifuse._fuse.graphs import Graphs, graphs_of, kind_of_call
 from epifuse._fuse.refusals import NO_GAIN, Refusal, input_problem, lack_of_support, watcher
 from epifuse._pipeline import Style
@@ -36,7 +37,7 @@ def _obstacle_in(children: Children) -> str | None:
 class Chooser:
     def __init__(self, styles: list[Style]) -> None:
         """`styles` go by the module's `training`."""
-        self.checker = Checker()
+        self.checker, self.costs = Checker(), Costs()
         self.surprises: dict[Capture, str] = {}
         self.calls = 0  # of the block, whether they came here or not
         self._styles = styles
@@ -72,7 +73,8 @@ class Chooser:
             return Refusal(problem, False)
         if must_gain and pace.is_small_for_cpu(x):
             return Refusal(pace.TOO_SMALL, False, is_lasting=True)
-        children = self._treatments(module) if self._special else ()
+        device = x.device if isinstance(x, Tensor) else None
+        children = children_at(module, self._special, device) if self._special else ()
         if problem := _obstacle_in(children):
             return Refusal(problem)
         call = (*kind_of_call(module, self._styles[module.training], args, kwargs), children)
@@ -83,7 +85,7 @@ class Chooser:
             return Refusal(problem, is_lasting=True)
         capture: Capture | str | None = graphs.find(call, scope, self.checker)
         if capture is None:
-            call = (*call[:-1], children_of(module))
+            call = (*call[:-1], children_of(module, device))
             capture = self._capture(call, scope)
         if isinstance(capture, str):
             return Refusal(capture, call=call)
@@ -130,17 +132,15 @@ class Chooser:
             # Here, where their warnings are not silenced.
             if generates_on(device) and device.type == "cuda" and call[0].replays:
                 process_obstacle()
-        capture = graphs.add(call, scope, children)
+        cause = graphs.why_another(call, scope)
+        with self.costs.tracing(module):
+            capture = graphs.add(call, scope, children)
         if isinstance(capture, str):
             self._refusals[call] = capture
         else:
             self._captures[call] += 1
+            self.costs.note_graph(cause)
         return capture
-
-    def _treatments(self, module: nn.Module) -> Children:
-        """Guards notice a child that comes to need one."""
-        found = ((path, treatment_of(child_at(module, path))) for path in self._special)
-        return tuple([(path, treatment) for path, treatment in found if treatment])
 
     def place_in_cache(self, module: nn.Module) -> Any:
         return getattr(child_at(module, self._indexed_child or ""), "layer_idx", None)

@@ -26,6 +26,18 @@ _STALE = 1000  # looks for a graph, after which one that none has found gives up
 _with_fixed_sizes: set[frozenset[type[nn.Module]]] = set()  # the classes in such blocks, whatever their widths
 
 
+# What lies at each of the first places of a kind of call.
+_PARTS = (
+    "`exact` or `replay`",
+    "training mode",
+    "grad mode",
+    "pipelining",
+    "autocast",
+    "an override of an operator",
+    "diffusers' attention backend",
+)
+
+
 def _brief(value: Any) -> Any:
     return (type(value), value.dtype, value.device, value.ndim) if isinstance(value, Tensor) else type(value)
 
@@ -45,6 +57,12 @@ def kind_of_call(module: nn.Module, style: Style, args: tuple[Any, ...], kwargs:
         *map(_brief, args),
         *map(_brief, kwargs.values()),
     )
+
+
+def _differences(call: tuple[Any, ...], other: tuple[Any, ...]) -> list[str]:
+    names = (*_PARTS, "the number, types, dtypes or ranks of its arguments", "a hook, wrapper or weight of a child")
+    a, b = ((*each[: len(_PARTS)], each[len(_PARTS) : -1], each[-1]) for each in (call, other))
+    return [name for name, ours, theirs in zip(names, a, b, strict=True) if ours != theirs]
 
 
 class Graphs:
@@ -72,6 +90,14 @@ class Graphs:
                 return capture
         return None
 
+    def why_another(self, call: tuple[Any, ...], scope: dict[str, Any]) -> str | None:
+        """Why no graph suits this call, if there is any. The last part of `call` is the block's special children."""
+        if captures := self.captures[call]:
+            return captures[0].why_not(scope)
+        others = (_differences(call, other) for other, captures in list(self.captures.items()) if captures)
+        nearest = min(others, key=len, default=None)
+        return f"{' and '.join(nearest)} changed" if nearest else None
+
     def make_room(self, call: tuple[Any, ...]) -> str | None:
         """Why there is none, if every graph is in use."""
         captures = self.captures[call] = [each for each in self.captures[call] if each.is_alive()]
@@ -88,7 +114,7 @@ class Graphs:
         module, reasons = scope["module"], []
         may_loosen = any(map(has_scales, module.modules()))
         for tried, loosens in itertools.product(
-            dict.fromkeys([children, with_foreign_linears(module)]), dict.fromkeys([may_loosen, False])
+            dict.fromkeys([children, with_foreign_linears(module, children)]), dict.fromkeys([may_loosen, False])
         ):
             try:
                 capture = self._capture(call[0], scope, tried, loosens)

@@ -16,6 +16,7 @@ from epifuse._capture import kv_cache
 from epifuse._capture.flag import OUR_FAULT, OnlyAGlance, Uncapturable
 from epifuse._fuse import trial
 from epifuse._fuse.attempt import Ran
+from epifuse._fuse.costs import Costs
 from epifuse._fuse.graphs import kind_of_call
 from epifuse._fuse.link import Link
 from epifuse._fuse.refusals import watcher
@@ -56,8 +57,8 @@ class Outer:
 
     rescales = False
 
-    def __init__(self, options: Options, account: Account | None = None) -> None:
-        self.options, self._account = options, account or Account()
+    def __init__(self, options: Options, account: Account | None = None, name: str = "") -> None:
+        self.options, self._account, self.name, self.costs = options, account or Account(), name, Costs()
         self.last: tuple[Link, Ran] | None = None
         self.problem = ""  # that its last try at linking met
         self._price = 0.0  # that a new call must cost before it is rehearsed
@@ -141,9 +142,11 @@ class Outer:
         candidate.name = candidate.name or f"linked_{type(scope['module']).__name__}_{next(_numbers)}"
         try:
             kv_cache.put_back(rehearsal.earlier_states)
-            link = Link(candidate.name, scope, rehearsal, glances)
+            with self.costs.tracing(scope["module"]):
+                link = Link(candidate.name, scope, rehearsal, glances)
         finally:
             kv_cache.put_back(rehearsal.states)
+        self.costs.note_graph("a link is for one shape, and one state of the blocks" if self._links else None)
         self._links = [(key, link), *(each for each in self._links if each[1].is_alive())][:_MOST_LINKS]
 
 

@@ -16,13 +16,13 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from epifuse._capture.flag import is_capturing
 from epifuse._capture.wrappers import ORIGINAL_CLASS, is_wrapped, original_class, redirect
-from epifuse._fuse.blocks import blocks_in
+from epifuse._fuse.blocks import blocks_in, path_to
 from epifuse._fuse.introspection import classes_told_apart
 from epifuse._fuse.outer import Outer
 from epifuse._fuse.site import SITE, Options, Site
 from epifuse._ops.routing import wants_definitions
 from epifuse._patterns.swiglu import rescaled_swiglu, rescales
-from epifuse._torch import frame_hook
+from epifuse._torch import ProfilerRange, frame_hook, is_profiling
 
 _TAKES_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _KEEPS_CLASS = "it is parametrised, or the model's code asks for its very class, and `fuse` would give it a subclass"
@@ -62,7 +62,10 @@ def _fused_class(kind: type[nn.Module]) -> type:
             pass
         elif not is_dynamo_compiling():
             if not frame_hook():  # else this is a part that the user's torch.compile has skipped
-                return site.run(kind.forward, self, args, kwargs)
+                if not is_profiling():
+                    return site.run(kind.forward, self, args, kwargs)
+                with ProfilerRange(f"epifuse {kind.__name__} {site.name}".strip()):
+                    return site.run(kind.forward, self, args, kwargs)
         elif is_capturing():
             if site.rescales and len(args) == 1 and args[0].dtype == torch.float16:
                 return rescaled_swiglu(args[0], getattr(self, "dim", -1))
@@ -116,7 +119,7 @@ def _change_class(module: nn.Module, kind: Any) -> None:
         vars(module).pop("forward", None)
 
 
-def _give(module: nn.Module, site: Site | Outer) -> None:
+def give(module: nn.Module, site: Site | Outer) -> None:
     kind = original_class(module)
     _change_class(module, kind if hasattr(kind, ORIGINAL_CLASS) else _fused_class(kind))
     vars(module)[SITE] = site
@@ -125,7 +128,7 @@ def _give(module: nn.Module, site: Site | Outer) -> None:
 def _patch(module: nn.Module, options: Options) -> Site:
     site = _new_site(options)
     try:
-        _give(module, site)
+        give(module, site)
     except Exception as error:  # the class's own rules
         site.refuse_always(f"its class cannot be subclassed: {error}")
     return site
@@ -148,25 +151,30 @@ def take_over_outer(module: nn.Module, outer: Outer, told_apart: Collection[type
         if _must_keep_class(module, told_apart):
             outer.problem = _KEEPS_CLASS
         else:
-            _give(module, outer)
+            give(module, outer)
     except Exception as error:  # the class's own rules
         outer.problem = f"its class cannot be subclassed: {error}"
     return outer
 
 
-def take_over(block: nn.Module, options: Options, told_apart: Collection[type] = ()) -> Site:
+def take_over(block: nn.Module, options: Options, told_apart: Collection[type] = (), name: str = "") -> Site:
     if _must_keep_class(block, told_apart):
-        return refused(options, _KEEPS_CLASS, _open_children(block, options, told_apart))
+        return refused(options, _KEEPS_CLASS, _open_children(block, options, name, told_apart))
     site = _patch(block, options)
+    site.name = name
     for module in block.modules():
         if rescales(module, original_class(module).forward):
             (site_of(module) or _patch(module, options)).rescales = True
     return site
 
 
-def _open_children(module: nn.Module, options: Options, told_apart: Collection[type] = ()) -> dict[str, Site]:
+def _open_children(
+    module: nn.Module, options: Options, name: str, told_apart: Collection[type] = ()
+) -> dict[str, Site]:
     told_apart, children = {*told_apart, *classes_told_apart(module)}, blocks_in(module, inside=True)
-    return {name: site_of(child) or take_over(child, options, told_apart) for name, child in children}
+    return {
+        part: site_of(child) or take_over(child, options, told_apart, path_to(name, part)) for part, child in children
+    }
 
 
 def site_of(module: nn.Module) -> Site | None:

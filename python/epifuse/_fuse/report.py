@@ -6,9 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from epifuse._fuse.attempt import Ran
+from epifuse._fuse.blocks import path_to
+from epifuse._fuse.example import Example
 from epifuse._fuse.link import Link
 from epifuse._fuse.outer import Outer
+from epifuse._fuse.printing import duration, grouped, listed, table
 from epifuse._fuse.refusals import Refusal
+from epifuse._fuse.remedies import remedy_for
 from epifuse._fuse.site import Site
 from epifuse._ops.routing import route_taken
 from epifuse._patterns.editor import INEXACT
@@ -27,41 +31,84 @@ class Fused:
 
 @dataclasses.dataclass(frozen=True)
 class Skipped:
-    """`remedy` says what would reach the site, if anything would."""
+    """`remedy` says what the user can do about it."""
 
     name: str
     reason: str
     remedy: str = ""
 
 
-def _table(header: list[str], rows: list[list[str]]) -> list[str]:
-    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
+@dataclasses.dataclass(frozen=True)
+class Capturing:
+    """What a model's graphs have cost so far. `again` has a module's name and a cause for each further graph."""
+
+    graphs: int = 0
+    tracing_seconds: float = 0
+    first_run_seconds: float = 0
+    again: tuple[tuple[str, str], ...] = ()
 
 
 @dataclasses.dataclass
 class Report:
-    """The modules that were fused, and those that were left alone. It prints as a table."""
+    """The modules that were fused, and those that were left alone. It prints with one row for equal blocks."""
 
     fused: list[Fused]
     skipped: list[Skipped]
+    capturing: Capturing = dataclasses.field(default=Capturing(), init=False, compare=False)
+    example: Example | None = dataclasses.field(default=None, init=False, compare=False)
 
     def __str__(self) -> str:
-        fused = [
-            [each.name or "(model)", each.replacement, "yes" if each.exact else "no", "yes" * each.replayed, each.route]
-            for each in self.fused
-        ]
-        skipped = [[site.name or "(model)", site.reason, site.remedy] for site in self.skipped]
-        tables = (
-            _table(["fused", "into", "exact", "replayed", "route"], fused),
-            _table(["left alone", "because", "reached by"], skipped),
+        fused, skipped, capturing = self.fused, self.skipped, self.capturing
+        called = [each for each in fused if each.route]
+        rows = (
+            (each.name, (each.replacement, "yes" if each.exact else "no", "yes" * each.replayed, each.route))
+            for each in called
         )
-        waiting = sum(not site.route for site in self.fused)
-        summary = [f"{len(fused)} fused{f' ({waiting} not called yet)' if waiting else ''}, {len(skipped)} left alone"]
-        return "\n\n".join("\n".join(lines) for lines in (summary, *tables) if lines)
+        reasons = listed((each.name, (each.reason, each.remedy)) for each in skipped)
+        parts = (
+            [_counts(fused, skipped), *_on_example(self.example), *_on_capturing(capturing)],
+            table(["fused", "into", "exact", "replayed", "route"], ((name, *facts) for name, facts in grouped(rows))),
+            [f"Not called yet: {names}" for names, _ in listed((each.name, None) for each in fused if not each.route)],
+            [
+                f"Left alone: {names}\n  why: {reason}" + f"\n  to do: {remedy}" * bool(remedy)
+                for names, (reason, remedy) in reasons
+            ],
+            [f"Captured again: {names}\n  why: {cause}" for names, cause in listed(dict.fromkeys(capturing.again))],
+        )
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     __repr__ = __str__
+
+
+def _counts(fused: list[Fused], skipped: list[Skipped]) -> str:
+    called = {each.name for each in fused if each.route}
+    replayed, waiting = sum(each.replayed for each in fused), len(fused) - len(called)
+    parts = (
+        f"{len(called)} fused" + f" ({replayed} replayed)" * bool(replayed),
+        f"{len({each.name for each in skipped} - called)} left alone",
+        f"{waiting} not called yet" * bool(waiting),
+    )
+    return ", ".join(filter(None, parts))
+
+
+def _on_example(example: Example | None) -> Iterator[str]:
+    if example:
+        eager, fused = example.eager_seconds, example.fused_seconds
+        bits = {True: "the same bits", False: "other bits", None: "bits that could not be compared"}[example.same_bits]
+        yield f"The example took {duration(eager)} and now takes {duration(fused)} ({eager / fused:.2f} x), with {bits}"
+
+
+def _on_capturing(capturing: Capturing) -> Iterator[str]:
+    if capturing.tracing_seconds:
+        tracing, running = duration(capturing.tracing_seconds), duration(capturing.first_run_seconds)
+        graphs = f"{capturing.graphs} graph{'s' * (capturing.graphs != 1)}"
+        yield f"Capturing {graphs} took {tracing}, and compiling and proving kernels {running}"
+
+
+def _all(sites: Mapping[str, Site], prefix: str = "") -> Iterator[tuple[str, Site]]:
+    for part, site in sites.items():
+        yield (name := path_to(prefix, part)), site
+        yield from _all(site.children or {}, name)
 
 
 def _called(site: Site) -> bool:
@@ -71,7 +118,7 @@ def _called(site: Site) -> bool:
 def _latest(sites: Mapping[str, Site], prefix: str = "") -> Iterator[tuple[str, Site]]:
     """Those that had a part in the last call, and the outermost that have had none yet."""
     for part, site in sites.items():
-        name = f"{prefix}.{part}" if prefix else part
+        name = path_to(prefix, part)
         yield name, site
         if isinstance(site.last, Refusal) and site.last.tries_children:
             yield from (each for each in _latest(site.children or {}, name) if _called(each[1]))
@@ -96,15 +143,19 @@ def _linked(name: str, link: Link, ran: Ran) -> Fused:
     return Fused(name, f"{len(link)} blocks, linked", True, route_taken(ran.kernel_names), ran.is_replay)
 
 
-def _skipped(name: str, last: Ran | Refusal) -> Iterator[Skipped]:
+def _reasons(last: Ran | Refusal) -> Iterator[str]:
     if isinstance(last, Refusal):
-        yield Skipped(name, last.reason)
-    else:
-        if not last.kernels:
-            yield Skipped(name, "none of our kernels ran: PyTorch's are as fast on its input, or ours do not take it")
-        yield from (Skipped(name, f"a chain stays with PyTorch: {reason}") for reason in last.left)
-        reasons = (reason for program in last.capture.optimised.programs for reason in program.backward_reasons())
-        yield from (Skipped(name, f"a chain's backward stays with PyTorch: {reason}") for reason in reasons)
+        yield last.reason
+        return
+    if not last.kernels:
+        yield "none of our kernels ran: PyTorch's are as fast on its input, or ours do not take it"
+    yield from (f"a chain stays with PyTorch: {reason}" for reason in last.left)
+    for program in last.capture.optimised.programs:
+        yield from (f"a chain's backward stays with PyTorch: {reason}" for reason in program.backward_reasons())
+
+
+def _skipped(name: str, last: Ran | Refusal) -> Iterator[Skipped]:
+    yield from (Skipped(name, reason, remedy_for(reason)) for reason in _reasons(last))
     for each in last.capture.optimised.misses if last.capture else ():
         if each.reason == INEXACT:
             yield Skipped(name, f"as {each.kind}({each.detail}), {each.reason}", "exact=False")
@@ -132,6 +183,17 @@ class LiveReport(Report):
         found = (each for name, site in _latest(self._sites) if site.last for each in _skipped(name, site.last))
         return list(dict.fromkeys(found))
 
+    @property
+    def capturing(self) -> Capturing:  # type: ignore[override]
+        costs = {name: site.chooser.costs for name, site in _all(self._sites)}
+        costs |= {name: outer.costs for name, outer in self._outers.items()}
+        return Capturing(
+            sum(each.graphs for each in costs.values()),
+            sum(each.tracing_seconds for each in costs.values()),
+            sum(each.first_run_seconds for each in costs.values()),
+            tuple((name, cause) for name, each in costs.items() for cause in each.causes.elements()),
+        )
+
     def plan(self, name: str, *, source: bool = False) -> str:
         """The steps that the module of this name took in its last call, and with `source` their CUDA."""
         if outer := self._outers.get(name):
@@ -145,4 +207,4 @@ class LiveReport(Report):
         return site.last.capture.optimised.describe(source)
 
     def __reduce__(self) -> Any:
-        return Report, (self.fused, self.skipped)
+        return Report, (self.fused, self.skipped), {"capturing": self.capturing, "example": self.example}

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 SITE = "_epifuse_site"  # the attribute of a module that holds it
 # While it is set, it runs each capture, and returns the block's result.
 auditor = contextvars.ContextVar[Callable[..., Any] | None]("auditor", default=None)
+_NOTHING = contextlib.nullcontext()
 
 
 class Options(NamedTuple):
@@ -52,8 +53,9 @@ def _must_gain() -> bool:
 class Site:
     """It holds no module and no tensor, so that it serves replicas and keeps nothing alive."""
 
-    def __init__(self, options: Options, open_children: Callable[[nn.Module, Options], dict[str, "Site"]]) -> None:
+    def __init__(self, options: Options, open_children: Callable[[nn.Module, Options, str], dict[str, "Site"]]) -> None:
         self.options, self.chooser = options, Chooser([Style(exact, options.replays) for exact in options[:2]])
+        self.name = ""  # in its model, for the profiler
         self.last: Ran | Refusal | None = None
         self.children: dict[str, Site] | None = None  # taken over once it has run its own forward
         self.ban: str | None = None
@@ -98,7 +100,8 @@ class Site:
             return self._run_own(choice, scope["module"], own)
         if audit := auditor.get():
             return audit(self, choice, {**scope, "args": args, "kwargs": kwargs}, own)
-        result = self.run_capture(choice, scope, own)
+        with self.starting(choice, scope["module"]):
+            result = self.run_capture(choice, scope, own)
         paced.note_run(choice.optimised.has_eagers_bits and isinstance(self.last, Ran) and not self.last.is_replay)
         if choice.awaits_trial and isinstance(self.last, Ran) and trial.can_run_now():
             result = trial.checked(choice, result, own)
@@ -119,8 +122,16 @@ class Site:
         if isinstance(choice, Refusal):
             return self._run_own(choice, scope["module"], own)
         self.chooser.narrow_cache(scope)  # which a recompute has not done
-        with routing.force(route) if route != routing.forced.code else contextlib.nullcontext():
+        forcing = routing.force(route) if route != routing.forced.code else _NOTHING
+        with forcing, self.starting(choice, scope["module"]):
             return self.run_capture(choice, scope, own, may_give_up=False)
+
+    def starting(self, capture: "Capture", module: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Counts the run inside it as a cost of capturing, if it is the capture's first."""
+        if capture.has_run:
+            return _NOTHING
+        capture.has_run = True
+        return self.chooser.costs.first_run(module)
 
     def run_capture(self, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any], **options: Any) -> Any:
         outcome, result = attempt(capture, scope, **options)
@@ -135,7 +146,7 @@ class Site:
     def _run_own(self, refusal: Refusal, module: nn.Module, own: Callable[[], Any]) -> Any:
         self.last = refusal
         if refusal.tries_children and self.children is None:
-            self.children = self._open_children(module, self.options)
+            self.children = self._open_children(module, self.options, self.name)
         try:
             result = own()
         except Exception:

@@ -28,6 +28,7 @@ _CASES = {
     "small_cards": "small_cards",
     "modules": "modules",
     "backend": "modules",
+    "comfyui": "comfyui",  # last, since importing it changes PyTorch's settings
 }
 SUITES = [*models.SUITES, *_CASES]
 
@@ -67,7 +68,7 @@ def _rows(suite: str, match: str, found: Checkouts, with_compile: bool) -> Itera
         yield from models.rows(suite, match, found, with_compile)
         return
     cases = getattr(importlib.import_module(f"{__name__}.{_CASES[suite]}"), suite)
-    for case in cases(found) if suite == "backend" else cases():
+    for case in cases(found) if suite in ("backend", "comfyui") else cases():
         if match in case.name:
             if not with_compile:
                 case.candidates.pop("compile", None)

@@ -23,6 +23,7 @@ class Checkouts(NamedTuple):
 
     diffsinger: Path | None = None
     zipvoice: Path | None = None
+    comfyui: Path | None = None
 
 
 @dataclasses.dataclass
