@@ -89,7 +89,7 @@ void* kernel_of(const std::string& source, int device) {
   if (loaded.kernel != nullptr) return loaded.kernel;
   const std::string binary = binary_of(source, capability);
   cuda::enter(context);
-  return loaded.kernel = cuda::kernel_in(cuda::load(binary.c_str()), program::name_in(source).c_str());
+  return loaded.kernel = cuda::kernel_in(cuda::load(binary.c_str()), program::name_in(source));
 }
 
 }  // namespace epifuse::nvrtc
