@@ -371,7 +371,7 @@ def test_blocks_that_look_their_own_key_up_in_nothing_share_a_graph():
 
 def test_the_members_of_a_list_that_routes_arguments_are_blocks():
     class Routing(nn.Sequential):
-        def forward(self, x, condition):
+        def forward(self, x, condition=None):
             raise NotImplementedError("its owner calls the members")
 
     model = Routing(GatedMLP(), GatedMLP())

@@ -121,6 +121,28 @@ def test_in_inference_a_block_that_edits_its_arguments_starts_again(device, forw
     assert_as_eager(story, device)
 
 
+@torch.library.custom_op("epifuse_tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor, by: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+    return x * by * gain
+
+
+scaled.register_fake(lambda x, by, gain: torch.empty_like(x))
+
+
+def test_so_does_one_that_gives_an_expanded_argument_to_another_librarys_operator(device):
+    def forward(s, x, by, covariance):
+        x += torch.ops.epifuse_tests.scaled(x, by, s.gain)
+        return catches(s, x, covariance)
+
+    @torch.no_grad()
+    def story(t):
+        block, by = t.block(forward), t.data(1, t.width).expand(t.rows, -1)
+        return [block(t.data(), by, each) for each in good_and_bad(device)]
+
+    (report,) = assert_as_eager(story, device)
+    assert report.capturing.graphs == 1
+
+
 def test_running_out_of_memory_is_caught_inside_and_outside(device):
     def forward(s, x, count, retries):
         h = F.dropout(mlp(s, x))

@@ -298,7 +298,7 @@ def updated(s, x, cache):
 
 CACHES = {
     "its length": (lambda s, x, cache: mlp(s, x) * (2 if len(cache) > s.layer_idx else 1), "cannot be captured"),
-    "its truth": (lambda s, x, cache: F.dropout(mlp(s, x)) * (2 if cache else 1), "cannot be captured"),
+    "its truth": (lambda s, x, cache: F.dropout(mlp(s, x)) * (2 if cache else 1), None),
     "its class": (lambda s, x, cache: updated(s, x, cache) * (1 + isinstance(cache, transformers.DynamicCache)), None),
     "handed on": (lambda s, x, cache: (updated(s, x, cache), cache), "hands its cache on"),
     "unused": (lambda s, x, cache: mlp(s, x), None),

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from epifuse._capture import kv_cache
@@ -13,9 +12,6 @@ from epifuse._capture.variables import expression_for, function_of_scope, is_arg
 from epifuse._patterns.history import STAYS_IN_PYTHON
 from epifuse._replay.alignment import BLOCK, Block
 from epifuse._torch import SourcelessBuilder
-
-# No link runs inside a CUDA graph capture, so the answer is no.
-_ASK_FOR_A_CAPTURE = [each.is_current_stream_capturing for each in (torch.cuda, torch.xpu) if hasattr(each, "graphs")]
 
 
 def _follows(node: fx.Node, earlier: fx.Node, given: int) -> int | None:
@@ -39,8 +35,6 @@ class BlockCalls:
         self._sources: dict[int, list[str]] = {}  # for each time that Dynamo starts
 
     def divert(self, translator: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-        if any(value_in(function) is each for each in _ASK_FOR_A_CAPTURE):
-            return SourcelessBuilder.create(translator, bool), [], {}
         sources, observer = (
             self._sources.setdefault(id(translator.output), []),
             capture.observers[id(translator.output)],

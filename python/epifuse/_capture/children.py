@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from epifuse._capture import comfy
 from epifuse._capture.flag import is_capturing
-from epifuse._capture.wrappers import Offloaded, as_offloaded, bring_tensors, is_wrapped
+from epifuse._capture.wrappers import Offloaded, as_offloaded, bring_tensors, is_idle_hook, is_wrapped
 from epifuse._ops.routing import PLAIN_TYPES
 from epifuse._torch import COMPILED_CALL, HOOK_TABLES, PLAIN_CALL, buffers_in, children_in, parameters_in, version_of
 
@@ -58,9 +58,10 @@ def _treatment_of(module: nn.Module | None) -> Offloaded | Opaque | None:
     if module is None:
         return None
     state = vars(module)
-    if any(state.get(table) for table in HOOK_TABLES):
-        return Opaque("hooks", False, _is_linear(module))
     has_own_call = state.get(COMPILED_CALL) or state.get(PLAIN_CALL)
+    if hooks := [hook for table in HOOK_TABLES for hook in state.get(table, {}).values()]:
+        can_skip = all(map(is_idle_hook, hooks)) and not (has_own_call or is_wrapped(module))
+        return Offloaded(None, (), False, False) if can_skip else Opaque("hooks", False, _is_linear(module))
     if has_own_call or is_wrapped(module):
         offloaded = None if has_own_call else as_offloaded(module)
         return offloaded or Opaque("a wrapper round its forward", False, _is_linear(module))

@@ -21,13 +21,13 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from epifuse import _torch
-from epifuse._capture import causes, comfy, draws
+from epifuse._capture import causes, comfy, draws, questions
 from epifuse._capture.block_calls import BlockCalls
 from epifuse._capture.calls import NODES, Calls
 from epifuse._capture.flag import OUR_FAULT, Uncapturable, capture, is_capturing
 from epifuse._capture.functions import may_stay_whole
 from epifuse._capture.guards import Check, Guards
-from epifuse._capture.kv_cache import OwnLayer
+from epifuse._capture.kv_cache import is_narrowed
 from epifuse._capture.layouts import check_layout
 from epifuse._capture.lengths import choose_free_sizes
 from epifuse._capture.linked import run_block
@@ -166,6 +166,8 @@ def _call(translator: Any, function: Any, args: Any, kwargs: Any) -> None:
     if (limit := None if torch.is_grad_enabled() else draws.rare_limit(translator, function)) is not None:
         observer.limits.append(limit)
         return translator.push(_torch.ConstantVariable.create(draws.LIKELY))
+    if answer := _ours(questions.answer, translator, observer, function, args, kwargs):
+        return _dynamos_call(translator, *answer)
     args = _ours(observer.before_call, translator, function, args)
     progress = observer.is_cached(function) and observer.progress()
     _dynamos_call(translator, *_ours(capture.calls.divert, translator, function, args, kwargs))
@@ -268,7 +270,7 @@ class Capture:
         self, name: str, style: Style, scope: dict[str, Any], calls: Calls | BlockCalls, fixes_sizes: bool
     ) -> None:
         """`scope` holds the arguments of `_enter`. Raises Uncapturable, and runs none of the forward."""
-        self.narrows_cache = any(type(each) is OwnLayer for each in (*scope["args"], *scope["kwargs"].values()))
+        self.narrows_cache = any(map(is_narrowed, (*scope["args"], *scope["kwargs"].values())))
         self._original, guards = _enter.__code__.replace(co_name=name), Guards()
         names: dict[str, Any] = {
             "torch": torch,

@@ -1,4 +1,4 @@
-"""Hands a block its own layer of a transformers cache. With the whole, each layer's index would need its own graph."""
+"""Finds a transformers cache among a block's arguments, and narrows it to the block's own layer."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -6,40 +6,16 @@ from typing import Any
 
 from torch import is_tensor, nn
 
-from epifuse import _torch
-from epifuse._capture.flag import capture
+from epifuse._capture.narrowing import OwnLayer, OwnPair, learn_methods
 
 
-def _require_own_index(context: Any) -> None:
-    """Looks at the index without using it, since a use would put a guard on it."""
-    index = _torch.translator_of(context).symbolic_locals["layer_idx"]
-    if (index.as_python_constant() if index.is_realized() else index.peek_value()) != capture.layer_index:
-        context.graph_break("it updates another layer's cache")
+def is_narrowed(argument: Any) -> bool:
+    return type(argument) is OwnLayer or type(argument) is OwnPair
 
 
-class OwnLayer:
-    """It has only `update`, so a block that asks for more is not captured. A new layer joins the cache at `attach`."""
-
-    def __init__(self, layer: Any, whole: Any, index: int) -> None:
-        self.layer, self.whole_cache, self._index, self._is_updated = layer, whole, index, False
-
-    def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        _torch.comptime(_require_own_index)
-        self._is_updated = True
-        return self.layer.update(key_states, value_states, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        raise NotImplementedError(f"it needs {name} of the whole cache")
-
-    def __bool__(self) -> bool:
-        raise NotImplementedError("it needs the length of the whole cache")
-
-
-def attach(arguments: Iterable[Any]) -> None:
-    """After a run, adds the layers that the cache's own `update` would have."""
-    for own in arguments:
-        if type(own) is OwnLayer and own._is_updated and len(layers := own.whole_cache.layers) <= own._index:
-            layers += [*(own.whole_cache.layer_class_to_replicate() for _ in range(len(layers), own._index)), own.layer]
+def write_back(arguments: Iterable[Any]) -> None:
+    for own in filter(is_narrowed, arguments):
+        own.write_back()
 
 
 def cache_class() -> Any:
@@ -86,9 +62,21 @@ def indexed_child(block: nn.Module) -> str | None:
 
 def own_layer(cache: Any, index: int) -> OwnLayer | None:
     """None, unless the cache's `update` does no more than pass the call on."""
-    if type(cache).update is not cache_class().update or "update" in vars(cache) or getattr(cache, "offloading", True):
+    base, kind = cache_class(), type(cache)
+    if kind.update is not base.update or kind.__len__ is not base.__len__:
         return None
-    capture.layer_index = index
+    if "update" in vars(cache) or getattr(cache, "offloading", True):
+        return None
+    learn_methods(base)
     if index < len(cache.layers):
         return OwnLayer(cache.layers[index], cache, index)
     return cache.layer_class_to_replicate and OwnLayer(cache.layer_class_to_replicate(), cache, index)
+
+
+def narrowed(cache: Any, index: int) -> OwnLayer | OwnPair | None:
+    if type(cache) is not sys.modules["transformers.cache_utils"].EncoderDecoderCache:
+        return own_layer(cache, index)
+    own, cross = own_layer(cache.self_attention_cache, index), own_layer(cache.cross_attention_cache, index)
+    if own is None or cross is None or own.whole_cache is cross.whole_cache:
+        return None
+    return OwnPair(own, cross, cache, index)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from epifuse._capture import kv_cache
 from epifuse._capture.children import Surprise
 from epifuse._capture.flag import Uncapturable, is_capturing
-from epifuse._capture.kv_cache import OwnLayer
+from epifuse._capture.narrowing import OwnLayer
 from epifuse._capture.skeletons import Skeleton, filled, is_whole, skeleton_of
 from epifuse._torch import base_of
 

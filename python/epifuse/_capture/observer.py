@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 from epifuse._capture import layouts
 from epifuse._capture.branches import Branches
 from epifuse._capture.flag import Uncapturable
-from epifuse._capture.kv_cache import OwnLayer
 from epifuse._capture.lengths import Lengths
+from epifuse._capture.narrowing import Narrowed, OwnLayer, before_subscript
 from epifuse._capture.reads import Reads, is_literal
 from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
 from epifuse._patterns.spelling import example_of
@@ -49,6 +49,10 @@ def _is_foreign(member: Any) -> bool:
     return inspect.isroutine(member) and not (getattr(member, "__module__", None) or "torch").startswith("torch")
 
 
+def _is_narrowed(value: Any) -> bool:
+    return issubclass(type(value), Narrowed)
+
+
 def _is_new_and_empty(variable: Any) -> bool:
     return type(variable) is DictVariable and variable.source is None and not variable.items
 
@@ -60,6 +64,7 @@ class Observer:
         self.handles_errors = False  # round some operator
         self.limits: list[float] = []  # see draws.py
         self.asked_for_strides: dict[fx.Node, None] = {}
+        self.own_layer: Any = None  # the variable of the narrowed cache that was last used
         self.stale: set[int] = set()  # ids of objects that have changed unseen
         self._suspended: set[Any] = set()  # generators that wait inside a `try`
         self._frames: set[Any] = set()
@@ -84,6 +89,8 @@ class Observer:
             if _is_new_and_empty(stack[-1]):  # a guard on the key would give each block that has its own a graph
                 stack[-2] = ConstantVariable.create(None)
             self.reads.note_comparison(stack[-2], stack[-2])
+        elif instruction.opname in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_OP"):
+            before_subscript(self, stack)
         elif instruction.opname == "RETURN_VALUE" and translator.parent is None:
             self._refuse_own_layer_in(stack[-1])
 
@@ -111,7 +118,7 @@ class Observer:
             raise Uncapturable("it looks at its cache after a block has added to it")
         if node and name in layouts.QUESTIONS:
             self.asked_for_strides[node] = None
-        if name == "__class__" and type(owner) is OwnLayer:
+        if name == "__class__" and _is_narrowed(owner):
             raise Uncapturable("it reads the class of its cache")
         self.reads.note_attribute(variable, name)
 
@@ -120,7 +127,7 @@ class Observer:
         called = value_in(function)
         if (called is getattr or called is hasattr) and len(args) > 1 and args[1].is_python_constant():
             self._attribute(translator, args[0], args[1].as_python_constant())
-        elif (called is isinstance or called is type) and args and type(own := value_in(args[0])) is OwnLayer:
+        elif (called is isinstance or called is type) and args and _is_narrowed(own := value_in(args[0])):
             return [Variable.build(translator, own.whole_cache, AttrSource(args[0].source, "whole_cache")), *args[1:]]
         elif called is id and args:
             self.reads.note_comparison(args[0], args[0])
@@ -147,7 +154,7 @@ class Observer:
 
     def _refuse_own_layer_in(self, holder: Any) -> None:
         def look_at(variable: Any) -> None:
-            if (variable is not holder and type(value_in(variable)) is OwnLayer) or type(value_in(holder)) is OwnLayer:
+            if _is_narrowed(value_in(variable)) or _is_narrowed(value_in(holder)):
                 raise Uncapturable("it hands its cache on")
 
         Variable.visit(look_at, holder)

@@ -54,6 +54,14 @@ class Reads:
         self._absent: set[tuple[Any, str]] = set()
         self._compared: set[type] = set()
         self._checks: dict[Any, Callable[[], bool]] = {}
+        self._terms: dict[str, None] = {}
+
+    def require(self, term: str) -> None:
+        """Python that must hold, given a call's scope as L."""
+        self._terms[term] = None
+
+    def require_call(self, key: Any, check: Callable[[], bool]) -> None:
+        self._checks[key] = check
 
     def note_object(self, variable: Any) -> None:
         value = value_in(variable)
@@ -138,6 +146,7 @@ class Reads:
     def finish(self) -> Callable[[], Callable[[Any], bool]]:
         """Returns a function to call once the capture is over. That makes the check, which follows Dynamo's own."""
         terms = ["classes_are_unchanged()", *(f"checks[{place}]()" for place in range(len(self._checks)))]
+        terms += self._terms
         if objects := self._distinct_objects():
             terms.append(f"len({{{', '.join(f'id({each})' for each in objects)}}}) == {len(objects)}")
         for text, value in self._zeros().items():

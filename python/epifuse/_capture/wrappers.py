@@ -49,6 +49,15 @@ def _home_of(function: Any) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
+def is_idle_hook(hook: Any) -> bool:
+    """Once asked for hidden states, transformers leaves a hook on every layer. It does nothing unless asked again."""
+    if _home_of(hook) != "transformers.utils.output_capturing" or "key" not in hook.__code__.co_freevars:
+        return False
+    collector = hook.__globals__.get("_active_collector")
+    key = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
+    return collector is not None and key not in (collector.get() or ())
+
+
 def _hooks_of(module: nn.Module) -> list[Any] | None:
     """Outermost first, if every wrapper is accelerate's or diffusers'."""
     hooks: list[Any] = []

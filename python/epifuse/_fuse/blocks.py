@@ -2,7 +2,7 @@
 
 import collections
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -33,14 +33,17 @@ def _repeats(module: nn.Module) -> int:
     )
 
 
+def _is_plain(forward: Callable[..., object]) -> bool:
+    parameters = inspect.signature(forward).parameters.values()
+    return all(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
+
+
 def _has_work_of_its_own(module: nn.Module, is_repeated: bool) -> bool:
     """A model's outermost forward mostly sees to masks, caches and options, and its many arguments say so."""
     if not any(_is_pytorchs(child) and parameters_in(child) for child in module.children()):
         return False
     forward = inspect.unwrap(original_class(module).forward)
-    parameters = inspect.signature(forward).parameters.values()
-    is_plain = all(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
-    return is_repeated or is_plain or not ACTIVATIONS.keys().isdisjoint(getattr(forward, "__code__").co_names)  # noqa: B009
+    return is_repeated or _is_plain(forward) or not ACTIVATIONS.keys().isdisjoint(getattr(forward, "__code__").co_names)  # noqa: B009
 
 
 def _is_out_of_reach(module: nn.Module) -> bool:
@@ -59,8 +62,10 @@ def _is_only_pytorchs(module: nn.Module) -> bool:
 
 def _is_switchboard(module: nn.Module) -> bool:
     """A list that hands each member the arguments that it wants. Its owner may do that itself, and never call it."""
+    if not isinstance(module, nn.Sequential):
+        return False
     forward = original_class(module).forward
-    return isinstance(module, nn.Sequential) and len(inspect.signature(forward).parameters) > 2
+    return len(inspect.signature(forward).parameters) > 2 and not _is_plain(forward)
 
 
 def _is_block(module: nn.Module, is_repeated: bool) -> bool:

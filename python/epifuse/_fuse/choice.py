@@ -149,7 +149,7 @@ class Chooser:
         arguments = scope["args"], scope["kwargs"]
         for place in () if self._indexed_child is None else kv_cache.places_of_caches(*arguments):
             cache, index = kv_cache.argument_at(place, *arguments), self.place_in_cache(scope["module"])
-            if not isinstance(index, int) or (own := kv_cache.own_layer(cache, index)) is None:
+            if not isinstance(index, int) or (own := kv_cache.narrowed(cache, index)) is None:
                 return "its cache cannot be taken layer by layer"
             arguments = kv_cache.replaced(place, own, *arguments)
         scope["args"], scope["kwargs"] = arguments

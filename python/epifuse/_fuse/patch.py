@@ -73,7 +73,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
             from epifuse._capture.on_top import ask_for_pass
 
             ask_for_pass(site.options.exact_in_training if self.training else site.options.exact_in_eval)
-        return kind.forward(self, *args, **kwargs)
+        return heir.forward(self, *args, **kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         state = dict(self.__getstate__())
@@ -97,12 +97,10 @@ def _fused_class(kind: type[nn.Module]) -> type:
     # The user's torch.compile keeps its cache, and its limit on recompiles, on the code object.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{kind.__name__}")  # type: ignore[attr-defined]
     members: dict[str, Any] = {each.__name__: each for each in (__reduce_ex__, __setstate__, __prepare_scriptable__)}
-    members |= {
-        "forward": forward,
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        ORIGINAL_CLASS: kind,
-    }
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    members |= {**names, "forward": forward, ORIGINAL_CLASS: kind}
+    # Dynamo cannot look into a class that has been allowed in its graphs, as diffusers' blocks are.
+    heir = type(kind)(kind.__name__, (kind,), names)  # type: ignore[misc]
     fused = _fused_classes[kind] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
     return fused
 

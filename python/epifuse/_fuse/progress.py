@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from tqdm import tqdm
+
 _PATIENCE = 3.0  # seconds for which nothing is shown
 _PAUSE = 2.0  # between two tasks, after which the second belongs to another call
 _TICK = 0.25
@@ -20,8 +22,6 @@ class _Burst:
 
 
 def _draw(task: str, start: float, done: threading.Event) -> None:
-    from tqdm import tqdm
-
     if not done.wait(start + _PATIENCE - time.monotonic()):
         with tqdm(bar_format="{desc}", leave=False) as line:
             while not done.is_set():

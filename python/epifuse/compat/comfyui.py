@@ -23,7 +23,8 @@ _VAE_CALLS = ("decode", "decode_tiled", "encode", "encode_tiled")
 def _stop_if_cancelled(*_: Any) -> None:
     from comfy import model_management
 
-    model_management.throw_exception_if_processing_interrupted()
+    if not torch.compiler.is_compiling():  # as under ComfyUI's own node for that
+        model_management.throw_exception_if_processing_interrupted()
 
 
 def _weights_that_only_claim_gradients(model: nn.Module) -> list[nn.Parameter]:
