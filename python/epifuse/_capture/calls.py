@@ -95,7 +95,7 @@ class Calls:
         """The call to trace instead, which may be the same."""
         if not self._special or translator.f_code is _call_traced.__code__:
             return function, args, kwargs
-        if comfy.is_cast(value_in(function)) and len(args) == 2 and kwargs.keys() <= {"offloadable"}:
+        if comfy.is_cast(value_in(function)) and args:
             return self._divert_cast(translator, function, args, kwargs)
         module = getattr(function.realize(), "value", None)
         path, treatment, loosens = self._special.get(id(module), ("", None, False))
@@ -118,6 +118,8 @@ class Calls:
         layer = value_in(args[0])
         if id(layer) not in self._special:
             return function, args, kwargs
+        if len(args) != 2 or not kwargs.keys() <= {"offloadable"}:
+            raise Uncapturable(f"{self._special[id(layer)][0]} has a wrapper that fetches its weights in its own way")
         self.is_used = True
         tensors = [each for each in (layer.weight, getattr(layer, "bias", None)) if each is not None]
         constants = self._special[id(layer)][0], tuple((tuple(each.shape), each.stride()) for each in tensors)
