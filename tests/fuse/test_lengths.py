@@ -79,3 +79,16 @@ def test_a_size_that_is_a_tensor(device, use, trains):
         return SIZED[use]((x * s.gain).tanh(), torch.div(x.size(1), 8, rounding_mode="trunc")).relu() + 1
 
     assert_as_eager(torch.set_grad_enabled(trains)(lambda t: t.block(forward)(t.data())), device, "generated")
+
+
+def test_attention_that_is_causal_by_its_length(device):
+    def forward(s, x):
+        q = F.gelu(s.up(x))[None, None]
+        return F.scaled_dot_product_attention(q, q, q, is_causal=len(x) > 4) * 2
+
+    def story(t):
+        block = t.block(forward)
+        return [block(t.data(rows, t.width)) for rows in (6, 7, 3, 8)]
+
+    (report,) = assert_as_eager(story, device)
+    assert not report.skipped

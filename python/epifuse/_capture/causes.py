@@ -34,7 +34,9 @@ def of_failed_trace(error: BaseException) -> str:
     text = str(error).strip() or type(error).__name__
     explanation = re.search(r"Explanation: (.*?)(?:\.\s|\.?$)", text, re.MULTILINE)
     # Of an error in the model or in an operator, the error itself says more.
-    detail = re.search(r"Developer debug context: (raised exception .*)|: (got \w+\(.*)", text) or explanation
+    detail = (
+        re.search(r"Developer debug context: ((?:raised exception|TypeError) .*)|: (got \w+\(.*)", text) or explanation
+    )
     parts = [text.splitlines()[0].rstrip("."), *filter(None, detail.groups() if detail else ())]
     frames = [each for each in getattr(error, "real_stack", None) or () if _is_models(each.filename)]
     places = dict.fromkeys(f"{Path(each.filename).name}:{each.lineno}" for each in frames[:1] + frames[-1:])
