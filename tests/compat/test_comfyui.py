@@ -96,6 +96,7 @@ def test_only_the_nodes_branch_is_fused(comfy, reports, kind, settings):
     job = job_of(comfy, kind, **settings)
     job.guidance, modules = 2.0, list(job.patcher.model.modules())
     job.sample(job.patcher)
+    comfy.model_management.unload_all_models()
 
     def state():
         return [(type(each), [*vars(each)], [x.requires_grad for x in each.parameters()]) for each in modules]
