@@ -296,8 +296,16 @@ def updated(s, x, cache):
     return cache.update(*[mlp(s, x)[None, None]] * 2, s.layer_idx)[0]
 
 
+def layers_or_none(cache):
+    try:
+        return len(cache.is_sliding) + 2
+    except Exception:
+        return 1
+
+
 CACHES = {
-    "its length": (lambda s, x, cache: mlp(s, x) * (2 if len(cache) > s.layer_idx else 1), "cannot be captured"),
+    "its length": (lambda s, x, cache: mlp(s, x) * (2 if len(cache) > s.layer_idx else 1), "the whole cache"),
+    "in a try": (lambda s, x, cache: mlp(s, x) * layers_or_none(cache), "the whole cache"),
     "its truth": (lambda s, x, cache: F.dropout(mlp(s, x)) * (2 if cache else 1), None),
     "its class": (lambda s, x, cache: updated(s, x, cache) * (1 + isinstance(cache, transformers.DynamicCache)), None),
     "handed on": (lambda s, x, cache: (updated(s, x, cache), cache), "hands its cache on"),

@@ -59,6 +59,10 @@ def before_subscript(observer: Any, stack: list[Any]) -> None:
         stack[-1] = _torch.ConstantVariable.create(_CHECKED)
 
 
+class Unanswerable(Exception):
+    """The observer ends the trace where one is made, so that no `except` of the model's sees it."""
+
+
 class Narrowed:
     """None of these may outlive the call."""
 
@@ -66,7 +70,13 @@ class Narrowed:
     index: int
 
     def __getattr__(self, name: str) -> Any:
-        raise NotImplementedError(f"it needs {name} of the whole cache")
+        raise Unanswerable(f"it needs {name} of the whole cache")
+
+    def __len__(self) -> int:
+        raise Unanswerable("it needs the length of the whole cache")
+
+    def __iter__(self) -> Any:
+        raise Unanswerable("it needs every layer of the whole cache")
 
 
 class _OwnItem(Narrowed):
@@ -78,14 +88,8 @@ class _OwnItem(Narrowed):
     def __getitem__(self, layer_idx: int) -> Any:
         _check(self, layer_idx)
         if not self.has_value:
-            raise NotImplementedError("it needs an entry that its cache lacks")
+            raise Unanswerable("it needs an entry that its cache lacks")
         return self.value
-
-    def __len__(self) -> int:
-        raise NotImplementedError("it needs the length of the whole cache")
-
-    def __iter__(self) -> Any:
-        raise NotImplementedError("it needs every layer of the whole cache")
 
 
 class OwnLayer(Narrowed):
@@ -129,7 +133,7 @@ def _by_layer(base: Any, name: str) -> Callable[..., Any]:
 
     def call(own: OwnLayer, *args: Any, **kwargs: Any) -> Any:
         if getattr(own.whole_cache, name).__func__ is not method or not (own.has_layer() or name in _OF_A_LENGTH):
-            raise NotImplementedError(f"it needs {name} of the whole cache")
+            raise Unanswerable(f"it needs {name} of the whole cache")
         if place < len(args):
             _check(own, args[place])
             return method(base(layers=[own.layer]), *args[:place], 0, *args[place + 1 :], **kwargs)

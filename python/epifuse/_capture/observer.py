@@ -12,7 +12,7 @@ from epifuse._capture import layouts
 from epifuse._capture.branches import Branches
 from epifuse._capture.flag import Uncapturable
 from epifuse._capture.lengths import Lengths
-from epifuse._capture.narrowing import Narrowed, OwnLayer, before_subscript
+from epifuse._capture.narrowing import Narrowed, OwnLayer, Unanswerable, before_subscript
 from epifuse._capture.reads import Reads, is_literal
 from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
 from epifuse._patterns.spelling import example_of
@@ -129,6 +129,8 @@ class Observer:
             self._attribute(translator, args[0], args[1].as_python_constant())
         elif (called is isinstance or called is type) and args and _is_narrowed(own := value_in(args[0])):
             return [Variable.build(translator, own.whole_cache, AttrSource(args[0].source, "whole_cache")), *args[1:]]
+        elif called is Unanswerable:
+            raise Uncapturable(args[0].as_python_constant())
         elif called is id and args:
             self.reads.note_comparison(args[0], args[0])
         elif inspect.isroutine(called) and isinstance(getattr(called, "__self__", None), random.Random):
