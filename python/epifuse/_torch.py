@@ -89,7 +89,7 @@ def is_compilers_mode(mode: object) -> bool:
 
 # The profiler. Unlike `record_function`, this range is no operator, which a mode would see.
 is_profiling = _find("torch._C._autograd:_profiler_enabled", noted_in=[])
-ProfilerRange = _find("torch._C._profiler:_RecordFunctionFast", contextlib.nullcontext, noted_in=[])
+ProfilerRange = _find("torch._C._profiler:_RecordFunctionFast", noted_in=[], otherwise=contextlib.nullcontext)
 
 # Autograd
 top_saved_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")

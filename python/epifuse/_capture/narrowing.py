@@ -12,7 +12,6 @@ from torch import Tensor
 
 from epifuse import _torch
 from epifuse._capture.flag import Uncapturable, capture
-from epifuse._capture.variables import expression_for, value_in
 
 # The methods of a Cache that see only the layer whose index they are given.
 _BY_LAYER = """
@@ -20,29 +19,14 @@ _BY_LAYER = """
     get_recurrent_state update_recurrent_state get_recurrent_states_to_keep get_compression_tail
     update_compressed_states
 """
-_CHECKED = ...  # in place of an index
 _OF_A_LENGTH = ("get_seq_length", "get_query_offset")  # which is 0 for a layer that is not there, as for a new one
-
-
-def _require_own_index(observer: Any, own: Any, index: Any) -> None:
-    """For Dynamo's variables. It looks at the index without using it, since a use would put a guard on it."""
-    number = index.as_python_constant() if index.is_realized() else index.peek_value()
-    if number is _CHECKED:
-        return
-    if type(number) is not int or number != value_in(own).index:
-        raise Uncapturable("it uses another layer's cache")
-    if type(value_in(own)) is OwnLayer:
-        observer.own_layer = own
-    text = expression_for(index.source) if index.source else str(number)
-    if not (text.startswith("L['module']") and text.endswith(".layer_idx")):  # as by default, which is 0
-        observer.reads.require(f"{text} == {expression_for(own.source)}.index")
 
 
 def _check_while_tracing(context: Any) -> None:
     translator = _torch.translator_of(context)
     own, index = (translator.symbolic_locals[name] for name in ("own", "layer_idx"))
     try:
-        _require_own_index(capture.observers[id(translator.output)], own, index)
+        capture.observers[id(translator.output)].cache_indices.require_own(own, index)
     except Uncapturable as error:
         capture.refusal = capture.refusal or (Uncapturable, str(error))
         raise
@@ -50,13 +34,6 @@ def _check_while_tracing(context: Any) -> None:
 
 def _check(own: "Narrowed", layer_idx: Any) -> None:
     _torch.comptime(_check_while_tracing)
-
-
-def before_subscript(observer: Any, stack: list[Any]) -> None:
-    """Dynamo would use the index before it calls `__getitem__`."""
-    if issubclass(type(value_in(stack[-2])), _OwnItem):
-        _require_own_index(observer, *stack[-2:])
-        stack[-1] = _torch.ConstantVariable.create(_CHECKED)
 
 
 class Unanswerable(Exception):
@@ -79,7 +56,7 @@ class Narrowed:
         raise Unanswerable("it needs every layer of the whole cache")
 
 
-class _OwnItem(Narrowed):
+class OwnItem(Narrowed):
     """A list or dict with an entry for each layer, of which only the block's own can be reached."""
 
     def __init__(self, whole: Any, index: int, value: Any, has_value: bool) -> None:
@@ -97,7 +74,7 @@ class OwnLayer(Narrowed):
 
     def __init__(self, layer: Any, whole: Any, index: int) -> None:
         self.whole_cache, self.index, self.layer, self._is_updated = whole, index, layer, False
-        self.layers = _OwnItem(whole.layers, index, layer, index < len(whole.layers))
+        self.layers = OwnItem(whole.layers, index, layer, index < len(whole.layers))
         self._has_layers = bool(whole.layers)
         self._static: tuple[Tensor, ...] = ()
 
@@ -151,7 +128,7 @@ def learn_methods(base: type) -> None:
             setattr(OwnLayer, name, _by_layer(base, name))
 
 
-class _OwnFlag(_OwnItem):
+class _OwnFlag(OwnItem):
     """In `is_updated`, which says whether the keys of a layer's cross-attention are there yet."""
 
     is_set = False

@@ -10,9 +10,10 @@ from torch import Tensor, fx, nn
 
 from epifuse._capture import layouts
 from epifuse._capture.branches import Branches
+from epifuse._capture.cache_indices import CacheIndices
 from epifuse._capture.flag import Uncapturable
 from epifuse._capture.lengths import Lengths
-from epifuse._capture.narrowing import Narrowed, OwnLayer, Unanswerable, before_subscript
+from epifuse._capture.narrowing import Narrowed, OwnLayer, Unanswerable
 from epifuse._capture.reads import Reads, is_literal
 from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
 from epifuse._patterns.spelling import example_of
@@ -64,7 +65,7 @@ class Observer:
         self.handles_errors = False  # round some operator
         self.limits: list[float] = []  # see draws.py
         self.asked_for_strides: dict[fx.Node, None] = {}
-        self.own_layer: Any = None  # the variable of the narrowed cache that was last used
+        self.cache_indices = CacheIndices(self.reads)
         self.stale: set[int] = set()  # ids of objects that have changed unseen
         self._suspended: set[Any] = set()  # generators that wait inside a `try`
         self._frames: set[Any] = set()
@@ -90,7 +91,7 @@ class Observer:
                 stack[-2] = ConstantVariable.create(None)
             self.reads.note_comparison(stack[-2], stack[-2])
         elif instruction.opname in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_OP"):
-            before_subscript(self, stack)
+            self.cache_indices.before_subscript(stack)
         elif instruction.opname == "RETURN_VALUE" and translator.parent is None:
             self._refuse_own_layer_in(stack[-1])
 

@@ -50,8 +50,8 @@ def answer(translator: Any, observer: Any, function: Any, args: Any, kwargs: Any
         outcome = _outcome_of(called)
         observer.reads.require_call(called, lambda: _outcome_of(called) is outcome)
         return (make(_fail), [], {}) if outcome is None else (make(_give), [make(outcome)], {})
-    if called is _torch.mark_static_address and observer.own_layer is not None and not kwargs:
-        return make(OwnLayer.mark_static_address), [observer.own_layer, *args], {}
+    if called is _torch.mark_static_address and (own := observer.cache_indices.own_layer) is not None and not kwargs:
+        return make(OwnLayer.mark_static_address), [own, *args], {}
     if called is torch.nn.functional.scaled_dot_product_attention and hasattr(kwargs.get("is_causal"), "sym_num"):
         return function, args, {**kwargs, "is_causal": make(kwargs["is_causal"].evaluate_expr())}  # a test of a length
     if log := _message_logged_once(function, args, kwargs):
