@@ -33,6 +33,11 @@ def test_the_examples_run():
     assert "last loss" in result.stdout
 
 
+def test_the_demo_trains_on_our_kernels_even_on_the_cpu():
+    code = "from epifuse._cli import main; main(['demo', '--steps', '2'])"
+    assert re.search(r"route +reference +portable +portable", run_python(code, CUDA_VISIBLE_DEVICES="").stdout)
+
+
 def test_the_demo_ends_with_the_report_of_a_real_model(capsys):
     demo.show_a_real_model("cpu")
     assert re.search(r"model\.layers\.\{0-\d+\} .*mlp\(silu gate, plain\)", capsys.readouterr().out)

@@ -1,5 +1,6 @@
 """`epifuse demo`: trains one LYNXNet2 denoiser three ways, on batches whose length changes at every step."""
 
+import contextlib
 import copy
 import dataclasses
 import importlib.util
@@ -81,7 +82,9 @@ def compare(size: Size) -> dict[str, Run]:
         model = copy.deepcopy(original).to(size.device)
         if exact is not None:
             epifuse.fuse(model, exact=exact)
-        runs[title] = train(model, size, title)
+        # On the CPU these blocks gain nothing, and so would run their own forwards.
+        with epifuse.route("portable") if size.device == "cpu" else contextlib.nullcontext():
+            runs[title] = train(model, size, title)
     return runs
 
 
