@@ -71,8 +71,7 @@ def _is_in_reach(variable: Any) -> bool:
 def _probe(module: Any, x: Tensor) -> Tensor:
     capture.is_open = False
     try:
-        with comfy.keeping_cancel():
-            return module(torch.zeros(2, module.in_features, dtype=x.dtype, device=x.device))
+        return comfy.call_keeping_cancel(module, torch.zeros(2, module.in_features, dtype=x.dtype, device=x.device))
     finally:
         capture.is_open = True
 

@@ -218,8 +218,7 @@ def call_child(x: Tensor, path: str, width: int, dtype: torch.dtype, needs_grad:
     if is_capturing():
         return x.new_empty(shape, dtype=dtype, requires_grad=needs_grad).clone()
     child = child_at(running.run.block, path)
-    with comfy.keeping_cancel() if is_pure else contextlib.nullcontext():
-        y, is_as_it_was = (child(x), True) if is_pure else running.run.call(child, x)
+    y, is_as_it_was = (comfy.call_keeping_cancel(child, x), True) if is_pure else running.run.call(child, x)
     if not is_as_it_was:
         raise Surprise(f"{path} changes what the block reads")
     is_alike = type(y) is Tensor and (y.shape, y.dtype, y.device) == (shape, dtype, x.device) and y.is_contiguous()

@@ -4,9 +4,7 @@ While a block's weights all lie ready, it is traced like any code. Otherwise Com
 any guard, so that another LoRA or strength needs no other graph.
 """
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -43,11 +41,10 @@ def asks_before_looking_for_cancel(frame: Any) -> bool:
     return frame.f_code.co_name == "run_every_op" and frame.f_globals.get("__name__") == _OPS
 
 
-@contextlib.contextmanager
-def keeping_cancel() -> Iterator[None]:
+def call_keeping_cancel(layer: nn.Module, x: Tensor) -> Any:
     """A layer that sees Cancel forgets it. We may call that layer again, and it must then stop again."""
     try:
-        yield
+        return layer(x)
     except Exception as error:
         management = sys.modules.get("comfy.model_management")
         if management and isinstance(error, management.InterruptProcessingException):

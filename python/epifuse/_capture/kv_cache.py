@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import is_tensor, nn
 
-from epifuse._capture.narrowing import OwnLayer, OwnPair, learn_methods
+from epifuse._capture.narrowing import Narrowed, OwnLayer, OwnPair, learn_methods
 
 
 def is_narrowed(argument: Any) -> bool:
-    return type(argument) is OwnLayer or type(argument) is OwnPair
+    return issubclass(type(argument), Narrowed)
 
 
 def write_back(arguments: Iterable[Any]) -> None:

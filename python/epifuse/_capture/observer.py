@@ -12,8 +12,9 @@ from epifuse._capture import layouts
 from epifuse._capture.branches import Branches
 from epifuse._capture.cache_indices import CacheIndices
 from epifuse._capture.flag import Uncapturable
+from epifuse._capture.kv_cache import is_narrowed
 from epifuse._capture.lengths import Lengths
-from epifuse._capture.narrowing import Narrowed, OwnLayer, Unanswerable
+from epifuse._capture.narrowing import OwnLayer, Unanswerable
 from epifuse._capture.reads import Reads, is_literal
 from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
 from epifuse._patterns.spelling import example_of
@@ -48,10 +49,6 @@ def _frames_of(translator: Any) -> list[Any]:
 
 def _is_foreign(member: Any) -> bool:
     return inspect.isroutine(member) and not (getattr(member, "__module__", None) or "torch").startswith("torch")
-
-
-def _is_narrowed(value: Any) -> bool:
-    return issubclass(type(value), Narrowed)
 
 
 def _is_new_and_empty(variable: Any) -> bool:
@@ -119,7 +116,7 @@ class Observer:
             raise Uncapturable("it looks at its cache after a block has added to it")
         if node and name in layouts.QUESTIONS:
             self.asked_for_strides[node] = None
-        if name == "__class__" and _is_narrowed(owner):
+        if name == "__class__" and is_narrowed(owner):
             raise Uncapturable("it reads the class of its cache")
         self.reads.note_attribute(variable, name)
 
@@ -128,7 +125,7 @@ class Observer:
         called = value_in(function)
         if (called is getattr or called is hasattr) and len(args) > 1 and args[1].is_python_constant():
             self._attribute(translator, args[0], args[1].as_python_constant())
-        elif (called is isinstance or called is type) and args and _is_narrowed(own := value_in(args[0])):
+        elif (called is isinstance or called is type) and args and is_narrowed(own := value_in(args[0])):
             return [Variable.build(translator, own.whole_cache, AttrSource(args[0].source, "whole_cache")), *args[1:]]
         elif called is Unanswerable:
             raise Uncapturable(args[0].as_python_constant())
@@ -157,7 +154,7 @@ class Observer:
 
     def _refuse_own_layer_in(self, holder: Any) -> None:
         def look_at(variable: Any) -> None:
-            if _is_narrowed(value_in(variable)) or _is_narrowed(value_in(holder)):
+            if is_narrowed(value_in(variable)) or is_narrowed(value_in(holder)):
                 raise Uncapturable("it hands its cache on")
 
         Variable.visit(look_at, holder)

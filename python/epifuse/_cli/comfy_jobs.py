@@ -55,12 +55,12 @@ class Job:
     prompt: list[Any]
     guidance: float = 1.0
 
-    def sample(self, patcher: Any, steps: int = 2, **options: Any) -> Tensor:
+    def sample(self, patcher: Any, steps: int = 2) -> Tensor:
         """`patcher` is a clone of the job's own."""
         noise, prompt = torch.randn(self.latent, generator=torch.Generator().manual_seed(0)), self.prompt
         settings = steps, self.guidance, "euler", "simple", prompt, [[-prompt[0][0], prompt[0][1]]]
         with torch.inference_mode():
-            return self.comfy.sample.sample(patcher, noise, *settings, 0 * noise, disable_pbar=True, seed=0, **options)
+            return self.comfy.sample.sample(patcher, noise, *settings, 0 * noise, disable_pbar=True, seed=0)
 
     def with_lora(self, patcher: Any, strength: float, rank: int = 16, part: str = "blocks.") -> Any:
         """On the linear layers whose names hold `part`."""

@@ -47,7 +47,7 @@ def _compare(site: Site, capture: Any, scope: dict[str, Any], own: Callable[[], 
     gpus = {each.device.index for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_cuda}
     copied = {**scope, "args": args, "kwargs": kwargs}
     site.chooser.narrow_cache(copied)
-    with torch.random.fork_rng(devices=gpus), site.starting(capture, scope["module"]):
+    with torch.random.fork_rng(devices=gpus):
         actual = site.run_capture(capture, copied, lambda: scope["forward"](scope["module"], *args, **kwargs))
     expected = trial.as_eager(own)
     if problem := trial.difference(capture, actual, expected):

@@ -32,8 +32,7 @@ class Example:
 
 
 def _have_same_bits(ours: Any, eagers: Any) -> bool | None:
-    a, b = ([each for each in tree_leaves(result) if isinstance(each, Tensor)] for result in (ours, eagers))
-    a, b = ([torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in each] for each in (a, b))
+    a, b = ([trial.as_real(x) for x in tree_leaves(result) if isinstance(x, Tensor)] for result in (ours, eagers))
     return len(a) == len(b) and not any(map(inexactness, a, b)) if b else None
 
 

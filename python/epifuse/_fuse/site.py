@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 SITE = "_epifuse_site"  # the attribute of a module that holds it
 # While it is set, it runs each capture, and returns the block's result.
 auditor = contextvars.ContextVar[Callable[..., Any] | None]("auditor", default=None)
-_NOTHING = contextlib.nullcontext()
 
 
 class Options(NamedTuple):
@@ -100,8 +99,7 @@ class Site:
             return self._run_own(choice, scope["module"], own)
         if audit := auditor.get():
             return audit(self, choice, {**scope, "args": args, "kwargs": kwargs}, own)
-        with self.starting(choice, scope["module"]):
-            result = self.run_capture(choice, scope, own)
+        result = self.run_capture(choice, scope, own)
         paced.note_run(choice.optimised.has_eagers_bits and isinstance(self.last, Ran) and not self.last.is_replay)
         if choice.awaits_trial and isinstance(self.last, Ran) and trial.can_run_now():
             result = trial.checked(choice, result, own)
@@ -122,19 +120,16 @@ class Site:
         if isinstance(choice, Refusal):
             return self._run_own(choice, scope["module"], own)
         self.chooser.narrow_cache(scope)  # which a recompute has not done
-        forcing = routing.force(route) if route != routing.forced.code else _NOTHING
-        with forcing, self.starting(choice, scope["module"]):
+        with routing.force(route) if route != routing.forced.code else contextlib.nullcontext():
             return self.run_capture(choice, scope, own, may_give_up=False)
 
-    def starting(self, capture: "Capture", module: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Counts the run inside it as a cost of capturing, if it is the capture's first."""
-        if capture.has_run:
-            return _NOTHING
-        capture.has_run = True
-        return self.chooser.costs.first_run(module)
-
     def run_capture(self, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any], **options: Any) -> Any:
-        outcome, result = attempt(capture, scope, **options)
+        if capture.has_run:
+            outcome, result = attempt(capture, scope, **options)
+        else:
+            capture.has_run = True
+            with self.chooser.costs.first_run(scope["module"]):
+                outcome, result = attempt(capture, scope, **options)
         if isinstance(outcome, Ran):
             self.last = outcome
             return result

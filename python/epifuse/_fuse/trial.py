@@ -24,6 +24,10 @@ def as_eager(forward: Callable[[], Any]) -> Any:
         is_under_way.reset(token)
 
 
+def as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+
+
 def _tensor_difference(ours: Any, eagers: Tensor, is_exact: bool) -> str | None:
     if not isinstance(ours, Tensor) or ours.requires_grad != eagers.requires_grad:
         return "a result is of another kind than eager's"
@@ -31,7 +35,7 @@ def _tensor_difference(ours: Any, eagers: Tensor, is_exact: bool) -> str | None:
         return None
     if eagers.is_cuda and is_exact and layout_of(ours) != layout_of(eagers):
         return f"a result has the strides {ours.stride()}, but eager gives {eagers.stride()}"
-    a, b = (torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach() for x in (ours, eagers))
+    a, b = as_real(ours), as_real(eagers)
     return inexactness(a, b) if is_exact and eagers.is_cuda else distance(a, b)
 
 
