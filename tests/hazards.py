@@ -46,6 +46,13 @@ def mlp(self, x):
     return self.down(F.gelu(self.up(x)))
 
 
+def nodes_behind(y):
+    nodes = [y.grad_fn]
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
+    return nodes
+
+
 def outcome_of(step):
     """Its result, or the type of its error."""
     try:

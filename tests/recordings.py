@@ -29,15 +29,15 @@ class Block(nn.Module):
 
 @contextlib.contextmanager
 def on_a_waiting_gpu():
-    run = Section.run
+    replayed = Section.replayed
 
     def after_a_wait(*arguments):
         if not torch.cuda.is_current_stream_capturing():  # as a link's blocks are
             torch.cuda.current_stream().synchronize()
-        return run(*arguments)
+        return replayed(*arguments)
 
     times = dict.fromkeys(["_MOST_GPU_TIME", "_MOST_BACKLOG", "_MOST_REPLAY_TIME"], math.inf)
-    with mock.patch.object(Section, "run", after_a_wait), mock.patch.multiple(recorder, **times):
+    with mock.patch.object(Section, "replayed", after_a_wait), mock.patch.multiple(recorder, **times):
         yield
 
 

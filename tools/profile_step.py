@@ -9,8 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import epifuse
 from epifuse._cli.bench.case import Checkouts, Thunk
-from epifuse._cli.bench.training import TRAINING
-from epifuse._cli.bench.workloads import MODELS, MORE_MODELS
+from epifuse._cli.bench.models import SUITES
 
 STEPS = 3
 
@@ -29,9 +28,9 @@ def print_profile(step: Thunk, most: int = 40) -> None:
 
 
 def main() -> None:
-    models = MODELS | MORE_MODELS | TRAINING
+    models = {f"{suite}/{name}": make for suite, rows in SUITES.items() for name, make in rows.items()}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=next(iter(TRAINING)), choices=models)
+    parser.add_argument("model", choices=models)
     parser.add_argument("--inexact", action="store_true", help="fuse with exact=False")
     parser.add_argument("--diffsinger", type=Path)
     parser.add_argument("--zipvoice", type=Path)

@@ -44,6 +44,8 @@ def inexactness(actual: Tensor, expected: Tensor, inputs: Tensor | None = None) 
     """How `actual` breaks the exact promise, if it does. Signed zeros count, and any NaN equals any NaN."""
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return f"got {actual.dtype} {list(actual.shape)}, but eager gives {expected.dtype} {list(expected.shape)}"
+    if not actual.numel():
+        return None
     integers = _INTEGERS[actual.element_size()]
     differs = (actual.view(integers) != expected.view(integers)) & ~(actual.isnan() & expected.isnan())
     if not differs.any():

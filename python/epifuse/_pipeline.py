@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import textwrap
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from epifuse._program import backend_of, make_programs
 from epifuse._program.runner import Program
 from epifuse._program.symbols import tensors_in
 from epifuse._replay.outline import Outline, cut, may_call_cudnn, outline, touches_its_inputs
-from epifuse._replay.recordable import obstacle_in
+from epifuse._replay.recordable import obstacle_in, process_obstacle
+from epifuse._replay.section import section_for_span
 
 
 class Style(NamedTuple):
@@ -31,7 +33,7 @@ class Optimised:
     outline: Outline
     rewrites: list[Finding]
     misses: list[Finding]
-    programs: list[Program]
+    programs: Sequence[Program]
     can_start_again: bool  # if it fails halfway, once its draws are put back
     draws_on: set[torch.device]
     changes_modes: bool
@@ -72,7 +74,9 @@ def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Opti
     calls = [node for node in graph.nodes if node.op.startswith("call")]
     recording = may_replay and not obstacle and not touches_its_inputs(calls), may_call_cudnn(calls)
     parts = cut(graph) if may_replay and not obstacle else []
-    programs = [] if backend is Backend.NONE else make_programs(graph, backend is Backend.TRAINING)
+    trains = backend is Backend.TRAINING
+    for_spans = section_for_span if replays and trains and not is_on_cpu and not process_obstacle() else None
+    programs = [] if backend is Backend.NONE else make_programs(graph, trains, for_spans)
     rewrites = list(editor.rewrites.values())
     has_eagers_bits = backend is Backend.INFERENCE and all(each.exact for each in rewrites)
     facts = *effects, obstacle, *recording, has_eagers_bits, loses_on_cpu

@@ -94,6 +94,7 @@ ProfilerRange = _find("torch._C._profiler:_RecordFunctionFast", noted_in=[], oth
 # Autograd
 top_saved_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
 is_graph_kept = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
+clear_saved_tensors = _find("torch._C:_FunctionBase.maybe_clear_saved_tensors")
 CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame")
 CHECKPOINT_MODES = tuple(_find(f"torch.utils.checkpoint:_{each}TorchDispatchMode") for each in ("Caching", "Cached"))
 is_view = _find("torch:Tensor._is_view")

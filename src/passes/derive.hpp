@@ -15,6 +15,7 @@ enum Role : std::uint8_t {
   kRead = 8,       // an input or kept value whose elements are needed, and not just its layout
   kCarries = 16,   // it depends on a wanted input in a way that has a derivative
   kAnswered = 32,  // a wanted input that gets a gradient
+  kMeasured = 64,  // in a span, a value of which backward needs the layout alone
 };
 
 bool has_derivative(const Node& node, int operand);

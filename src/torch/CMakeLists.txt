@@ -12,6 +12,7 @@ add_library(
   calls.cpp
   concatenation.cpp
   contiguous.cpp
+  derivatives.cpp
   dropout.cpp
   eager.cpp
   elementwise.cpp

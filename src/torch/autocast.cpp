@@ -40,9 +40,7 @@ void Autocast::launch() {
   casts_ = {};
 }
 
-namespace {
-
-Tensors cast(const Tensors& tensors, ScalarType type) {
+Tensors cast_all(const Tensors& tensors, ScalarType type) {
   require(!tensors.empty(), "there is nothing to cast");
   const Call call(tensors.front());
   Autocast autocast(call, type);
@@ -56,9 +54,11 @@ Tensors cast(const Tensors& tensors, ScalarType type) {
   return results;
 }
 
+namespace {
+
 template <class Library>
 void implement(Library& library) {
-  library.impl("cast", boxed<cast>);
+  library.impl("cast", boxed<cast_all>);
 }
 
 }  // namespace

@@ -28,4 +28,7 @@ class Autocast {
   std::int64_t used_ = 0;
 };
 
+// From float32 to 16 bits, each with memory of its own.
+Tensors cast_all(const Tensors& tensors, ScalarType type);
+
 }  // namespace epifuse::binding

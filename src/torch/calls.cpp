@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "torch/derivatives.hpp"
 #include "torch/eager.hpp"
 #include "torch/linears.hpp"
 
@@ -9,29 +10,6 @@ namespace epifuse::binding {
 
 using program::Sizes;
 using Int = std::int64_t;
-using MaybeDouble = std::optional<double>;
-using MaybeFloat32 = std::optional<ScalarType>;  // a flag
-
-template <class Type>
-Type Arguments::next() {
-  if constexpr (std::is_same_v<Type, MaybeTensor>) {
-    return node_.inputs.at(inputs_read_++) == program::kAbsent ? MaybeTensor() : inputs_.at(tensors_read_++);
-  } else if constexpr (std::is_same_v<Type, Tensor>) {
-    return next<MaybeTensor>().value();
-  } else if constexpr (std::is_same_v<Type, Sizes>) {
-    Sizes list(next<Int>());
-    std::ranges::generate(list, [&] { return next<Int>(); });
-    return list;
-  } else if constexpr (std::is_same_v<Type, double>) {
-    return node_.scalars.at(scalars_read_++);
-  } else if constexpr (std::is_same_v<Type, MaybeDouble>) {
-    return scalars_read_ < node_.scalars.size() ? MaybeDouble(next<double>()) : std::nullopt;
-  } else if constexpr (std::is_same_v<Type, MaybeFloat32>) {
-    return next<bool>() ? MaybeFloat32(ScalarType::Float) : std::nullopt;
-  } else {
-    return static_cast<Type>(node_.sizes.at(sizes_read_++).in(sizes_));
-  }
-}
 
 Tensor& Arguments::take_first() {
   inputs_read_ = tensors_read_ = 1;
@@ -66,40 +44,32 @@ constexpr auto kConvolution = pytorchs<kName, "", Tensor, Tensor, MaybeTensor, S
 template <Text kName, Text kOverload>
 constexpr auto kTransposed = pytorchs<kName, kOverload, Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int, Sizes>;
 
-template <class Type>
-std::vector<Type> next_few(Arguments& arguments, std::size_t count) {
-  std::vector<Type> list;
-  list.reserve(count);
-  while (list.size() < count) list.push_back(arguments.next<Type>());
-  return list;
-}
-
 // After its parameters come the tensors that go before and after the result, and after their counts the forms.
 Tensors whole_mlp(Arguments& arguments) {
   Tensor& x = arguments.take_first();
   const Int route = arguments.route(), first = arguments.next<Int>(), last = arguments.next<Int>();
   const auto forms = arguments.next<Sizes>();
-  const auto parameters = next_few<MaybeTensor>(arguments, arguments.inputs_left() - first - last);
+  const auto parameters = arguments.next_few<MaybeTensor>(arguments.inputs_left() - first - last);
   if (first + last == 0) return {mlp_taking(x, parameters, forms, arguments.scalars(), route)};
-  const Tensors before = next_few<Tensor>(arguments, first), after = next_few<Tensor>(arguments, last);
+  const Tensors before = arguments.next_few<Tensor>(first), after = arguments.next_few<Tensor>(last);
   return {mlp_between(before, after, x, parameters, forms, arguments.scalars(), route)};
 }
 
 Tensors merged_linears(Arguments& arguments) {
   const auto x = arguments.next<Tensor>();
-  const Tensors weights = next_few<Tensor>(arguments, arguments.inputs_left() / 2);
-  return multi_linear(x, weights, next_few<MaybeTensor>(arguments, weights.size()), arguments.route());
+  const Tensors weights = arguments.next_few<Tensor>(arguments.inputs_left() / 2);
+  return multi_linear(x, weights, arguments.next_few<MaybeTensor>(weights.size()), arguments.route());
 }
 
 Tensors linear_apart(Arguments& arguments) {
-  const Tensors given = next_few<Tensor>(arguments, 3);
+  const Tensors given = arguments.next_few<Tensor>(3);
   if (given[0].dim() != 2) return {};
   return {eager::dispatch("aten::linear", "", given[0], given[1], MaybeTensor()), given[2]};
 }
 
 Tensors convolution_apart(Arguments& arguments) {
-  const Tensors given = next_few<Tensor>(arguments, 3);
-  const auto options = next_few<Sizes>(arguments, 3);
+  const Tensors given = arguments.next_few<Tensor>(3);
+  const auto options = arguments.next_few<Sizes>(3);
   return {eager::dispatch("aten::convolution", "", given[0], given[1], MaybeTensor(), options[0], options[1],
                           options[2], false, Sizes(options[0].size()), arguments.next<Int>()),
           given[2]};
@@ -120,7 +90,7 @@ Tensors convolution_as_product(Arguments& arguments) {
 }
 
 Tensors depthwise_convolution(Arguments& arguments) {
-  const Tensors given = next_few<Tensor>(arguments, 2);
+  const Tensors given = arguments.next_few<Tensor>(2);
   return {depthwise(given[0], given[1], arguments.next<MaybeTensor>())};
 }
 
@@ -156,8 +126,9 @@ constexpr CallRow kCalls[] = {
 }  // namespace
 
 const CallRow* call_row(std::string_view node_name) {
-  const auto* found = std::ranges::find(kCalls, node_name.substr(std::string_view("call ").size()), &CallRow::name);
-  return found == std::end(kCalls) ? nullptr : found;
+  const std::string_view name = node_name.substr(std::string_view("call ").size());
+  const auto* found = std::ranges::find(kCalls, name, &CallRow::name);
+  return found == std::end(kCalls) ? span_row(name) : found;
 }
 
 }  // namespace epifuse::binding

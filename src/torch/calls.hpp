@@ -1,10 +1,15 @@
 // The calls that a program makes with no Python. python/epifuse/_program/calls.py lays their arguments out.
 #pragma once
 
+#include <algorithm>
+
 #include "ir/program.hpp"
 #include "torch/call.hpp"
 
 namespace epifuse::binding {
+
+using MaybeDouble = std::optional<double>;
+using MaybeFloat32 = std::optional<ScalarType>;  // a flag
 
 // A call's inputs, sizes and scalars. Each kind is read in order.
 class Arguments {
@@ -16,12 +21,23 @@ class Arguments {
   template <class Type>
   Type next();
 
+  template <class Type>
+  std::vector<Type> next_few(std::size_t count) {
+    std::vector<Type> list;
+    list.reserve(count);
+    while (list.size() < count) list.push_back(next<Type>());
+    return list;
+  }
+
   [[nodiscard]] std::size_t inputs_left() const { return node_.inputs.size() - inputs_read_; }
   [[nodiscard]] const std::vector<double>& scalars() const { return node_.scalars; }
   // The first input itself, so that the call can free it.
   Tensor& take_first();
   // The next size, unless a route is forced.
   std::int64_t route();
+  [[nodiscard]] std::int64_t forced_route() const { return route_; }
+  // Of the sizes that came with this run. The last is 1.
+  [[nodiscard]] std::int64_t from_end(std::size_t place) const { return sizes_.at(sizes_.size() - place); }
 
  private:
   const program::Node& node_;
@@ -30,6 +46,27 @@ class Arguments {
   std::int64_t route_;
   std::size_t inputs_read_ = 0, tensors_read_ = 0, sizes_read_ = 0, scalars_read_ = 0;
 };
+
+template <class Type>
+Type Arguments::next() {
+  if constexpr (std::is_same_v<Type, MaybeTensor>) {
+    return node_.inputs.at(inputs_read_++) == program::kAbsent ? MaybeTensor() : inputs_.at(tensors_read_++);
+  } else if constexpr (std::is_same_v<Type, Tensor>) {
+    return next<MaybeTensor>().value();
+  } else if constexpr (std::is_same_v<Type, program::Sizes>) {
+    program::Sizes list(next<std::int64_t>());
+    std::ranges::generate(list, [&] { return next<std::int64_t>(); });
+    return list;
+  } else if constexpr (std::is_same_v<Type, double>) {
+    return node_.scalars.at(scalars_read_++);
+  } else if constexpr (std::is_same_v<Type, MaybeDouble>) {
+    return scalars_read_ < node_.scalars.size() ? MaybeDouble(next<double>()) : std::nullopt;
+  } else if constexpr (std::is_same_v<Type, MaybeFloat32>) {
+    return next<bool>() ? MaybeFloat32(ScalarType::Float) : std::nullopt;
+  } else {
+    return static_cast<Type>(node_.sizes.at(sizes_read_++).in(sizes_));
+  }
+}
 
 struct CallRow {
   std::string_view name;

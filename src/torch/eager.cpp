@@ -21,6 +21,12 @@ Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const May
                          [&] { return dispatch("aten::linear", "", x, weight, bias); });
 }
 
+// The stable ABI can only subtract.
+Tensor add(const Call& call, const Tensor& a, const Tensor& b) {
+  return call.allocating(DType::uint8, a.numel() * static_cast<std::int64_t>(a.element_size()),
+                         [&] { return torch::stable::subtract(a, b, -1); });
+}
+
 Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides, std::int64_t start) {
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(

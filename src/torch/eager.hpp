@@ -30,6 +30,8 @@ Tensor to(const Call& call, const Tensor& tensor, ScalarType type);
 
 Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const MaybeTensor& bias);
 
+Tensor add(const Call& call, const Tensor& a, const Tensor& b);
+
 // These five share their argument's memory, unknown to autograd. `rows` copies where it has to.
 Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides, std::int64_t start);
 Tensor alias(const Tensor& tensor);

@@ -15,6 +15,21 @@ Tensor mlp_between(const Tensors& before, const Tensors& after, Tensor x, const 
 Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<MaybeTensor>& biases,
                      std::int64_t route_code);
 
+// The result, and then the sums that `mlp_backward` takes as `saved`.
+Tensors mlp_saving(Tensor x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+                   const std::vector<double>& clamps, std::int64_t route);
+
+// `needed` has a flag for x, then one for each parameter, and the results are those gradients. With `wide`, the
+// parameters' are float32. With `spends`, each of `saved` gives up its memory once it has been read.
+Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
+                     const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+                     const std::vector<double>& clamps, std::int64_t route, const std::vector<std::int64_t>& needed,
+                     bool wide, bool spends);
+
+// `needed` has a flag for x, then for each weight and each bias. If no weight's is needed, only the shape of x is read.
+Tensors multi_linear_backward(const Tensors& grads, const Tensor& x, const Tensors& weights,
+                              const std::vector<std::int64_t>& needed, bool wide);
+
 // Of [B, C, T], with a contiguous result.
 Tensor depthwise(const Tensor& x, const Tensor& weight, const MaybeTensor& bias);
 

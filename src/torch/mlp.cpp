@@ -64,13 +64,6 @@ Tensor mlp_between(const Tensors& before, const Tensors& after, Tensor x, const 
   return run_layers(x, parameters, forms_of(codes, clamps, parameters.size()), route, {}, false, &neighbours).front();
 }
 
-namespace {
-
-Tensor mlp(Tensor x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
-           const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
-  return run_layers(x, parameters, forms_of(codes, clamps, parameters.size()), route, dtype, false).front();
-}
-
 Tensors mlp_saving(Tensor x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                    const std::vector<double>& clamps, std::int64_t route) {
   const std::vector<Form> forms = forms_of(codes, clamps, parameters.size());
@@ -78,6 +71,13 @@ Tensors mlp_saving(Tensor x, const std::vector<MaybeTensor>& parameters, const s
   // F.linear may give a view, and autograd would not let our caller edit that.
   if (forms.back().is_identity()) kept.front() = eager::alias(kept.front());
   return kept;
+}
+
+namespace {
+
+Tensor mlp(Tensor x, const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
+           const std::vector<double>& clamps, std::int64_t route, std::optional<ScalarType> dtype) {
+  return run_layers(x, parameters, forms_of(codes, clamps, parameters.size()), route, dtype, false).front();
 }
 
 template <class Library>

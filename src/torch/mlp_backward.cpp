@@ -2,6 +2,7 @@
 // epilogue before it, and makes that layer's result again for the weight gradient.
 #include "torch/eager.hpp"
 #include "torch/form.hpp"
+#include "torch/linears.hpp"
 #include "torch/product.hpp"
 
 namespace epifuse::binding {
@@ -121,8 +122,8 @@ Gradients through_epilogue(const Call& call, const Layer& layer, std::int64_t wa
   return {{take(kFirst), take(kSecond)}, {take(kFirstBias), take(kSecondBias)}, take(kResult)};
 }
 
-// `needed` has a flag for x, then one for each parameter, and the results are those gradients. With `wide`, the
-// parameters' are float32. With `spends`, each of `saved` gives up its memory once it has been read.
+}  // namespace
+
 Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
                      const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                      const std::vector<double>& clamps, std::int64_t route, const std::vector<std::int64_t>& needed,
@@ -183,6 +184,8 @@ Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
   }
   return results;
 }
+
+namespace {
 
 template <class Library>
 void implement(Library& library) {

@@ -36,10 +36,6 @@ Tensors multi_linear(const Tensor& x, const Tensors& weights, const std::vector<
       {.shape = gemm::shape_of({input.matrix, layers}), .pays = gemm::forward_pays, .attempt = std::cref(attempt)}));
 }
 
-namespace {
-
-// `needed` has a flag for x, then for each weight and each bias, and the results are those gradients. With `wide`, the
-// parameters' are float32. If no weight's is needed, only the shape of x is read.
 Tensors multi_linear_backward(const Tensors& grads, const Tensor& x, const Tensors& weights,
                               const std::vector<std::int64_t>& needed, bool wide) {
   const Call call(x);
@@ -66,6 +62,8 @@ Tensors multi_linear_backward(const Tensors& grads, const Tensor& x, const Tenso
   results.insert(results.end(), biases.begin(), biases.end());
   return results;
 }
+
+namespace {
 
 template <class Library>
 void implement(Library& library) {

@@ -2,7 +2,8 @@
 // null.
 #include "codegen/nvrtc.hpp"
 #include "core/launches.hpp"
-#include "passes/derive.hpp"
+#include "passes/span.hpp"
+#include "torch/derivatives.hpp"
 #include "torch/runner.hpp"
 
 using namespace epifuse;
@@ -13,19 +14,25 @@ using program::Sizes;
 
 namespace {
 
-// NOLINTNEXTLINE(performance-no-int-to-ptr)
-Runner& runner_at(std::int64_t address) { return *reinterpret_cast<Runner*>(address); }
+Tensors run_program(std::int64_t runner, Tensors inputs, const Sizes& sizes, std::int64_t route) {
+  return Runner::at(runner).run(std::move(inputs), sizes, route);
+}
 
-Tensors run_program(std::int64_t runner, const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
-  return runner_at(runner).run(inputs, sizes, route);
+// An operator's caller holds its arguments until it returns. So inputs that a run is to free come in a call before it.
+thread_local Tensors handed_over;
+
+void hand_over(Tensors inputs) { handed_over = std::move(inputs); }
+
+Tensors run_handed_over(std::int64_t runner, const Sizes& sizes, std::int64_t route) {
+  return run_program(runner, std::exchange(handed_over, {}), sizes, route);
 }
 
 void compile_side_by_side(std::int64_t runner, const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
-  runner_at(runner).compile_side_by_side(inputs, sizes, route);
+  Runner::at(runner).compile_side_by_side(inputs, sizes, route);
 }
 
 Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inputs, const Sizes& sizes) {
-  return runner_at(runner).run_unproved(static_cast<int>(stage), inputs, sizes);
+  return Runner::at(runner).run_unproved(static_cast<int>(stage), inputs, sizes);
 }
 
 }  // namespace
@@ -33,6 +40,8 @@ Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inp
 // Above autograd and autocast, so that PyTorch's operators inside see what they would in eager.
 STABLE_TORCH_LIBRARY_IMPL(epifuse_program, CompositeImplicitAutograd, library) {
   library.impl("run", binding::boxed<run_program>);
+  library.impl("hand_over", binding::boxed<hand_over>);
+  library.impl("run_handed_over", binding::boxed<run_handed_over>);
   library.impl("compile_side_by_side", binding::boxed<compile_side_by_side>);
   library.impl("run_unproved", binding::boxed<run_unproved>);
 }
@@ -66,6 +75,29 @@ EPIFUSE_EXPORT int epifuse_program_finish(Runner* runner, const int* outputs, in
 // `roles` has an entry for each node of `forward`: see program::Role.
 EPIFUSE_EXPORT const char* epifuse_program_derive(const Runner* forward, Runner* backward, int* roles) {
   return problem_of([&] { backward->program = derive(forward->program, {roles, forward->program.nodes.size()}); });
+}
+
+// Adds the roles of a chain's places, and writes its backward's sizes. Returns how many those are, or -1 if it fails.
+using DeriveChain = int (*)(int call, int* roles, std::int64_t* sizes);
+
+// Makes one of a span's two programs: see src/passes/span.hpp.
+EPIFUSE_EXPORT const char* epifuse_program_split(const Runner* span, Runner* made, bool is_backward, int* roles,
+                                                 DeriveChain derive_chain) {
+  const auto derive_call = [&](int call, std::span<int> places) {
+    const program::Node& node = span->program.nodes[call];
+    if (node.name != "call chain") return binding::add_roles(node, places), Sizes();
+    Sizes sizes(2 + 2 * places.size());
+    const int count = derive_chain(call, places.data(), sizes.data());
+    require(count >= 0, "a chain has no derivative");
+    sizes.resize(count);
+    return sizes;
+  };
+  return problem_of([&] {
+    const auto split = is_backward ? program::backward_of : program::forward_of;
+    made->program = split(span->program, {roles, span->program.nodes.size()}, derive_call);
+    made->has_definition = false;
+    made->finish(made->program.outputs);
+  });
 }
 
 // Copies the stage's nodes, inputs or outputs, for `which` from 0 to 2, and returns how many there are.

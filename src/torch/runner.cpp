@@ -206,7 +206,7 @@ Tensors Runner::run_stage(int stage, Tensors inputs, const Sizes& sizes, std::in
     if (const program::Stage& steps = program.stages[stage]; steps.is_call) {
       if (const CallRow* row = calls_[stage]; row && (!row->needs_approval || is_approved(stage, inputs, sizes))) {
         Arguments arguments(program.nodes[steps.nodes[0]], inputs, sizes, route);
-        if (Tensors results = row->run(arguments); !results.empty()) return results;
+        if (Tensors results = row->run(arguments); !results.empty() || !has_definition) return results;
       }
     } else {
       const auto prepared = prepare(stage, inputs, sizes);
@@ -214,7 +214,8 @@ Tensors Runner::run_stage(int stage, Tensors inputs, const Sizes& sizes, std::in
       if (reason.empty()) return launch(*prepared, inputs);
     }
   } catch (const std::exception& error) {
-    if (!inputs.empty() && inputs[0].get() == nullptr) throw;  // the call has freed it
+    const bool has_freed_input = !inputs.empty() && inputs[0].get() == nullptr;
+    if (has_freed_input || !has_definition) throw;
     // If the fault is the model's, or memory has run out, Python now meets it too, with PyTorch's own message.
     reason = without_prefix(error.what());
   }
@@ -228,10 +229,10 @@ Tensors Runner::in_python(int stage, const Tensors& inputs, const Sizes& sizes, 
 
 // It passes over the stages that read one which gave nothing, and stops if `run` gives null.
 template <class Run>
-std::vector<MaybeTensor> Runner::for_each_stage(const Tensors& inputs, Run run) const {
+std::vector<MaybeTensor> Runner::for_each_stage(Tensors inputs, Run run) const {
   require(inputs.size() == program.inputs.size(), "the program takes %zu inputs", program.inputs.size());
   std::vector<MaybeTensor> values(program.nodes.size());
-  for (std::size_t at = 0; at < inputs.size(); ++at) values[program.inputs[at]] = inputs[at];
+  for (std::size_t at = 0; at < inputs.size(); ++at) values[program.inputs[at]] = std::move(inputs[at]);
   for (int at = 0; at < std::ssize(program.stages); ++at) {
     const program::Stage& stage = program.stages[at];
     Tensors given = gathered(values, stage.inputs);
@@ -245,13 +246,13 @@ std::vector<MaybeTensor> Runner::for_each_stage(const Tensors& inputs, Run run) 
   return values;
 }
 
-Tensors Runner::run(const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
+Tensors Runner::run(Tensors inputs, const Sizes& sizes, std::int64_t route) {
   const auto run_or_stop = [&](int at, Tensors given) -> std::optional<Tensors> {
     Tensors results = run_stage(at, std::move(given), sizes, route);
     if (results.size() != program.stages[at].outputs.size()) return {};
     return results;
   };
-  return gathered(for_each_stage(inputs, run_or_stop), program.outputs);
+  return gathered(for_each_stage(std::move(inputs), run_or_stop), program.outputs);
 }
 
 void Runner::compile_side_by_side(const Tensors& inputs, const Sizes& sizes, std::int64_t route) {

@@ -14,11 +14,14 @@ using program::Sizes;
 
 class Runner {
  public:
+  // Python knows one by its address.
+  static Runner& at(std::int64_t address) { return *reinterpret_cast<Runner*>(address); }  // NOLINT(*-int-to-ptr)
+
   // Once the program has all its nodes.
   void finish(std::vector<int> outputs);
 
-  // Python knows it by its address. Nothing comes back if a stage that Python ran has raised.
-  Tensors run(const Tensors& inputs, const Sizes& sizes, std::int64_t route);
+  // It lets go of each input after its last reader. Nothing comes back if a stage that Python ran has raised.
+  Tensors run(Tensors inputs, const Sizes& sizes, std::int64_t route);
 
   // Before a first run, which would compile stage by stage. PyTorch runs them here, to show the next ones' layouts.
   void compile_side_by_side(const Tensors& inputs, const Sizes& sizes, std::int64_t route);
@@ -33,6 +36,7 @@ class Runner {
   int compile_for(int capability);
 
   program::Program program;
+  bool has_definition = true;  // in Python, for each stage. If not, a failure is the caller's to meet
 
  private:
   // Kernels with the same source have one verdict, whatever lengths they run on, unless those may change eager's sums.
@@ -63,7 +67,7 @@ class Runner {
   Tensors launch(const Prepared& prepared, Tensors buffers) const;
   Tensors in_python(int stage, const Tensors& inputs, const Sizes& sizes, const std::string& reason);
   template <class Run>
-  std::vector<MaybeTensor> for_each_stage(const Tensors& inputs, Run run) const;
+  std::vector<MaybeTensor> for_each_stage(Tensors inputs, Run run) const;
   Tensors run_stage(int stage, Tensors inputs, const Sizes& sizes, std::int64_t route);
 
   std::vector<const CallRow*> calls_;  // for each stage

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hazards import assert_as_eager, mlp, outcome_of
+from hazards import assert_as_eager, mlp, nodes_behind, outcome_of
 from support import assert_exact
 
 
@@ -285,9 +285,7 @@ def test_attention_gets_its_gradient_in_eagers_strides(device, rest):
     def story(t):
         conv = nn.Conv1d(t.width, t.width, 3, padding=1, groups=t.width)
         y, seen = t.block(forward, torch.bfloat16, conv=conv)(t.data(dtype=torch.bfloat16)), []
-        nodes = [y.grad_fn]
-        for node in nodes:
-            nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
+        for node in nodes_behind(y):
             if "ScaledDotProduct" in node.name():
                 node.register_prehook(lambda grads: seen.append(grads[0].stride()))
         y.backward(torch.randn(y.shape).to(y))

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -23,7 +24,7 @@ from real_models import (
     t5,
     wan,
 )
-from support import assert_exact, runs
+from support import assert_exact, downloaded, runs
 
 pytestmark = pytest.mark.slow
 
@@ -176,3 +177,32 @@ def test_the_loss_follows_eagers_as_eager_follows_itself(build):
         ours = losses(build, True)
     assert eager[-8:].mean() < 0.8 * eager[:8].mean()
     assert (ours / eager - 1).abs().mean() <= 3 * (losses(build, False, rounding=3) / eager - 1).abs().mean()
+
+
+def finetuned(pretrained, autocast, fused=False):
+    """It learns to say, at each place, whether the token before was odd."""
+    model, found = copy.deepcopy(pretrained).cuda().train(), []
+    if fused:
+        epifuse.fuse(model)
+    optimiser = torch.optim.AdamW(model.parameters(), 2e-4, fused=True)
+    for turn in range(200):
+        torch.manual_seed(turn)
+        tokens = torch.randint(2000, 2064, (16, 32), device="cuda")
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            guesses = first(model(tokens))[:, 1:, :2]
+            loss = torch.nn.functional.cross_entropy(guesses.mT, tokens[:, :-1] % 2)
+        loss.backward(), optimiser.step(), optimiser.zero_grad()
+        found.append(loss.detach())
+    return torch.stack(found)
+
+
+@pytest.mark.gpu
+def test_finetuning_with_dropout_stays_as_close_to_float32_as_eager_does():
+    model = downloaded(transformers.AutoModel, "sentence-transformers/all-MiniLM-L6-v2").float()
+    truth, eager = finetuned(model, False), finetuned(model, True)
+    with runs("generated_backward", "dropout_mask"):
+        ours = finetuned(model, True, fused=True)
+    gaps = [(each - truth).abs().mean().item() for each in (ours, eager)]
+    print(gaps, [each[-8:].mean().item() for each in (truth, eager, ours)])
+    assert truth[-8:].mean() < 0.8 * truth[:8].mean()
+    assert gaps[0] <= 1.5 * gaps[1]

@@ -130,7 +130,7 @@ def test_a_residuals_gradient_is_added_inside_the_norms(device):
             torch.autograd.grad(y, inputs[0], y.detach())
     assert all(each.passed for each in (first,))
     assert not [each for each in recorded.events() if each.name in ("aten::add", "aten::add_")]
-    assert len(others) == 1
+    assert len(others) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Recordings hold little memory, give it back, and never use any that has gone."""
 
 import gc
+import math
 import os
 import random
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 import epifuse
 from epifuse import _native
 from epifuse._replay import memory
+from epifuse._replay.section import Section
 from models import module_of
 from recordings import Block, assert_as_own_forward, assert_replayed, on_a_waiting_gpu, replays, warm
 from support import randn, run_python
@@ -66,7 +68,7 @@ def test_recordings_share_their_memory_and_keep_to_the_limit(monkeypatch):
     block, report = recorded()
     device, sizes = torch.device("cuda", 0), []
     monkeypatch.setattr(memory, "limit_on", lambda _: 2**24)
-    monkeypatch.setattr(memory, "is_small", lambda _: True)
+    monkeypatch.setattr(Section, "share", math.inf)
     for length in 49, 48, 47, 8000, 46:
         x = data(length)
         warm(lambda: block(x))  # noqa: B023

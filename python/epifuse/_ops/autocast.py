@@ -101,6 +101,19 @@ def _kept(known: _Casts | None, tensor: Tensor, kind: Any) -> Tensor | None:
     return entry[2] if entry and entry[1] == version_of(tensor) and tensor.requires_grad else None
 
 
+def has_kept_any(weights: Sequence[Tensor]) -> bool:
+    known, dtype = _region_for(weights), dtype_for(weights[0])
+    return bool(known) and any([_kept(known, weight, dtype) is not None for weight in weights])  # noqa: C419
+
+
+def keep(casts: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Each is a weight, and its cast. They are kept for this region, if autocast would keep them."""
+    known = _region_for([weight for weight, _ in casts])
+    for weight, result in casts:
+        if known is not None and _is_cached(weight):
+            known[id(weight), result.dtype] = weight, version_of(weight), result.requires_grad_()
+
+
 def cast_weights(dtype: torch.dtype, weights: Sequence[Any]) -> list[Any]:
     """Their values as autocast would give them, with no history: in one launch, and once in a region where it would."""
     results = list(weights)

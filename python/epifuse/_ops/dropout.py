@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ def draw_mask(x: Tensor, p: float) -> Tensor:
     if not suits or torch.cuda.is_current_stream_capturing():
         return torch.native_dropout(x.detach(), p, True)[1]
     return _drawn_from(torch.cuda.default_generators[x.get_device()], x, p)
+
+
+def draw_mask_for_new(shape: Sequence[int], dtype: torch.dtype, device: torch.device, p: float) -> Tensor:
+    """For a new, contiguous tensor, which need not have been worked out yet."""
+    return draw_mask(torch.empty(shape, dtype=dtype, device=device), p)
 
 
 def _drawn_from(generator: torch.Generator, x: Tensor, p: float) -> Tensor:

@@ -154,11 +154,11 @@ class _MLP(torch.autograd.Function):
             with recomputing():
                 x = x if ctx.remake is None else x + ctx.remake(*sources)
             with autocast.disabled(grad):
-                definition = functools.partial(_again, forms, casts, sums)
+                definition = functools.partial(on_saved_sums, forms, casts, sums)
                 grads = through_definition(definition, (x, *parameters), needed, [grad])
         else:
             x = x if ctx.remake is None else ctx.remake(*sources)
-            wide = bool(casts) and parameters[0].dtype == torch.float32 and gives_wide_products(grad)
+            wide = bool(casts) and parameters[0].dtype == torch.float32 and gives_wide_products(grad.dtype, grad.device)
             spends = ctx.owns_sums and not is_dynamo_compiling() and not is_graph_kept()
             options = (*_options(forms), max(forced.code, AUTO), [int(flag) for flag in needed], wide, spends)
             grads = spread(call(operators.mlp_backward, grad, sums, x, casts or parameters, *options), needed)
@@ -181,7 +181,7 @@ def _unread(parameters: Sequence[Any], casts: Sequence[Any], needs_x: bool) -> l
     return places
 
 
-def _again(
+def on_saved_sums(
     forms: Sequence[Form], casts: Sequence[Any], sums: Sequence[Tensor], x: Tensor, *given: Tensor | None
 ) -> list[Tensor]:
     """The definition, on the values that were saved. Any other may have changed, and x may be zeros."""

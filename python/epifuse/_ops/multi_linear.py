@@ -99,7 +99,7 @@ class _MultiLinear(torch.autograd.Function):
                 weights = [with_values(saved[index].to(x.dtype), saved[index - count]) for index in used]
                 found = _backward(given, x, weights, needed)
         else:
-            wide = len(saved) > count and saved[0].dtype == torch.float32 and gives_wide_products(x)
+            wide = len(saved) > count and saved[0].dtype == torch.float32 and gives_wide_products(x.dtype, x.device)
             weights = [saved[index - count] for index in used]  # the casts, if there are any
             found = call(operators.multi_linear_backward, given, x, weights, [int(flag) for flag in needed], wide)
             if ctx.is_transposed and needed[0]:

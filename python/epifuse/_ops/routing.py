@@ -105,13 +105,13 @@ def sums_in_half() -> bool:
 
 
 @functools.cache
-def _has_bfloat16(device: int) -> bool:
-    return device >= 0 and torch.cuda.get_device_capability(device) >= (8, 0)
+def _has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def gives_wide_products(x: Tensor) -> bool:
+def gives_wide_products(dtype: torch.dtype | None, device: torch.device) -> bool:
     """Whether cuBLAS can give a float32 weight's gradient with no cast after it."""
-    return not sums_in_half() if x.dtype == torch.float16 else x.dtype in HALVES and _has_bfloat16(x.get_device())
+    return not sums_in_half() if dtype == torch.float16 else dtype in HALVES and _has_bfloat16(device)
 
 
 def wants_definitions() -> bool:
@@ -191,6 +191,11 @@ def product_route(x: Tensor, dtype: torch.dtype, weights: Sequence[Tensor | None
     if dtype == torch.float16 and sums_in_half():
         return PORTABLE
     return strided_route(weights) if is_strided_batch(x) else AUTO
+
+
+def program_route(has_half: bool) -> int:
+    """Unless it is AUTO, it overrules those of a program's own calls."""
+    return forced.code or (PORTABLE if has_half and sums_in_half() else AUTO)
 
 
 def strided_route(weights: Sequence[Tensor | None]) -> int:

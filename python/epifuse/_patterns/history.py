@@ -21,6 +21,10 @@ def _tensors_of(node: fx.Node) -> list[Tensor]:
     return [each for each in tree_leaves(node.meta.get("example_value")) if isinstance(each, Tensor)]
 
 
+def is_resident(node: fx.Node) -> bool:
+    return node.op == "get_attr" or bool(node.meta.get(RESIDENT))
+
+
 def needs_gradient(node: Any) -> bool:
     return isinstance(node, fx.Node) and any(each.requires_grad for each in _tensors_of(node))
 

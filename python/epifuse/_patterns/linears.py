@@ -26,7 +26,7 @@ class _Linear(NamedTuple):
     bias: fx.Node | None
 
 
-def _match_linear(node: Any) -> _Linear | None:
+def match_linear(node: Any) -> _Linear | None:
     """One with a matrix and a vector, which is not all that F.linear takes."""
     call = read(node, "linear")
     weight, bias = (example_of(call[name]) for name in ("weight", "bias")) if call else (None, None)
@@ -50,7 +50,7 @@ def _would_save_too_much(editor: Editor, node: fx.Node, linear: _Linear, last: f
 
 
 def _with_linear(editor: Editor, found: Epilogue) -> bool:
-    first, second, example = _match_linear(found.first), _match_linear(found.second), example_of(found.first)
+    first, second, example = match_linear(found.first), match_linear(found.second), example_of(found.first)
     if first is None or not (found.dim == -1 or (example is not None and found.dim == example.dim() - 1)):
         return False
     if editor.backend is Backend.INFERENCE and _is_transposed_matrix(example_of(first.input)):
@@ -147,7 +147,7 @@ def rewrite_epilogues(editor: Editor) -> None:
 
 def join_layers(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
-        linear = _match_linear(node)
+        linear = match_linear(node)
         if linear:
             later: tuple[Any, ...] = (linear.input, (form_of("identity"),), linear.weight, None, linear.bias, None)
         elif node.target is run_mlp:
@@ -169,7 +169,7 @@ def join_layers(editor: Editor) -> None:
 def merge_linears(editor: Editor) -> None:
     by_input: dict[fx.Node, list[list[fx.Node]]] = collections.defaultdict(list)
     for node in editor.graph.nodes:
-        linear = _match_linear(node)
+        linear = match_linear(node)
         if linear is None:
             continue
         groups = by_input[linear.input]
@@ -197,7 +197,7 @@ def _why_apart(editor: Editor, group: list[fx.Node], node: fx.Node, linear: _Lin
 
 
 def _merge(editor: Editor, group: list[fx.Node]) -> None:
-    inputs, weights, biases = zip(*(_match_linear(node) or () for node in group), strict=True)
+    inputs, weights, biases = zip(*(match_linear(node) or () for node in group), strict=True)
     with editor.graph.inserting_before(group[0]):
         merged = editor.call(multi_linear, (inputs[0], list(weights), list(biases)), group[0])
         results = [editor.item(merged, index, node) for index, node in enumerate(group)]

@@ -1,7 +1,7 @@
 """Translates a graph into programs, which C++ plans, generates kernels for, and runs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -10,9 +10,11 @@ from epifuse._ops import routing
 from epifuse._patterns.editor import Backend
 from epifuse._patterns.spelling import changes_metadata
 from epifuse._program import inference, nvrtc
+from epifuse._program.joining import join_into_spans
 from epifuse._program.prepare import prepare
 from epifuse._program.prepare.casts import restore_mode
 from epifuse._program.runner import Program
+from epifuse._program.span import MakeReplayer
 from epifuse._program.symbols import Symbols, tensors_in, value_of
 from epifuse._program.training import Chainer
 from epifuse._torch import tree_leaves
@@ -60,13 +62,16 @@ def backend_of(graph: fx.Graph) -> Backend:
     return Backend.NONE if routing.is_pipelined() else Backend.TRAINING
 
 
-def make_programs(graph: fx.Graph, trains: bool) -> list[Program]:
+def make_programs(graph: fx.Graph, trains: bool, make_replayer: MakeReplayer | None) -> Sequence[Program]:
     """Puts calls of programs in place of the nodes that gain by it."""
     symbols, device = Symbols(graph), _device_of(graph)
     symbols.untie()
     prepare(graph, symbols, trains)
-    chains = Chainer(graph, symbols, device, _Evaluator.is_on).run() if trains else None
-    programs = list(inference.make_programs(graph, symbols, device) if chains is None else chains)
+    if trains:
+        chainer = Chainer(graph, symbols, device, _Evaluator.is_on)
+        chainer.run()
+        join_into_spans(chainer, make_replayer)
+    programs = chainer.chains if trains else list(inference.make_programs(graph, symbols, device))
     for node in graph.nodes:
         restore_mode(node)
     return programs

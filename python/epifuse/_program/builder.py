@@ -41,7 +41,8 @@ class Builder:
         self.approvers: dict[int, Callable[..., bool]] = {}  # of calls that are native only on inputs that these pass
         self.orders: dict[int, Any] = {}  # of sums, for orders.py to prove
         self.inputs: list[fx.Node] = []
-        self.sizes = list(symbols.symbols)  # that come with each run
+        # The expressions whose values come with each run, each with an example.
+        self.sizes: dict[Any, Any] = dict(zip(symbols.symbols, map(value_of, symbols.nodes), strict=True))
         self.result: Any = None  # the example of the node in hand
 
     def add(
@@ -56,6 +57,12 @@ class Builder:
         self.steps.append(Step(name, dtype, inputs, [self._size(each) for each in sizes], scalars))
         return len(self.steps) - 1
 
+    def add_call(self, name: str, inputs: Sequence[int], sizes: Sequence[Any] = (), scalars: Sequence[Any] = ()) -> int:
+        """A list among the sizes goes as its length and then its items."""
+        need(all(isinstance(each, (int, float)) for each in scalars))
+        flat = [size for each in sizes for size in ((len(each), *each) if isinstance(each, (tuple, list)) else [each])]
+        return self.add(f"call {name}", inputs, flat, scalars)
+
     def name(self, node: fx.Node, id_: int) -> None:
         self.ids[node] = id_
         self.origins.setdefault(id_, node)
@@ -66,9 +73,8 @@ class Builder:
         expression = expression_of(size)
         if isinstance(expression, int):
             return expression, False
-        if expression not in self.sizes:
-            self.sizes.append(expression)
-        return self.sizes.index(expression), True
+        self.sizes.setdefault(expression, size)
+        return list(self.sizes).index(expression), True
 
     def any_tensor(self, node: Any) -> int:
         if node is None:

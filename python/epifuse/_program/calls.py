@@ -21,10 +21,7 @@ _CUDNN = True  # a flag that the norms take, and no longer read
 
 
 def _call(b: Builder, name: str, tensors: Sequence[Any], sizes: Sequence[Any] = (), scalars: Sequence[Any] = ()) -> int:
-    """A list among the sizes goes as its length and then its items."""
-    need(all(isinstance(each, (int, float)) for each in scalars))
-    flat = [size for each in sizes for size in ((len(each), *each) if isinstance(each, (tuple, list)) else [each])]
-    return b.add(f"call {name}", [b.any_tensor(each) for each in tensors], flat, scalars)
+    return b.add_call(name, [b.any_tensor(each) for each in tensors], sizes, scalars)
 
 
 def _for_each_axis(weight: fx.Node, *options: Any) -> list[list[Any]]:

@@ -6,30 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from epifuse._compare import span_of
 from epifuse._program.builder import ABSENT, Builder
 from epifuse._program.prepare.casts import restore_mode
 from epifuse._program.symbols import is_symbolic, value_of
 
 
 class _Kept(torch.autograd.Function):
-    """The value that a forward pass kept, in place of one that is worked out from stand-ins for its inputs.
-
-    The first gradient goes on to those inputs. Any later one is a second derivative's, and belongs to the kept value.
-    """
-
     @staticmethod
     def forward(ctx: Any, kept: Tensor, worked_out: Tensor) -> Tensor:
-        ctx.is_first = True
         return kept.view_as(kept)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        is_first, ctx.is_first = ctx.is_first, False
-        return (None, grad) if is_first else (grad, None)
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
 
 
-def _use_kept(kept: Tensor, worked_out: Tensor) -> Tensor:
-    return _Kept.apply(kept, worked_out)
+def with_kept_value(kept: Tensor | None, worked_out: Tensor) -> Tensor:
+    """The value that a forward pass kept, with the history of one that is worked out from stand-ins for its inputs."""
+    return worked_out if kept is None else _Kept.apply(kept.detach(), worked_out)
+
+
+def ones_laid_out(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    count = span_of(torch.empty_strided(shape, strides, device="meta"))
+    return torch.ones(count, dtype=dtype, device=device).as_strided(shape, strides)
 
 
 def eager_graph(
@@ -58,7 +58,7 @@ def eager_graph(
             restore_mode(made[node])
             made[node].meta = {}
             if id_ in kept and builder.origins[id_] is node:
-                made[node] = graph.call_function(_use_kept, (given[id_], made[node]))
+                made[node] = graph.call_function(with_kept_value, (given[id_], made[node]))
         return made[node]
 
     call = builder.origins[nodes[0]] if builder.steps[nodes[0]].name.startswith("call") else None

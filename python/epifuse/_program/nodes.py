@@ -2,15 +2,15 @@
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, fx
 
+from epifuse._patterns.effects import leaving_modes_on_error
 from epifuse._patterns.history import STAYS_IN_PYTHON
 from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, shares_memory
 from epifuse._program.builder import Builder
 from epifuse._program.rules import SPLITS, VIEWS
-from epifuse._program.runner import Program
 from epifuse._program.symbols import is_symbolic, value_of
 
 
@@ -58,8 +58,32 @@ def views_seen_outside(nodes: Sequence[fx.Node], matters: Callable[[fx.Node], bo
     return seen | {node for node in nodes if splits(node) and node.args[0] in seen and name_of(node) not in SPLITS}
 
 
+def copier(graph: fx.Graph, made: dict[fx.Node, fx.Node]) -> Callable[[fx.Node], fx.Node]:
+    def copy(node: fx.Node) -> fx.Node:
+        if node not in made:
+            made[node] = graph.node_copy(node, copy)
+        return made[node]
+
+    return copy
+
+
+def function_for_nodes(
+    nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], results: Sequence[fx.Node], root: object = None
+) -> Callable[..., Sequence[Tensor]]:
+    graph = fx.Graph()
+    copy = copier(graph, {node: graph.placeholder(f"input_{place}") for place, node in enumerate(inputs)})
+    for node in nodes:
+        copy(node)
+    graph.output([*map(copy, results)])
+    return leaving_modes_on_error(graph, root)
+
+
+class Runnable(Protocol):
+    def run(self, *arguments: Any) -> Sequence[Tensor]: ...
+
+
 def put_call(
-    program: Program, builder: Builder, before: fx.Node, results: Sequence[fx.Node], inside: Collection[fx.Node]
+    program: Runnable, builder: Builder, before: fx.Node, results: Sequence[fx.Node], inside: Collection[fx.Node]
 ) -> list[fx.Node]:
     """Returns a node for each of `results`. It has taken that one's place, if that is `inside`, which is erased."""
 
@@ -70,7 +94,7 @@ def put_call(
     with graph.inserting_before(before):
         call = graph.call_function(run_program, (*builder.symbols.nodes, *builder.inputs))
         items = [graph.call_function(operator.getitem, (call, place)) for place in range(len(results))]
-    call.meta.update(epifuse_pure=True, program=program)
+    call.meta.update(epifuse_pure=True, program=program, example_value=tuple(map(value_of, results)))
     for item, node in zip(items, results, strict=True):
         item.meta.update(node.meta)
         if node in inside:

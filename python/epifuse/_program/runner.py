@@ -52,7 +52,7 @@ class Program(Runner):
     def __init__(self, builder: Builder) -> None:
         super().__init__()
         self.add(builder.steps)
-        self.symbols, self.sizes_of = len(builder.symbols.nodes), builder.symbols.function(builder.sizes)
+        self.symbols, self.sizes_of = len(builder.symbols.nodes), builder.symbols.function(list(builder.sizes))
         self._has_half = any(step.dtype == torch.float16 for step in builder.steps)
         self._has_gemm = builder.device.type == "cuda" and any(step.name in _GEMMS for step in builder.steps)
         self._awaits_compiling = builder.device.type == "cuda"
@@ -77,8 +77,7 @@ class Program(Runner):
         return ids[: _native.library.epifuse_program_stage(self.handle, stage, which, ids)]
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
-        route = routing.forced.code or (routing.PORTABLE if self._has_half and routing.sums_in_half() else routing.AUTO)
-        sizes = self.sizes_of(*arguments[: self.symbols])
+        sizes, route = self.sizes_of(*arguments[: self.symbols]), routing.program_route(self._has_half)
         if self._has_gemm:
             tell_conditions()
         if self._approvers:

@@ -23,7 +23,7 @@ from epifuse._program.symbols import LARGE, Symbols, elements_of, value_of
 
 _NO_DERIVATIVE = {"pad", "group_norm"}
 # A node of ours costs the host about what this many of PyTorch's do. Two pay on a large tensor.
-_LEAST_LAUNCHES = 5
+LEAST_LAUNCHES = 5
 
 
 def _is_watched(node: fx.Node) -> bool:
@@ -85,7 +85,7 @@ class Chainer:
         self.saved: set[int | None] = set()  # the memory that earlier chains hold for backward
         # Those that have a rule and no place yet, each with the count of barriers before it.
         barriers = itertools.accumulate(map(is_barrier, graph.nodes))
-        self.waiting = {node: count for node, count in zip(graph.nodes, barriers, strict=True) if self._has_rule(node)}
+        self.waiting = {node: count for node, count in zip(graph.nodes, barriers, strict=True) if self.has_rule(node)}
 
     def _translate(self, nodes: Iterable[fx.Node]) -> Builder:
         builder = Builder(self.symbols, self.device)
@@ -95,14 +95,14 @@ class Chainer:
                 builder.name(node, translate(builder, node))
         return builder
 
-    def _has_rule(self, node: fx.Node) -> bool:
+    def has_rule(self, node: fx.Node) -> bool:
         try:
             parts = list(node.users) if name_of(node) in SPLITS else [node]
             return fits(node) and _NO_DERIVATIVE.isdisjoint(step.name for step in self._translate(parts).steps)
         except (Untranslatable, TypeError):
             return False
 
-    def run(self) -> list[Chain]:
+    def run(self) -> None:
         earlier: list[fx.Node] = []
         for node in list(self.graph.nodes):
             if node in self.waiting:
@@ -113,7 +113,10 @@ class Chainer:
                 self._provide(earlier if node.op == "output" or is_barrier(node) else node.all_input_nodes, node)
         for x in list(filter(needs_gradient, self.graph.nodes)):
             self._keep_order_of_arrival(x)
-        return self.chains
+
+    def chain(self, nodes: list[fx.Node]) -> None:
+        """After `run`, for nodes that follow one another, and that nobody must know to be views."""
+        self._replace(nodes, [], nodes[-1].next, era=-1)
 
     def _keep_order_of_arrival(self, x: fx.Node) -> None:
         """The first gradient to reach x gives the sum its strides. In eager that is the last reader's, and so it stays:
@@ -158,14 +161,14 @@ class Chainer:
         launches = sum(2 if name_of(node) in SUMS else not is_view(node) for node in nodes)
         is_large = self.at_any_size or max(map(elements_of, nodes), default=0) >= LARGE
         # These two stand for edits in place, and in PyTorch would be copies more.
-        return launches >= (2 if is_large else _LEAST_LAUNCHES) or any(
+        return launches >= (2 if is_large else LEAST_LAUNCHES) or any(
             node.target in (assigned, restrided) for node in nodes
         )
 
     def _replace(self, nodes: list[fx.Node], views: list[fx.Node], before: fx.Node, era: int) -> bool:
         builder, inside = self._translate(nodes), set(nodes) - set(views)
         outputs = [node for node in nodes if node in inside and not inside.issuperset(node.users)]
-        if not (outputs and builder.inputs):
+        if not (outputs and builder.inputs) or len({builder.ids[node] for node in outputs}) < len(outputs):
             return False
         read = self._cheapest_reads(builder, nodes, outputs, before)
         endangered = [node for node in read if self.exposure.endangers(node, nodes, before)]
@@ -189,9 +192,8 @@ class Chainer:
         uses = {x: [*(each for each in nodes if each in x.users), *readers.get(x, ())] for x in builder.inputs}
         items = put_call(chain, builder, before, [*outputs, *passed], inside | {*snapshots.values()})
         call: Any = items[0].args[0]
-        call.meta["example_value"] = tuple(map(value_of, items))
         self.turns_of_reading |= {
-            (call, x): max(map(self.turns.__getitem__, users), default=-1) for x, users in uses.items()
+            (call, x): max((self.turns.get(user, -1) for user in users), default=-1) for x, users in uses.items()
         }
         for x, item in zip(passed, items[len(outputs) :], strict=True):
             for user in readers[x]:

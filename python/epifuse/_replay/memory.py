@@ -96,11 +96,6 @@ def limit_on(device: torch.device) -> int:
     return min(int(torch.cuda.get_device_properties(device).total_memory * _SHARE), _MOST_BYTES)
 
 
-def is_small(tensors: Sequence[Tensor]) -> bool:
-    """Whether a section with these inputs and results is likely to fit."""
-    return sum(each.nbytes for each in tensors) <= limit_on(tensors[-1].device) // 16
-
-
 def has_room(device: torch.device) -> bool:
     return torch.cuda.mem_get_info(device)[0] >= limit_on(device)
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._patterns.effects import changes_mode, edited_by, leaving_modes_on_error
-from epifuse._patterns.history import RESIDENT
+from epifuse._patterns.history import RESIDENT, is_resident
 from epifuse._patterns.spelling import example_of, function_of, memories_in, memory_of, name_of, read
-from epifuse._program.nodes import is_view, splits
+from epifuse._program.nodes import copier, function_for_nodes, is_view, splits
 from epifuse._program.rules import RULES
 from epifuse._program.symbols import is_symbolic, value_of
 from epifuse._replay.alignment import BLOCK, minds_alignment
@@ -126,34 +126,25 @@ def _results_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return [*dict.fromkeys(each for node in nodes if not among.issuperset(node.users) for each in sources(node))]
 
 
-def _copier(graph: fx.Graph, made: dict[fx.Node, fx.Node]) -> Callable[[fx.Node], fx.Node]:
-    def copy(node: fx.Node) -> fx.Node:
-        if node not in made:
-            made[node] = graph.node_copy(node, copy)
-        return made[node]
-
-    return copy
-
-
 def outline(graph: fx.Graph, root: object, parts: list[Part | None]) -> Outline:
     runs = _runs_in(graph)
     if not any(parts):
         return Outline(leaving_modes_on_error(graph, root), [], graph, root, runs, parts)
     outer, made, sections = fx.Graph(), dict[fx.Node, fx.Node](), []
-    copy, symbols = _copier(outer, made), [*filter(is_symbolic, graph.find_nodes(op="placeholder"))]
+    copy, symbols = copier(outer, made), [*filter(is_symbolic, graph.find_nodes(op="placeholder"))]
     for run, part in zip(runs, parts, strict=True):
         nodes = [*filter(_is_work, run)] if part else []
         among, results = set(nodes), _results_of(nodes)
         read_ = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in among)
         inputs = sorted((each for each in read_ if not is_symbolic(each)), key=_rank_of_input)
         is_plain = bool(results and inputs) and all(example_of(each) is not None for each in (*inputs, *results))
-        if not (part and is_plain and (part.has_blocks or any(map(_is_resident, inputs)))):
+        if not (part and is_plain and (part.has_blocks or any(map(is_resident, inputs)))):
             among = set()
         for node in run:
             if node not in among and node.op != "output" and (node.op == "placeholder" or not is_symbolic(node)):
                 copy(node)
         if part and among:
-            function = _function_for(nodes, [*symbols, *inputs], results, root)
+            function = function_for_nodes(nodes, [*symbols, *inputs], results, root)
             loose, copied = (sum(_rank_of_input(each) <= rank for each in inputs) for rank in (0, 1))
             sections.append(Section(function, loose, copied, part.calls_cudnn, part.has_blocks))
             keyed = [each for each in symbols if not part.symbols.isdisjoint(_symbols_in([each]))]
@@ -164,23 +155,8 @@ def outline(graph: fx.Graph, root: object, parts: list[Part | None]) -> Outline:
     return Outline(function, sections, graph, root, runs, parts)
 
 
-def _is_resident(node: fx.Node) -> bool:
-    return node.op == "get_attr" or bool(node.meta.get(RESIDENT))
-
-
 def _rank_of_input(node: fx.Node) -> int:
-    return 2 if _is_resident(node) else 0 if node.meta.get(ANY_ALIGNMENT) else 1
-
-
-def _function_for(
-    nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], results: Sequence[fx.Node], root: object
-) -> Callable[..., Sequence[Tensor]]:
-    graph = fx.Graph()
-    copy = _copier(graph, {node: graph.placeholder(f"input_{place}") for place, node in enumerate(inputs)})
-    for node in nodes:
-        copy(node)
-    graph.output([*map(copy, results)])
-    return leaving_modes_on_error(graph, root)
+    return 2 if is_resident(node) else 0 if node.meta.get(ANY_ALIGNMENT) else 1
 
 
 def _results_from(

@@ -57,6 +57,8 @@ def with_settings_read_once(function: Callable[..., Any], *inputs: Any) -> Any:
 
 
 class Section:
+    share = 1 / 16  # of the limit on memory. With inputs and results that take no more, it is likely to fit
+
     def __init__(
         self, function: Callable[..., Sequence[Tensor]], loose: int, copied: int, calls_cudnn: bool, has_blocks: bool
     ) -> None:
@@ -70,40 +72,48 @@ class Section:
         self._number, self._too_many_bytes = next(_numbers), math.inf
         self._left: tuple[str, ...] = ()
 
-    def run(self, lengths: list[int], inputs: list[Tensor], *symbols: int) -> Sequence[Tensor]:
+    def run(self, lengths: list[int], inputs: list[Tensor], *symbols: Any) -> Sequence[Tensor]:
         """`lengths` are those of the symbols that it depends on."""
-        if inputs[-1].is_cuda and not (self.problem or count_dispatch_modes() or _thread.is_recording):
-            lengths += _thread.settings or _settings()
-            numbers = [*lengths, *map(Tensor.data_ptr, also_reading.weights)] if self._has_blocks else lengths
-            if results := call_native(REPLAY, (self._number, inputs, self._loose, self._copied, numbers)):
-                if self._left:
-                    left_to_pytorch.reasons = self._left
-                return results
-            if self._calls_cudnn:
-                memory.note_cudnn_call((self._number, *lengths))
-            if _native.library.epifuse_has_draft():
-                _thread.is_recording = True
-                try:
-                    return self._run_and_record(functools.partial(self._function, *symbols), inputs)
-                finally:
-                    _thread.is_recording = False
-        return self._function(*symbols, *inputs)
+        return self.replayed(lengths, inputs, *symbols) or self._function(*symbols, *inputs)
+
+    def replayed(self, lengths: list[int], inputs: list[Tensor], *symbols: Any) -> Sequence[Tensor] | None:
+        """None unless it has a recording for this call, or has run in order to make one."""
+        if not inputs[-1].is_cuda or self.problem or count_dispatch_modes() or _thread.is_recording:
+            return None
+        lengths += _thread.settings or _settings()
+        numbers = [*lengths, *map(Tensor.data_ptr, also_reading.weights)] if self._has_blocks else lengths
+        if results := call_native(REPLAY, (self._number, inputs, self._loose, self._copied, numbers)):
+            if self._left:
+                left_to_pytorch.reasons = self._left
+            return results
+        if self._calls_cudnn:
+            memory.note_cudnn_call((self._number, *lengths))
+        if not _native.library.epifuse_has_draft():
+            return None
+        _thread.is_recording = True
+        try:
+            return self._run_and_record(functools.partial(self._function, *symbols), inputs)
+        finally:
+            _thread.is_recording = False
 
     def _forbid(self, size: int) -> None:
         self._too_many_bytes = min(self._too_many_bytes, size)
 
-    def _run_and_record(self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]) -> Sequence[Tensor]:
+    def _run_and_record(
+        self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]
+    ) -> Sequence[Tensor] | None:
         copied, weights = (
             inputs[: self._copied],
             [*inputs[self._copied :], *(also_reading.weights if self._has_blocks else ())],
         )
         size = sum(each.nbytes for each in copied)
-        if size >= self._too_many_bytes or not (memory.have_stayed(weights) and recorder.can_record(inputs[-1].device)):
-            return function(*inputs)
+        most = self.share * memory.limit_on(device := inputs[-1].device)
+        if size >= min(self._too_many_bytes, most) or not (memory.have_stayed(weights) and recorder.can_record(device)):
+            return None
         direct, forbid = recorder.timed(function, inputs), functools.partial(self._forbid, size)
         self._left = left_to_pytorch.reasons
         try:
-            if not memory.is_small([*copied, *direct.results]):
+            if size + sum(each.nbytes for each in direct.results) > most:
                 forbid()
             elif direct.leaves_gpu_waiting():
                 if self._calls_cudnn:
@@ -116,3 +126,10 @@ class Section:
         finally:
             _native.library.epifuse_close_draft(False)
         return direct.results
+
+
+def section_for_span(function: Callable[..., Sequence[Tensor]], copied: int) -> Section:
+    """Most of what a span works out is saved, and so among its inputs or results."""
+    section = Section(function, 0, copied, calls_cudnn=False, has_blocks=False)
+    section.share = 1 / 4
+    return section

@@ -22,7 +22,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import epifuse
 from epifuse import _native
-from epifuse._cli.bench import serving, training, workloads
+from epifuse._cli.bench import finetuning, serving, training, workloads
 from epifuse._cli.bench.case import Checkouts, Thunk, fused, peak_megabytes, twin
 from epifuse._cli.bench.timing import CALLS_TO_SETTLE, microseconds, wall
 from epifuse._replay import memory
@@ -32,6 +32,7 @@ SUITES = {
     "more_models": workloads.MORE_MODELS,
     "serving": serving.SERVING,
     "training": training.TRAINING,
+    "finetuning": finetuning.FINETUNING,
 }
 _HEAVY = ("mm", "conv", "attention")  # in the names of products, convolutions and attention
 _BYTES_EACH = 6e9

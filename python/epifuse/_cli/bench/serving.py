@@ -24,12 +24,20 @@ from epifuse._cli.bench.workloads import (
 from epifuse._cli.lynxnet2 import denoising_batch
 
 _PEER = "reduce-overhead"
+GRAPHED = {_PEER: lambda twin: torch.compile(twin, mode=_PEER)}
+QWEN3_SMALL: dict[str, Any] = {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 28,
+}
 
 
 def _step(model: nn.Module, *inputs: Tensor, autocast: torch.dtype | None = None) -> Workload:
     call = torch.autocast("cuda", autocast, enabled=autocast is not None)(inference(model, *inputs).call)
     others = {"replay=False": lambda: functools.partial(call, fused(model, replay=False))}
-    return Workload(model, call, {_PEER: lambda twin: torch.compile(twin, mode=_PEER)}, dict(others))
+    return Workload(model, call, GRAPHED, dict(others))
 
 
 def _lynxnet2(found: Checkouts) -> Workload:
@@ -57,8 +65,7 @@ def _with_static_cache(model: Any) -> Any:
 
 
 def _generation(batch: int, count: int, has_peer: bool = False) -> Workload:
-    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
-    model, prompt = from_transformers("Qwen3ForCausalLM", num_hidden_layers=28, **sizes), tokens(batch, 100)
+    model, prompt = from_transformers("Qwen3ForCausalLM", **QWEN3_SMALL), tokens(batch, 100)
     mask = (torch.arange(100, device="cuda") >= 5 * torch.arange(batch, device="cuda")[:, None]).long()
     generate = generating(prompt, count, attention_mask=mask)
     return Workload(model, generate, peers={_PEER: _with_static_cache} if has_peer else {}, is_job=True)

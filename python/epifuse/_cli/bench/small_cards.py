@@ -10,7 +10,7 @@ from torch import nn
 
 import epifuse
 from epifuse._cli.bench.case import Case
-from epifuse._cli.bench.timing import wall
+from epifuse._cli.bench.timing import CALLS_TO_SETTLE, microseconds, wall
 from epifuse._cli.bench.workloads import flux, with_lora
 
 
@@ -49,6 +49,7 @@ def small_cards() -> Iterator[Case]:
             torch.manual_seed(0)
             switch_on(model)
         epifuse.fuse(models["epifuse"])
+        microseconds(functools.partial(workload.call, models["epifuse"]), 2 * CALLS_TO_SETTLE)
         yield Case(
             name,
             {key: functools.partial(workload.call, model) for key, model in models.items()},

@@ -47,11 +47,11 @@ def from_diffusers(name: str, **options: Any) -> nn.Module:
     return build(getattr(diffusers, name), **options)
 
 
-def from_transformers(name: str, **options: Any) -> nn.Module:
+def from_transformers(name: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> nn.Module:
     import transformers
 
     kind = getattr(transformers, name)
-    return build(kind, kind.config_class(**options))
+    return build(kind, kind.config_class(**options), dtype=dtype)
 
 
 def _first(output: Any) -> Tensor:
@@ -62,9 +62,11 @@ def inference(model: nn.Module, *inputs: Any, **options: Any) -> Workload:
     return Workload(model, torch.no_grad()(lambda variant: (_first(variant(*inputs, **options)),)))
 
 
-def training_step(model: nn.Module, forward: Callable[[Any], Tensor], autocast: torch.dtype | None) -> Step:
-    """Forward and backward. Its gradient is the first parameter's, which has been through the most."""
-    leaves = [each for each in model.train().parameters() if each.requires_grad]
+def training_step(
+    model: nn.Module, forward: Callable[[Any], Tensor], autocast: torch.dtype | None, *inputs: Tensor
+) -> Step:
+    """Forward and backward. Its gradient is the first input's or parameter's, which has been through the most."""
+    leaves = [each for each in (*inputs, *model.train().parameters()) if each.requires_grad]
     noise: dict[torch.Size, Tensor] = {}
 
     @torch.enable_grad()

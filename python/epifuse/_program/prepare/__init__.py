@@ -25,7 +25,7 @@ def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
     for_each_node(products.as_real_product, casts.dissolve_region)
     casts.cast_operands(graph)
     if trains:
-        for_each_node(dropout.split_dropout_mask)
+        for_each_node(functools.partial(dropout.split_dropout_mask, symbols))
     else:
         casts.cast_all_weights(graph)
         parts = (products.split_linear_bias, products.split_convolution_bias, products.as_batches)

@@ -3,20 +3,29 @@
 import torch
 from torch import fx
 
-from epifuse._ops.dropout import draw_mask, dropped, has_eagers_masks, scale_of
+from epifuse._ops.dropout import draw_mask, draw_mask_for_new, dropped, has_eagers_masks, scale_of
+from epifuse._ops.mlp import run_mlp
 from epifuse._patterns.spelling import has_inplace_flag, name_of, read
 from epifuse._program.prepare.editing import insert, replace
-from epifuse._program.symbols import LARGE, elements_of, value_of
+from epifuse._program.symbols import LARGE, Symbols, elements_of, value_of
 
 
-def split_dropout_mask(node: fx.Node) -> None:
+def split_dropout_mask(symbols: Symbols, node: fx.Node) -> None:
     call = None if has_inplace_flag(node) else read(node, "dropout")  # in place, eager draws in another way
     if not (call and call["training"] is True and isinstance(call["p"], float) and 0 < call["p"] < 1):
         return
     x, p, example = call["input"], call["p"], value_of(node)
-    if not node.users or any(name_of(user) not in ("add", "sub", "mul") for user in node.users):
+    follows_product = name_of(x) == "linear" or (x.target is run_mlp and x.args[1][-1].is_identity)
+    joins_chain = all(name_of(user) in ("add", "sub", "mul") for user in node.users)
+    if not node.users or not (follows_product or (joins_chain and (example.is_cpu or elements_of(node) >= LARGE))):
         return
-    if example.is_cuda and not (elements_of(node) >= LARGE and has_eagers_masks(example.dtype, example.device)):
+    if example.is_cuda and not has_eagers_masks(example.dtype, example.device):
         return
-    mask = insert(node, draw_mask, x, p, example=torch.empty_like(example, dtype=torch.bool))
+    as_mask = torch.empty_like(example, dtype=torch.bool)
+    if follows_product:  # whose span then need not end here
+        with node.graph.inserting_before(node):
+            shape = [symbols.call(node.graph, size, symbols.nodes) for size in example.shape]
+        mask = insert(node, draw_mask_for_new, shape, example.dtype, example.device, p, example=as_mask)
+    else:
+        mask = insert(node, draw_mask, x, p, example=as_mask)
     replace(node, insert(node, dropped, x, mask, scale_of(p), example=example))

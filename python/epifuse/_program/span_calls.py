@@ -1,0 +1,136 @@
+"""The calls that a span may hold. Their arguments are laid out as src/torch/derivatives.cpp reads them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from epifuse._ops import definitions
+from epifuse._ops.form import Form, layers_of
+from epifuse._ops.mlp import on_saved_sums, run_mlp
+from epifuse._ops.multi_linear import multi_linear
+from epifuse._ops.routing import FLOATS, HALVES, strided_route
+from epifuse._patterns.history import needs_gradient
+from epifuse._patterns.linears import match_linear
+from epifuse._program.builder import Builder
+from epifuse._program.gradients import Chain
+from epifuse._program.symbols import value_of
+from epifuse._torch import tree_leaves
+
+# PyTorch's own operators for a call. It takes the symbols, the inputs, and what was saved of its inputs and items.
+Definition = Callable[[Sequence[int], Sequence[Any], Sequence[Any]], Sequence[Tensor]]
+
+
+class Product(NamedTuple):
+    x: fx.Node
+    parameters: Sequence[Any]
+    forms: tuple[Form, ...]  # none for plain layers, whose weights come before their biases
+
+    @property
+    def given(self) -> list[fx.Node]:
+        return [each for each in self.parameters if each is not None]
+
+    @property
+    def has_casts(self) -> bool:
+        return value_of(self.parameters[0]).dtype != value_of(self.x).dtype
+
+
+def product_of(node: fx.Node, builder: Builder) -> Product | None:
+    """If a span can hold it."""
+    arguments: Any = node.args
+    if linear := match_linear(node):
+        found = Product(linear.input, linear[1:], ())
+    elif node.target is multi_linear:
+        found = Product(arguments[0], [*arguments[1], *arguments[2]], ())
+    elif node.target is run_mlp and any(map(needs_gradient, (arguments[0], *arguments[2:6]))):
+        found = Product(arguments[0], arguments[2:], arguments[1])
+    else:
+        return None
+    x, dtypes = value_of(found.x), {value_of(each).dtype for each in found.given}
+    is_plain = x.dtype in FLOATS and x.dim() <= 8 and x.dtype == tree_leaves(value_of(node))[0].dtype
+    can_cast = x.dtype in HALVES and dtypes == {torch.float32} and all(each.op == "placeholder" for each in found.given)
+    suits = all(builder.suits(value_of(each)) for each in (found.x, *found.given))
+    return found if is_plain and suits and (dtypes == {x.dtype} or can_cast) else None
+
+
+def chain_of(node: fx.Node) -> Chain | None:
+    program = node.meta.get("program")
+    return program if isinstance(program, Chain) else None
+
+
+def _cast(dtype: torch.dtype, _: Any, weights: Sequence[Tensor], __: Any) -> list[Tensor]:
+    return [each.to(dtype) for each in weights]
+
+
+def _linears(_: Any, inputs: Sequence[Any], __: Any) -> Sequence[Tensor]:
+    middle = 1 + len(inputs) // 2
+    return definitions.multi_linear(inputs[0], inputs[1:middle], inputs[middle:])
+
+
+def _mlp(forms: Sequence[Form], _: Any, inputs: Sequence[Any], saved: Sequence[Any]) -> Sequence[Tensor]:
+    return on_saved_sums(forms, (), [each for each in saved[len(inputs) + 1 :] if each is not None], *inputs)
+
+
+class Calls:
+    """A span's nodes, as a program of calls."""
+
+    def __init__(self, builder: Builder, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> None:
+        self.builder = builder
+        self.definitions: dict[int, Definition] = {}
+        self.chains: dict[int, Chain] = {}
+        self.casts: dict[int, int] = {}  # from each weight to its cast
+        for node in inputs:
+            builder.any_tensor(node)
+        self.products = {node: found for node in nodes if (found := product_of(node, builder))}
+        self._add_casts([each for each in self.products.values() if each.has_casts])
+        for node in nodes:
+            if chain := chain_of(node):
+                self._name(node, self._add_chain(chain, node))
+            elif node in self.products:
+                self._name(node, self._add_product(self.products[node]))
+
+    def _add(self, name: str, definition: Definition, dtypes: Sequence[torch.dtype], *arguments: Any) -> int:
+        call = self.builder.add_call(name, *arguments)
+        self.definitions[call] = definition
+        for dtype in dtypes:
+            self.builder.add("item", dtype=dtype)
+        return call
+
+    def _name(self, node: fx.Node, call: int) -> None:
+        if isinstance(value_of(node), Tensor):
+            return self.builder.name(node, call + 1)
+        for item in node.users:
+            self.builder.name(item, call + 1 + item.args[1])  # type: ignore[operator]
+
+    def _add_casts(self, products: Sequence[Product]) -> None:
+        """In one launch. No span crosses a change of autocast, so they have one dtype."""
+        if products:
+            weights = [*dict.fromkeys(self.builder.ids[node] for each in products for node in each.given)]
+            dtype = value_of(products[0].x).dtype
+            definition, dtypes = functools.partial(_cast, dtype), [dtype] * len(weights)
+            call = self._add("casts", definition, dtypes, weights, [dtype == torch.bfloat16])
+            self.casts = {weight: call + 1 + place for place, weight in enumerate(weights)}
+
+    def _add_chain(self, chain: Chain, node: fx.Node) -> int:
+        inputs = [self.builder.any_tensor(each) for each in node.args[chain.symbols :]]
+        dtypes = [each.dtype for each in value_of(node)][: len(chain.results) - len(chain.passed)]
+        call = self._add("chain", chain.define, dtypes, inputs, [chain.address, chain.sizes])
+        for place in chain.passed:
+            self.builder.add("item", [inputs[place]], dtype=self.builder.steps[inputs[place]].dtype)
+        self.chains[call] = chain
+        return call
+
+    def _add_product(self, product: Product) -> int:
+        x, parameters, forms = product
+        inputs, dtype = [self.builder.any_tensor(each) for each in (x, *parameters)], value_of(x).dtype
+        if product.has_casts:
+            inputs = [self.casts.get(each, each) for each in inputs]
+        weights = parameters[: 2 if forms else len(parameters) // 2]
+        sizes = [strided_route([value_of(each) for each in weights]), product.has_casts]
+        if not forms:
+            return self._add("linears", _linears, [dtype] * len(weights), inputs, sizes)
+        sums = sum(1 + (layer[1] is not None) for layer in layers_of(parameters)) - forms[-1].is_identity
+        options = [*sizes, [form.code for form in forms]], [form.clamp for form in forms]
+        return self._add("mlp", functools.partial(_mlp, forms), [dtype] * (1 + sums), inputs, *options)

@@ -1,0 +1,182 @@
+"""In training, the chains and products between two of PyTorch's other operators are one node of autograd."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from epifuse._program import span
+from hazards import assert_as_eager, mlp, nodes_behind, outcome_of
+
+
+def assert_one_node(t, y):
+    names = [node.name() for node in nodes_behind(y) if "AccumulateGrad" not in node.name()]
+    assert not t.fuses or names == ["_SpanFunctionBackward"]
+
+
+def normed(s, x):
+    return F.layer_norm(x.float(), x.shape[-1:], s.gain)
+
+
+def parts(s, x):
+    value, shift = s.up(x).chunk(2, -1)
+    return s.down(torch.cat([value.exp(), shift], -1))
+
+
+BLOCKS = {
+    "norm first": lambda s, x: x + mlp(s, normed(s, x)),
+    "norm last": lambda s, x: normed(s, x + F.dropout(mlp(s, x), 0.2)),
+    "merged layers": lambda s, x: s.last(s.up(x) * s.down(x).sin()),
+    "one layer twice": lambda s, x: s.up(normed(s, s.up(x))),
+    "views": lambda s, x: s.down(s.up(x).view(2, -1, x.shape[-1]).transpose(0, 1)).sin(),
+    "parts": parts,
+    "an adapter": lambda s, x: normed(s, s.up(x) + s.last(s.down(x)) * 0.5),
+}
+
+
+def block_of(t, name):
+    return t.block(BLOCKS[name], last=nn.Linear(t.width, t.width))
+
+
+def gradients(y, block, *inputs, **options):
+    leaves = [each for each in (*inputs, *block.parameters()) if each.requires_grad]
+    return torch.autograd.grad(y.float().square().sum(), leaves, allow_unused=True, **options)
+
+
+def rounded(tensors, dtype):
+    """Which tells the comparison what they were worked out in."""
+    return [each if each is None else each.to(dtype) for each in tensors]
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_block_is_one_node(device, name, autocast):
+    def story(t):
+        block, x = block_of(t, name), t.data(dtype=torch.bfloat16 if autocast else torch.float32, trains=True)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            y = block(x)
+        assert_one_node(t, y)
+        found = gradients(y, block, x)
+        return rounded([y, *found], x.dtype), [each is None or each.dtype for each in found]
+
+    assert_as_eager(story, device, "generated", "generated_backward")
+
+
+@settings(max_examples=25)
+@given(name=st.sampled_from(list(BLOCKS)), trains=st.lists(st.booleans(), min_size=8, max_size=8), twice=st.booleans())
+def test_any_choice_of_what_trains(device, name, trains, twice):
+    def story(t):
+        block, leaf = block_of(t, name), t.data(trains=trains[0])
+        for each, flag in zip(block.parameters(), trains[1:], strict=True):
+            each.requires_grad_(flag)
+        y = block(leaf * 1)
+        first = y.requires_grad and gradients(y, block, leaf, create_graph=twice)
+        if not (twice and first):
+            return y, first
+        penalty = sum(each.square().mean() for each in first if each is not None)
+        return y, first, gradients(penalty.sqrt(), block, leaf)
+
+    assert_as_eager(story, device, because="")
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_second_derivatives_after_an_unsaved_input_is_edited(device, name):
+    def story(t):
+        block, leaf = (
+            t.block(lambda s, x: BLOCKS[name](s, x + 1), last=nn.Linear(t.width, t.width)),
+            t.data(trains=True),
+        )
+        x = leaf * 1
+        y = block(x)
+        x.detach().fill_(float("nan"))
+        first = gradients(y, block, leaf, create_graph=True)
+        return first, gradients(first[0].norm(), block, leaf)
+
+    assert_as_eager(story, device, "generated")
+
+
+def test_a_result_with_no_gradient_leaves_its_weights_none(device):
+    def forward(s, x):
+        h = normed(s, x)
+        return torch.matmul(s.up(h).tanh() * 2, s.down(h).sin().mT.contiguous())
+
+    def story(t):
+        block, x = t.block(forward), t.data(2, t.rows // 2, t.width, trains=True)
+        y = block(x)
+        product = next(each for each in nodes_behind(y) if "Bmm" in each.name())
+        product.register_hook(lambda grads, _: (grads[0], None))
+        found = gradients(y, block, x)
+        assert found[-1] is None
+        return found
+
+    assert_as_eager(story, device, "generated_backward")
+
+
+def test_a_graph_is_kept_only_when_asked(device):
+    def story(t):
+        block, x = block_of(t, "norm first"), t.data(trains=True)
+        y = block(block(x))
+        found = [gradients(y, block, x, retain_graph=keeps) for keeps in (True, True, False)]
+        assert all(a is b is None or a.equal(b) for a, b in zip(found[0], found[2], strict=True))
+        return found, outcome_of(lambda: gradients(y, block, x))
+
+    assert_as_eager(story, device, "generated_backward")
+
+
+def test_backward_is_handed_the_only_reference_to_what_was_saved(device, monkeypatch):
+    launch, seen = span._Way.launch_freeing, []
+
+    def noting(way, inputs, *rest):
+        storages = [weakref.ref(each.untyped_storage()) for each in inputs if not each.requires_grad][2:]
+        results = launch(way, inputs, *rest)
+        seen.extend(each() for each in storages)
+        return results
+
+    def story(t):
+        block = block_of(t, "one layer twice")
+        return gradients(block(t.data(trains=True)), block)
+
+    monkeypatch.setattr(span._Way, "launch_freeing", noting)
+    assert_as_eager(story, device, "generated_backward")
+    assert seen
+    assert seen == [None] * len(seen)
+
+
+def test_a_later_call_in_a_region_shares_the_first_ones_casts(device):
+    def story(t):
+        block, x = block_of(t, "norm first"), t.data(trains=True)
+        with torch.autocast(device, torch.bfloat16):
+            y = block(block(block(x)))
+        saved = (each for node in nodes_behind(y) for each in getattr(node, "saved_tensors", ()) if each is not None)
+        casts = {each.data_ptr() for each in saved if each.shape == (t.width, t.width) and each.dtype != x.dtype}
+        assert len(casts) == 2 * t.fuses
+        return rounded(gradients(y, block, x), torch.bfloat16)
+
+    assert_as_eager(story, device, "generated_backward")
+
+
+def test_a_checkpoint_recomputes_what_a_region_saved(device):
+    def story(t):
+        block, x = block_of(t, "norm last"), t.data(trains=True)
+        with torch.autocast(device, torch.bfloat16):
+            y = checkpoint(block, checkpoint(block, block(x), use_reentrant=False), use_reentrant=False)
+        return rounded(gradients(y, block, x), torch.bfloat16)
+
+    assert_as_eager(story, device, "generated_backward")
+
+
+def test_a_dispatch_mode_sees_every_product(device):
+    def story(t):
+        block, x = block_of(t, "norm first"), t.data(trains=True)
+        block(x)
+        with FlopCounterMode(display=False) as counter:
+            block(x).square().sum().backward()
+        return x.grad, counter.get_total_flops()
+
+    assert_as_eager(story, device, "generated_backward")

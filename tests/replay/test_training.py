@@ -1,0 +1,154 @@
+"""A replayed span gives the bits that it gives when it is run, in both directions."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import epifuse
+from epifuse import _native
+from epifuse._fuse import trial
+from epifuse._replay import memory
+from recordings import on_a_waiting_gpu, replays
+from support import assert_exact, randn
+
+pytestmark = pytest.mark.gpu
+
+
+class Block(nn.Module):
+    """It has a span on each side of its attention."""
+
+    def __init__(self, width=128):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        h = self.norms[0](x)
+        heads = [layer(h).unflatten(-1, (-1, 32)).transpose(1, 2) for layer in (self.q, self.k, self.v)]
+        attended = F.scaled_dot_product_attention(*heads, dropout_p=0.1).transpose(1, 2).flatten(2)
+        x = x + F.dropout(self.out(attended), 0.1)
+        return self.norms[1](x + F.dropout(self.down(F.gelu(self.up(x))), 0.1))
+
+
+def loss_of(model, call=lambda model, x: model(x), length=48):
+    x = randn(4, length, 128, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        return (call(model, x) * x).sum()
+
+
+def once(model):
+    loss_of(model).backward()
+
+
+def accumulating(model):
+    for _ in range(2):
+        once(model)
+
+
+def twice_before_backward(model):
+    (loss_of(model) * loss_of(model).sin()).backward()
+
+
+def keeping_the_graph(model):
+    loss = loss_of(model)
+    loss.backward(retain_graph=True)
+    loss_of(model)
+    loss.backward()
+
+
+def skipping_a_step(model):
+    loss_of(model)
+    once(model)
+
+
+def checkpointed(model):
+    loss_of(model, lambda model, x: checkpoint(model, x, use_reentrant=False)).backward()
+
+
+def at_two_lengths(model):
+    (loss_of(model) + loss_of(model, length=17)).backward()
+
+
+def with_a_penalty(model):
+    first = torch.autograd.grad(loss_of(model), model[-1].down.weight, create_graph=True)[0]
+    first.square().sum().backward(inputs=[model[-1].down.weight, model[-1].up.weight])
+
+
+def trained(model, step, steps=8):
+    """Every step's gradients, and the generator's next draw."""
+    optimiser, found = torch.optim.SGD(model.parameters(), 1e-4), []
+    torch.manual_seed(1)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        step(model)
+        found.append([each.grad for each in model.parameters()])
+        optimiser.step()
+    return found, torch.rand(4, device="cuda")
+
+
+def models():
+    model = nn.Sequential(Block(), Block()).cuda()
+    plain = copy.deepcopy(model)
+    epifuse.fuse(plain, replay=False)
+    return model, plain, epifuse.fuse(model)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_attention():
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("step", "count"),
+    [
+        (once, 8),
+        (accumulating, 16),
+        (twice_before_backward, 16),
+        (keeping_the_graph, 16),
+        (skipping_a_step, 12),
+        (checkpointed, 12),
+        (at_two_lengths, 16),
+        (with_a_penalty, 4),
+    ],
+)
+def test_any_way_of_stepping(step, count):
+    model, plain, report = models()
+    with on_a_waiting_gpu():
+        actual = trained(model, step)
+    with replays(0):
+        assert_exact(actual, trained(plain, step))
+    with replays(count, report):
+        step(model)
+    assert all(each.replayed for each in report.fused)
+
+
+def test_a_replay_draws_eagers_masks():
+    model, _, _ = models()
+    with on_a_waiting_gpu():
+        trained(model, once)
+    for seed in range(3):
+        torch.manual_seed(seed)
+        with replays(4):
+            actual = loss_of(model), torch.rand(4, device="cuda")
+        torch.manual_seed(seed)
+        assert_exact(actual, (trial.as_eager(lambda: loss_of(model)), torch.rand(4, device="cuda")))
+
+
+def test_recordings_may_go_between_forward_and_backward():
+    def dropping(model):
+        loss = loss_of(model)
+        if _native.replays() > before + 16:
+            memory.drop_all()
+        loss.backward()
+
+    (model, plain, _), before = models(), _native.replays()
+    with on_a_waiting_gpu():
+        actual = trained(model, dropping)
+    assert _native.replays() > before + 16
+    assert_exact(actual, trained(plain, once))
