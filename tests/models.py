@@ -1,6 +1,7 @@
 """Small models, and the comparison of a fused one with its original."""
 
 import copy
+import itertools
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend
 
 import epifuse
 from epifuse import Layer
@@ -25,6 +27,29 @@ class GatedMLP(nn.Module):
 
     def forward(self, x):
         return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+class Attending(nn.Module):
+    """For inputs of 21 x 128. One row of a boolean mask is wholly false."""
+
+    def __init__(self, mask=None, dropout=0.1):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(128) for _ in range(2))
+        self.q, self.k, self.v, self.out = (nn.Linear(128, 128, bias=False) for _ in range(4))
+        self.up, self.down = nn.Linear(128, 256), nn.Linear(256, 128)
+        self.options, seen = {"dropout_p": dropout, "is_causal": mask == "causal"}, torch.ones(1, 1, 21, 21).tril(-1)
+        self.register_buffer("mask", {"boolean": seen > 0, "added": seen.bfloat16()}.get(mask))
+
+    def forward(self, x):
+        h, dropout = self.norms[0](x), self.options["dropout_p"]
+        heads = [layer(h).unflatten(-1, (-1, 32)).transpose(1, 2) for layer in (self.q, self.k, self.v)]
+        attended = F.scaled_dot_product_attention(*heads, self.mask, **self.options).transpose(1, 2).flatten(2)
+        x = x + F.dropout(self.out(attended), dropout)
+        return self.norms[1](x + F.dropout(self.down(F.gelu(self.up(x))), dropout))
+
+
+FUSED_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+ATTENTION_CASES = list(itertools.product(FUSED_BACKENDS, [None, "causal", "boolean", "added"], [0.0, 0.1]))
 
 
 class Quantised(torch.Tensor):

@@ -16,7 +16,7 @@ struct Elementwise {
   Epilogue epilogue{};
 };
 
-// Where the gradients of an epilogue's operands go. Each may be left out.
+// Where the gradients of an epilogue's operands go. Each may be left out. `x` and `value` may be those very operands.
 struct EpilogueGradients {
   View x{}, value{};
   View bias{}, value_bias{};

@@ -60,6 +60,7 @@ C_LIBRARIES = ("torch._C", "torch._C._nn", "torch._C._special", "torch._C._linal
 # Modes
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
 count_function_modes = _find("torch._C:_len_torch_function_stack")
+DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
 dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 function_modes = _find("torch.overrides:_get_current_function_mode_stack")
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
@@ -137,6 +138,7 @@ PRECISION_SETTINGS = [
 ]
 _sdp_priorities = _find("torch._C:_get_sdp_priority_order")
 ATTENTION_SETTINGS = [*_matching("_get_.*_sdp_.*").values(), lambda: tuple(_sdp_priorities())]
+choose_attention = _find("torch:_fused_sdp_choice")
 dropout_from = _find("torch:_fused_dropout")  # a generator of the caller's
 raw_stream = _find("torch._C:_cuda_getCurrentRawStream", noted_in=missing if torch.version.cuda else [])
 gpu_sleep = _find("torch.cuda:_sleep", noted_in=[])  # for the benchmark alone

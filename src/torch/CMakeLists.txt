@@ -7,6 +7,7 @@ find_library(EPIFUSE_TORCH_CPU torch_cpu HINTS "${torch_dir}/lib" NO_CACHE NO_CM
 
 add_library(
   epifuse_torch MODULE
+  attention.cpp
   autocast.cpp
   call.cpp
   calls.cpp
@@ -26,6 +27,7 @@ add_library(
   norm_conv1d.cpp
   platform.cpp
   product.cpp
+  product_derivatives.cpp
   programs.cpp
   recording.cpp
   replay.cpp

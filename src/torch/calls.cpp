@@ -9,7 +9,6 @@
 namespace epifuse::binding {
 
 using program::Sizes;
-using Int = std::int64_t;
 
 Tensor& Arguments::take_first() {
   inputs_read_ = tensors_read_ = 1;
@@ -126,7 +125,7 @@ constexpr CallRow kCalls[] = {
 }  // namespace
 
 const CallRow* call_row(std::string_view node_name) {
-  const std::string_view name = node_name.substr(std::string_view("call ").size());
+  const std::string_view name = node_name.substr(kCallPrefix.size());
   const auto* found = std::ranges::find(kCalls, name, &CallRow::name);
   return found == std::end(kCalls) ? span_row(name) : found;
 }

@@ -68,6 +68,8 @@ Type Arguments::next() {
   }
 }
 
+inline constexpr std::string_view kCallPrefix = "call ";  // of a node's name
+
 struct CallRow {
   std::string_view name;
   Tensors (*run)(Arguments&);   // nothing, to leave these inputs to Python

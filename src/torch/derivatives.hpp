@@ -2,14 +2,55 @@
 // python/epifuse/_program/span_calls.py lays out the rest.
 #pragma once
 
+#include "passes/derive.hpp"
 #include "torch/calls.hpp"
 
 namespace epifuse::binding {
 
+using Int = std::int64_t;
+using MaybeTensors = std::vector<MaybeTensor>;
+
+// The roles of a call's places.
+struct Places {
+  std::span<int> inputs, items;
+};
+
+inline bool has(int roles, program::Role role) { return (roles & role) != 0; }
+
+struct Differentiable {
+  std::string_view name;
+  Tensors (*forward)(Arguments&);
+  void (*roles)(Places);  // says what carries a gradient, and what backward needs
+  Tensors (*backward)(Arguments&);
+};
+
+extern const Differentiable kLinears, kMlp, kAttention;
+
+// What every backward call's arguments start with.
+struct Given {
+  explicit Given(Arguments& arguments) : answered(arguments.next<program::Sizes>()) {
+    const std::size_t count = (arguments.inputs_left() - answered.size()) / 2;
+    seeds = arguments.next_few<MaybeTensor>(count);
+    inputs = arguments.next_few<MaybeTensor>(answered.size());
+    items = arguments.next_few<MaybeTensor>(count);
+  }
+
+  program::Sizes answered;
+  MaybeTensors seeds, inputs, items;
+};
+
+inline Tensors those_there(std::span<const MaybeTensor> tensors) {
+  Tensors there;
+  for (const MaybeTensor& each : tensors) {
+    if (each) there.push_back(*each);
+  }
+  return there;
+}
+
 // Finds a row of a span's forward or backward program.
 const CallRow* span_row(std::string_view name);
 
-// Adds the roles of a product's or a cast's places. A chain's come from `derive`.
-void add_roles(const program::Node& call, std::span<int> roles);
+// False for a chain, which has no fixed ones.
+bool add_roles(const program::Node& call, std::span<int> roles);
 
 }  // namespace epifuse::binding

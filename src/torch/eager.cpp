@@ -36,6 +36,8 @@ Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides, std::int64_t 
 
 Tensor alias(const Tensor& tensor) { return part(tensor, 0, tensor); }
 
+Tensor wanting_gradient(const Tensor& tensor) { return dispatch("aten::requires_grad_", "", alias(tensor), true); }
+
 Tensor part(const Tensor& buffer, std::int64_t start, const Tensor& model) {
   return restrided(buffer, model.sizes(), model.strides(), start);
 }

@@ -7,13 +7,21 @@ namespace epifuse::binding::eager {
 
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-// Calls an operator that has one result.
+// Calls an operator. If it has several results, they are a tuple.
 template <class Result = Tensor, class... Arguments>
 Result dispatch(const char* name, const char* overload, const Arguments&... arguments) {
   namespace boxed = torch::stable::detail;
-  std::array stack = {boxed::from(arguments)...};
+  constexpr std::size_t kMostResults = 9;
+  std::array<StableIValue, std::max(sizeof...(arguments), kMostResults)> stack{boxed::from(arguments)...};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
-  return boxed::to<Result>(stack[0]);
+  if constexpr (requires { std::tuple_size<Result>::value; }) {
+    static_assert(std::tuple_size_v<Result> <= kMostResults);
+    return [&]<std::size_t... kAt>(std::index_sequence<kAt...>) {
+      return Result{boxed::to<std::tuple_element_t<kAt, Result>>(stack[kAt])...};
+    }(std::make_index_sequence<std::tuple_size_v<Result>>());
+  } else {
+    return boxed::to<Result>(stack[0]);
+  }
 }
 
 // Calls one of our operators in Python, which raise nothing.
@@ -32,9 +40,10 @@ Tensor linear(const Call& call, const Tensor& x, const Tensor& weight, const May
 
 Tensor add(const Call& call, const Tensor& a, const Tensor& b);
 
-// These five share their argument's memory, unknown to autograd. `rows` copies where it has to.
+// These six share their argument's memory, unknown to autograd. `rows` copies where it has to.
 Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides, std::int64_t start);
 Tensor alias(const Tensor& tensor);
+Tensor wanting_gradient(const Tensor& tensor);  // for an operator that chooses its kernel by that
 Tensor part(const Tensor& buffer, std::int64_t start, const Tensor& model);  // with the model's sizes and strides
 Tensor transposed(const Tensor& matrix);
 Tensor rows(const Call& call, const Tensor& tensor);

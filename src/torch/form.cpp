@@ -1,5 +1,7 @@
 #include "torch/form.hpp"
 
+#include "torch/eager.hpp"
+
 namespace epifuse::binding {
 
 std::vector<Form> forms_of(const std::vector<std::int64_t>& codes, const std::vector<double>& clamps,
@@ -41,13 +43,15 @@ Tensor Operands::allocate_result() {
   return result;
 }
 
-Tensors Operands::allocate_gradients(std::int64_t wanted, EpilogueGradients& grads) {
+Tensors Operands::allocate_gradients(std::int64_t wanted, EpilogueGradients& grads, bool spends) {
   require(second_ || (wanted & (kSecond | kSecondBias)) == 0, "the gradient of a second operand needs one");
   Tensors results;
   const auto keep = [&](Wanted which, auto allocate) {
     return (wanted & which) != 0 ? call_.view("a gradient", results.emplace_back(allocate())) : View{};
   };
-  const auto like = [&](const Tensor& operand) { return call_.empty_like(operand, call_.view("x", operand)); };
+  const auto like = [&](const Tensor& operand) {
+    return spends ? eager::alias(operand) : call_.empty_like(operand, call_.view("x", operand));
+  };
   const auto bias = [&] {
     return call_.empty((wanted & kWideBiases) != 0 ? DType::float32 : forward.x.dtype, std::span(&width_, 1));
   };

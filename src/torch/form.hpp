@@ -56,7 +56,8 @@ class Operands {
 
   void add_biases(const MaybeTensor& first, const MaybeTensor& second);
   Tensor allocate_result();
-  Tensors allocate_gradients(std::int64_t wanted, EpilogueGradients& grads);
+  // With `spends`, the operands' gradients take their place.
+  Tensors allocate_gradients(std::int64_t wanted, EpilogueGradients& grads, bool spends = false);
 
   Elementwise forward;
 

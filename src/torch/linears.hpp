@@ -20,7 +20,7 @@ Tensors mlp_saving(Tensor x, const std::vector<MaybeTensor>& parameters, const s
                    const std::vector<double>& clamps, std::int64_t route);
 
 // `needed` has a flag for x, then one for each parameter, and the results are those gradients. With `wide`, the
-// parameters' are float32. With `spends`, each of `saved` gives up its memory once it has been read.
+// parameters' are float32. With `spends`, each of `saved` is overwritten by its gradient, and gives up its memory.
 Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
                      const std::vector<MaybeTensor>& parameters, const std::vector<std::int64_t>& codes,
                      const std::vector<double>& clamps, std::int64_t route, const std::vector<std::int64_t>& needed,

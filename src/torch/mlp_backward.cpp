@@ -15,6 +15,7 @@ struct Layer {
   Form form;
   std::int64_t wanted = 0;  // kFirst and kSecond stand for the weights
   bool wide = false;        // whether its parameters' gradients are float32
+  bool spends = false;      // whether its sums may be overwritten
   Two weights, sums;
 
   [[nodiscard]] bool trains() const { return (wanted & (kFirst | kSecond)) != 0; }
@@ -64,9 +65,10 @@ void input_gradient(const Tensor& out, const Two& grads, const Layer& layer) {
 
 // Takes the product and the epilogue in one kernel, or else calls `product` for cuBLAS's. Where a clock chooses between
 // the two, both must give the same bits, and so cuBLAS's product goes through our GEMM's own epilogue. Returns false if
-// the epilogue is left to the caller.
-template <class Multiply>
-bool through_product(const Call& call, const LinearBackward& fused, std::int64_t route_code, Multiply product) {
+// the epilogue is left to the caller. A clock runs `harmless()`, which overwrites no operand.
+template <class Multiply, class Harmless>
+bool through_product(const Call& call, const LinearBackward& fused, std::int64_t route_code, Multiply product,
+                     Harmless harmless) {
   const View& x = fused.forward.x;
   const View& value = fused.forward.value;
   Route route(route_code, call, x.dtype, false);
@@ -74,23 +76,20 @@ bool through_product(const Call& call, const LinearBackward& fused, std::int64_t
   route.consider(gemm::obstacle(fused.forward.epilogue));
   const bool is_timed = route.is_timed(true);
   if (is_timed) route.must_match({fused.grad_next, fused.next_weight, false, true});
-  const auto run = [&](int tiling, const MaybeTensor& given) {
-    call.with_workspace(gemm::query(fused, call.context(), route.loop()), [&](const Context& context) {
-      return gemm::run(fused, context, {route.loop(), tiling}, call.view("grad", given));
+  const auto run = [&](const LinearBackward& job, std::optional<int> tiling) {
+    const MaybeTensor given = tiling ? std::nullopt : MaybeTensor(product());
+    call.with_workspace(gemm::query(job, call.context(), route.loop()), [&](const Context& context) {
+      return gemm::run(job, context, {route.loop(), tiling.value_or(gemm::Choice::kAny)}, call.view("grad", given));
     });
   };
   const auto attempt = [&](int tiling) {
-    tiling == kWithCublas ? run(gemm::Choice::kAny, product()) : run(tiling, {});
+    run(harmless(), tiling == kWithCublas ? std::nullopt : std::optional(tiling));
   };
   const gemm::Shape shape{x.shape[0], fused.next_weight.shape[0], x.shape[1],
                           value && is_timed ? gemm::Mode::gated : gemm::Mode::plain};
   const auto choice =
       route.choose({.shape = shape, .is_backward = true, .pays = gemm::backward_pays, .attempt = std::cref(attempt)});
-  if (choice) {
-    run(choice->tiling, {});
-  } else if (is_timed) {
-    attempt(kWithCublas);
-  }
+  if (choice || is_timed) run(fused, choice ? std::optional(choice->tiling) : std::nullopt);
   return choice || is_timed;
 }
 
@@ -106,14 +105,21 @@ Gradients through_epilogue(const Call& call, const Layer& layer, std::int64_t wa
     fused.grad_next = call.view("grad", incoming[0]);
     fused.next_weight = call.view("weight", next->weights[0]);
   }
-  const Tensors results = operands.allocate_gradients(wanted | (layer.wide ? kWideBiases : 0), fused.grads);
+  wanted |= layer.wide ? kWideBiases : 0;
+  const Tensors results = operands.allocate_gradients(wanted, fused.grads, layer.spends);
   fused.forward = operands.forward;
+  LinearBackward trial = fused;
+  Tensors scratch;
+  const auto harmless = [&]() -> const LinearBackward& {
+    if (layer.spends && scratch.empty()) scratch = operands.allocate_gradients(wanted & ~kResult, trial.grads);
+    return trial;
+  };
   const auto product = [&] {
     Tensor grad = next != nullptr ? call.empty(operands.forward.x) : *incoming[0];
     if (next != nullptr) input_gradient(grad, incoming, *next);
     return grad;
   };
-  if (!fused.grad_next || !through_product(call, fused, route, product)) {
+  if (!fused.grad_next || !through_product(call, fused, route, product, harmless)) {
     const Tensor grad = product();
     call.run_with_workspace(ElementwiseBackward{fused.forward, call.view("grad", grad), fused.grads});
   }
@@ -139,6 +145,7 @@ Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
     require(needed[1 + at] == 0 || parameters[at], "a gradient is wanted for an operand that is not there");
     if (needed[1 + at] != 0) layer.wanted |= 1 << at % kTensorsPerLayer;
     layer.wide = wide;
+    layer.spends = spends;
   }
   const bool needs_x = needed[0] != 0;
   const auto wanted_from = [&](std::size_t i) {

@@ -14,17 +14,13 @@ using program::Sizes;
 
 namespace {
 
-Tensors run_program(std::int64_t runner, Tensors inputs, const Sizes& sizes, std::int64_t route) {
-  return Runner::at(runner).run(std::move(inputs), sizes, route);
-}
-
 // An operator's caller holds its arguments until it returns. So inputs that a run is to free come in a call before it.
 thread_local Tensors handed_over;
 
 void hand_over(Tensors inputs) { handed_over = std::move(inputs); }
 
-Tensors run_handed_over(std::int64_t runner, const Sizes& sizes, std::int64_t route) {
-  return run_program(runner, std::exchange(handed_over, {}), sizes, route);
+Tensors run_program(std::int64_t runner, Tensors inputs, const Sizes& sizes, std::int64_t route) {
+  return Runner::at(runner).run(inputs.empty() ? std::exchange(handed_over, {}) : std::move(inputs), sizes, route);
 }
 
 void compile_side_by_side(std::int64_t runner, const Tensors& inputs, const Sizes& sizes, std::int64_t route) {
@@ -41,7 +37,6 @@ Tensors run_unproved(std::int64_t runner, std::int64_t stage, const Tensors& inp
 STABLE_TORCH_LIBRARY_IMPL(epifuse_program, CompositeImplicitAutograd, library) {
   library.impl("run", binding::boxed<run_program>);
   library.impl("hand_over", binding::boxed<hand_over>);
-  library.impl("run_handed_over", binding::boxed<run_handed_over>);
   library.impl("compile_side_by_side", binding::boxed<compile_side_by_side>);
   library.impl("run_unproved", binding::boxed<run_unproved>);
 }
@@ -84,8 +79,7 @@ using DeriveChain = int (*)(int call, int* roles, std::int64_t* sizes);
 EPIFUSE_EXPORT const char* epifuse_program_split(const Runner* span, Runner* made, bool is_backward, int* roles,
                                                  DeriveChain derive_chain) {
   const auto derive_call = [&](int call, std::span<int> places) {
-    const program::Node& node = span->program.nodes[call];
-    if (node.name != "call chain") return binding::add_roles(node, places), Sizes();
+    if (binding::add_roles(span->program.nodes[call], places)) return Sizes();
     Sizes sizes(2 + 2 * places.size());
     const int count = derive_chain(call, places.data(), sizes.data());
     require(count >= 0, "a chain has no derivative");

@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from epifuse._program import span
+from epifuse._program.native import hand_over
 from hazards import assert_as_eager, mlp, nodes_behind, outcome_of
+from models import ATTENTION_CASES, Attending
+from support import assert_exact
 
 
 def assert_one_node(t, y):
@@ -130,19 +133,21 @@ def test_a_graph_is_kept_only_when_asked(device):
 
 
 def test_backward_is_handed_the_only_reference_to_what_was_saved(device, monkeypatch):
-    launch, seen = span._Way.launch_freeing, []
+    storages = []
 
-    def noting(way, inputs, *rest):
-        storages = [weakref.ref(each.untyped_storage()) for each in inputs if not each.requires_grad][2:]
-        results = launch(way, inputs, *rest)
-        seen.extend(each() for each in storages)
-        return results
+    def noting(inputs):
+        storages.extend(weakref.ref(each.untyped_storage()) for each in inputs[2:] if not each.requires_grad)
+        hand_over(inputs)
 
     def story(t):
         block = block_of(t, "one layer twice")
-        return gradients(block(t.data(trains=True)), block)
+        y = block(t.data(trains=True))
+        if t.fuses:  # autograd frees them only after a node's hooks
+            y.grad_fn.register_hook(lambda *_: seen.extend(each() for each in storages))
+        return gradients(y, block)
 
-    monkeypatch.setattr(span._Way, "launch_freeing", noting)
+    seen = []
+    monkeypatch.setattr(span, "hand_over", noting)
     assert_as_eager(story, device, "generated_backward")
     assert seen
     assert seen == [None] * len(seen)
@@ -171,12 +176,55 @@ def test_a_checkpoint_recomputes_what_a_region_saved(device):
     assert_as_eager(story, device, "generated_backward")
 
 
-def test_a_dispatch_mode_sees_every_product(device):
+def test_a_selective_checkpoint_sees_every_product(device):
     def story(t):
-        block, x = block_of(t, "norm first"), t.data(trains=True)
-        block(x)
-        with FlopCounterMode(display=False) as counter:
-            block(x).square().sum().backward()
-        return x.grad, counter.get_total_flops()
+        block, x, products = block_of(t, "norm first"), t.data(trains=True), []
+
+        def policy(_, operator, *arguments, **options):
+            products.append(operator is torch.ops.aten.addmm.default)
+            return products[-1]
+
+        y = checkpoint(block, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(policy))
+        return sum(products), gradients(y, block, x)
 
     assert_as_eager(story, device, "generated_backward")
+
+
+def attending(t, mask, dropout):
+    block, x = t.fuse(Attending(mask, dropout).to(t.device)), t.data(2, 21, 128, trains=True)
+    with torch.autocast(t.device, torch.bfloat16):
+        return block, x, block(x)
+
+
+@pytest.mark.parametrize(("backend", "mask", "dropout"), ATTENTION_CASES)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_attention_is_inside_the_node(device, backend, mask, dropout, create_graph):
+    is_flash = backend == SDPBackend.FLASH_ATTENTION
+    if (device == "cpu" and (dropout or not is_flash)) or (
+        device == "cuda" and is_flash and mask not in (None, "causal")
+    ):
+        pytest.skip("that backend does not take it")
+    results = []
+
+    def story(t):
+        with sdpa_kernel(backend):
+            block, x, y = attending(t, mask, dropout)
+        assert_one_node(t, y)
+        results.append(y)
+        torch.rand(3, device=device)
+        return rounded([y, *gradients(y * x.detach(), block, x, create_graph=create_graph)], torch.bfloat16)
+
+    assert_as_eager(story, device, "generated")
+    if device == "cuda":
+        assert_exact(*results)
+
+
+def test_attention_takes_the_backend_that_is_chosen_now(device):
+    def story(t):
+        block, x, _ = attending(t, "boolean", 0.1 * (device == "cuda"))
+        with sdpa_kernel(SDPBackend.MATH), torch.autocast(device, torch.bfloat16):
+            y = block(x)
+        assert any("Softmax" in node.name() for node in nodes_behind(y))
+        return rounded([y, *gradients(y * x.detach(), block, x)], torch.bfloat16)
+
+    assert_as_eager(story, device, "generated")

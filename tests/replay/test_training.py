@@ -4,35 +4,19 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
 from epifuse import _native
 from epifuse._fuse import trial
 from epifuse._replay import memory
+from models import FUSED_BACKENDS, Attending, assert_near
 from recordings import on_a_waiting_gpu, replays
 from support import assert_exact, randn
 
 pytestmark = pytest.mark.gpu
-
-
-class Block(nn.Module):
-    """It has a span on each side of its attention."""
-
-    def __init__(self, width=128):
-        super().__init__()
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
-        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
-        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
-
-    def forward(self, x):
-        h = self.norms[0](x)
-        heads = [layer(h).unflatten(-1, (-1, 32)).transpose(1, 2) for layer in (self.q, self.k, self.v)]
-        attended = F.scaled_dot_product_attention(*heads, dropout_p=0.1).transpose(1, 2).flatten(2)
-        x = x + F.dropout(self.out(attended), 0.1)
-        return self.norms[1](x + F.dropout(self.down(F.gelu(self.up(x))), 0.1))
 
 
 def loss_of(model, call=lambda model, x: model(x), length=48):
@@ -91,16 +75,17 @@ def trained(model, step, steps=8):
     return found, torch.rand(4, device="cuda")
 
 
-def models():
-    model = nn.Sequential(Block(), Block()).cuda()
+def models(dropout=0.1):
+    model = nn.Sequential(Attending(None, dropout), Attending(None, dropout)).cuda()
     plain = copy.deepcopy(model)
     epifuse.fuse(plain, replay=False)
     return model, plain, epifuse.fuse(model)
 
 
 @pytest.fixture(autouse=True)
-def repeatable_attention():
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+def with_gradients_that_repeat(with_no_gradients_or_recordings):
+    """The math backend also ends a span, so that each block has two."""
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
         yield
 
 
@@ -152,3 +137,18 @@ def test_recordings_may_go_between_forward_and_backward():
         actual = trained(model, dropping)
     assert _native.replays() > before + 16
     assert_exact(actual, trained(plain, once))
+
+
+@pytest.mark.parametrize("backend", FUSED_BACKENDS)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_attention_is_replayed_unless_it_draws(backend, dropout):
+    model, plain, report = models(dropout)
+    keeps_state_on_host = dropout and backend == SDPBackend.EFFICIENT_ATTENTION
+    with sdpa_kernel(backend):
+        with on_a_waiting_gpu():
+            (actual, draw), (expected, plain_draw) = trained(model, once), trained(plain, once)
+        with replays(0 if keeps_state_on_host else 2 if dropout else 4, report):
+            once(model)
+    assert_exact(draw, plain_draw)
+    for ours, theirs in zip(actual[-1], expected[-1], strict=True):
+        assert_near(ours.bfloat16(), theirs.bfloat16(), 6)

@@ -40,6 +40,10 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "linear": {"input": _NEEDED, "weight": _NEEDED, "bias": None},
     "layer_norm": {"input": _NEEDED, "normalized_shape": _NEEDED, "weight": None, "bias": None, "eps": 1e-5},
     "rms_norm": {"input": _NEEDED, "normalized_shape": _NEEDED, "weight": None, "eps": None},
+    "scaled_dot_product_attention": {
+        **dict.fromkeys(("query", "key", "value"), _NEEDED),
+        **{"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False},
+    },
     "conv1d": _CONV,
     "conv2d": _CONV,
     "conv3d": _CONV,

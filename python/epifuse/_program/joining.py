@@ -6,26 +6,33 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import fx
 
+from epifuse._ops.dropout import draw_mask_for_new
 from epifuse._patterns.history import SHARES_TENSORS, ends_of, is_resident, needs_gradient, note_ends
 from epifuse._patterns.spelling import is_barrier, name_of
+from epifuse._program.attention import attention_of
 from epifuse._program.builder import Builder
-from epifuse._program.nodes import function_for_nodes, is_view, put_call, splits
+from epifuse._program.nodes import fits, function_for_nodes, is_view, put_call, splits
 from epifuse._program.rules import SPLITS
 from epifuse._program.span import MakeReplayer, Span
-from epifuse._program.span_calls import Calls, chain_of, product_of
-from epifuse._program.symbols import is_symbolic, value_of
+from epifuse._program.span_calls import Calls, chain_of, draws, product_of
+from epifuse._program.symbols import elements_of, is_symbolic, value_of
 from epifuse._program.training import LEAST_LAUNCHES, Chainer
 
-_NODES_OF_A_LINEAR = 3  # in eager
+# What these cost the host in PyTorch, counted in its simple operators.
+_COSTS = {"linear": 3, "scaled_dot_product_attention": 2}
+_MOST_MASKED = 2**23  # elements. A mask that is drawn inside a span takes a pass over so many
 
 
 def _is_item(node: fx.Node) -> bool:
-    return node.target is operator.getitem and isinstance(value_of(node.args[0]), (tuple, list))
+    """Whether it takes one of another node's tensors."""
+    return node.target is operator.getitem and isinstance(value_of(node.args[0]), (tuple, list)) and fits(node)
 
 
 def _can_go_first(node: fx.Node, run: Sequence[fx.Node]) -> bool:
     """The order in which gradients reach a tensor gives their sum its strides, so that must stay."""
     if node.op == "output" or is_barrier(node) or node.meta.get(SHARES_TENSORS):
+        return False
+    if draws(node) and any(map(draws, run)):
         return False
     shared = [each for each in node.all_input_nodes if needs_gradient(node) and needs_gradient(each)]
     return set(run).isdisjoint([*node.all_input_nodes, *(user for each in shared for user in each.users)])
@@ -44,9 +51,12 @@ class _Joiner:
         return Builder(self.chainer.symbols, self.chainer.device)
 
     def _is_call(self, node: fx.Node) -> bool:
-        if name_of(node) == "linear" and (product := product_of(node, self._builder())):
+        if node.target is draw_mask_for_new:
+            return elements_of(node) < _MOST_MASKED
+        builder = self._builder()
+        if name_of(node) == "linear" and (product := product_of(node, builder)):
             return not (needs_gradient(product.parameters[0]) and self.exposure.endangers(product.x, [node], node))
-        return bool(chain_of(node) or product_of(node, self._builder()))
+        return bool(chain_of(node) or product_of(node, builder) or attention_of(node, builder))
 
     def _is_loose(self, node: fx.Node) -> bool:
         """Whether it was left out of any chain, and could be one. Autograd must know of views that others see."""
@@ -56,27 +66,26 @@ class _Joiner:
 
     def _runs(self, is_member: Callable[[fx.Node], bool]) -> Iterator[list[fx.Node]]:
         """It moves what lies in a run's way ahead of it, if it can."""
+        for item in reversed(list(filter(_is_item, self.graph.nodes))):
+            item.all_input_nodes[0].append(item)
         note_ends(self.graph)
         run: list[fx.Node] = []
         for node in [each for each in self.graph.nodes if not _is_item(each)]:
-            items = sorted(node.users) if all(map(_is_item, node.users)) else []
-            can_go_first, joins = _can_go_first(node, run), is_member(node)
-            if can_go_first and (not joins or is_view(node)):
-                for each in (node, *items) if run else ():
+            whole = [node, *sorted(filter(_is_item, node.users))]
+            joins, is_slight = is_member(node), is_view(node) or node.target is draw_mask_for_new
+            if (is_slight or not joins) and _can_go_first(node, run):
+                for each in whole if run else ():
                     run[0].prepend(each)
                 continue
             ends = {ends_of(each) for each in (*run, node) if needs_gradient(each) and not _is_item(each)}
             if not joins or len(ends) > 1:
                 yield run
                 run = []
-            if joins and not (is_view(node) and not run):
-                for item in reversed(items):
-                    node.append(item)
-                run += [node, *items]
+            run += whole if joins and (run or not is_slight) else []
 
     def _is_worth_it(self, run: Sequence[fx.Node]) -> bool:
         calls = [node for node in run if self._is_call(node)]
-        costs = [_NODES_OF_A_LINEAR if name_of(node) == "linear" else LEAST_LAUNCHES for node in calls]
+        costs = [_COSTS.get(str(name_of(node)), LEAST_LAUNCHES) for node in calls]
         others = sum(not (node in calls or _is_item(node)) for node in run)
         return bool(calls) and any(map(needs_gradient, run)) and sum(costs) + others > LEAST_LAUNCHES + 1
 

@@ -21,12 +21,11 @@ library = torch.library.Library("epifuse_program", "DEF")
 _WHOLE = "int program, Tensor[] inputs, int[] sizes, int route"
 library.define(f"run({_WHOLE}) -> Tensor[]")
 library.define("hand_over(Tensor[] inputs) -> ()")
-library.define("run_handed_over(int program, int[] sizes, int route) -> Tensor[]")
 library.define(f"compile_side_by_side({_WHOLE}) -> ()")
 library.define(f"run_unproved({STAGE}) -> Tensor[]")
-_RUN, _HAND_OVER, _RUN_HANDED_OVER, _COMPILE, _RUN_UNPROVED = (
+_RUN, _HAND_OVER, _COMPILE, _RUN_UNPROVED = (
     handle_of(getattr(torch.ops.epifuse_program, name).default)
-    for name in ("run", "hand_over", "run_handed_over", "compile_side_by_side", "run_unproved")
+    for name in ("run", "hand_over", "compile_side_by_side", "run_unproved")
 )
 
 
@@ -37,6 +36,12 @@ def array_of(kind: Any, values: Sequence[Any]) -> Any:
 def raise_problem(problem: str | None) -> None:
     if problem:
         raise RuntimeError(problem)
+
+
+def hand_over(inputs: list[Tensor]) -> None:
+    """To this thread's next launch with none. It empties the list, so that each can go after its last reader."""
+    call_native(_HAND_OVER, (inputs,))
+    inputs.clear()
 
 
 class Native:
@@ -67,12 +72,6 @@ class Native:
 
     def launch(self, inputs: Sequence[Tensor], sizes: Sequence[int], route: int = routing.AUTO) -> list[Tensor]:
         return call_native(_RUN, (self.address, inputs, sizes, route))
-
-    def launch_freeing(self, inputs: list[Tensor], sizes: Sequence[int], route: int) -> list[Tensor]:
-        """It empties the list, so that each input can go after its last reader."""
-        call_native(_HAND_OVER, (inputs,))
-        inputs.clear()
-        return call_native(_RUN_HANDED_OVER, (self.address, sizes, route))
 
     def compile_side_by_side(self, inputs: Sequence[Tensor], sizes: Sequence[int], route: int) -> None:
         with contextlib.suppress(Exception), uncounted(), without_dispatch_modes():  # the run meets any error again

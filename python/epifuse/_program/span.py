@@ -1,9 +1,10 @@
 """A span: chains and products that follow one another, as one node of autograd with one program each way."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,10 +19,10 @@ from epifuse._patterns.history import is_resident
 from epifuse._program.builder import ABSENT
 from epifuse._program.definition import ones_laid_out, with_kept_value
 from epifuse._program.gradients import ANSWERED, CARRIES, KEPT, READ, SEEDED, WANTED
-from epifuse._program.native import Native, array_of, raise_problem
+from epifuse._program.native import Native, array_of, hand_over, raise_problem
 from epifuse._program.span_calls import Calls
 from epifuse._program.symbols import value_of
-from epifuse._torch import clear_saved_tensors, is_graph_kept, top_saved_hooks
+from epifuse._torch import clear_saved_tensors, is_graph_kept, set_grad_enabled, top_saved_hooks
 
 _DeriveChain = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int), ctypes.POINTER(ctypes.c_int64)
@@ -32,8 +33,9 @@ class Replayer(Protocol):
     def replayed(self, lengths: list[int], inputs: list[Tensor], *symbols: Any) -> Sequence[Tensor] | None: ...
 
 
-# Given a function of sizes, a route and inputs, and how many of those inputs a replay must copy.
-MakeReplayer = Callable[[Callable[..., Sequence[Tensor]], int], Replayer]
+# Given a function of sizes, a route and inputs; how many of those a replay must copy; whether it has attention; and
+# whether its bits repeat.
+MakeReplayer = Callable[[Callable[..., Sequence[Tensor]], int, bool, bool], Replayer]
 
 
 class Span(Native):
@@ -51,33 +53,47 @@ class Span(Native):
         self.lasting = [is_resident(x) or (value_of(x).is_leaf and value_of(x).requires_grad) for x in builder.inputs]
         self.symbols, self._sizes_of = len(builder.symbols.nodes), builder.symbols.function(list(builder.sizes))
         self.multiplies_on_gpu = bool(calls.products) and self.device.type == "cuda"
+        self.has_attention, self.keeps_state_on_host = bool(calls.attentions), calls.keeps_state_on_host
+        self.generator = torch.cuda.default_generators[self.device.index] if calls.draws else None
         self._has_half = any(step.dtype == torch.float16 for step in self.steps)
         self.apart: Callable[..., Sequence[Tensor]] | None = None  # the same, with a node for each call
         self._plans: dict[tuple[bool, ...], _Plan] = {}
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         inputs = list(arguments[self.symbols :])
-        if self.apart and (routing.is_watched() or self._shares_casts(inputs)):
-            return self.apart(*arguments)
         wanted = tuple([x.requires_grad for x in inputs]) if torch.is_grad_enabled() else ()
         plan = self._plans.get(wanted) or self._plans.setdefault(wanted, _Plan(self, wanted))
+        if self.apart and self._must_run_apart(plan, inputs):
+            return self.apart(*arguments)
         for place in plan.without_edges:
             inputs[place] = inputs[place].detach()
         sizes, route = self._sizes_of(*arguments[: self.symbols]), routing.program_route(self._has_half)
+        state = self.generator and self.generator.get_state()
         try:
-            with torch.no_grad():
-                values = [*inputs, *plan.forward.run(inputs, sizes, route)]
+            set_grad_enabled(False)
+            values = [
+                *inputs,
+                *(plan.forward.replayed(inputs, sizes, route) or plan.forward.run(sizes, route, *inputs)),
+            ]
         except Exception:
             if self.apart is None:
                 raise
-            return self.apart(*arguments)  # which meets the error again, with PyTorch's own message
+            values = []
+        finally:
+            set_grad_enabled(bool(wanted))
+        if self.apart and not values:  # it meets any error again, with PyTorch's own message
+            if self.generator and state is not None:
+                self.generator.set_state(state)
+            return self.apart(*arguments)
         if not plan.trains:
             return [values[place] for place in plan.results]
-        return apply(_SpanFunction, self, plan, sizes, values, *inputs)[: len(self.outputs)]
+        return apply(_SpanFunction, (self, plan, sizes, state), values, *inputs)[: len(self.outputs)]
 
-    def _shares_casts(self, inputs: Sequence[Tensor]) -> bool:
-        """With an earlier call under this autocast. A checkpoint's recompute would have no such call."""
-        weights = [inputs[place] for place in self.casts]
+    def _must_run_apart(self, plan: "_Plan", inputs: Sequence[Tensor]) -> bool:
+        """Such as to share the casts of an earlier call under this autocast, which a recompute would not have."""
+        if routing.is_watched() or (self.generator and torch.cuda.is_current_stream_capturing()):
+            return True
+        weights = [inputs[place] for place, _ in plan.casts]
         return bool(weights) and top_saved_hooks(False) is None and autocast.has_kept_any(weights)
 
     def source_of(self, id_: int) -> int:
@@ -118,17 +134,17 @@ class _Way(Native):
         self.answers = [bool(each & ANSWERED) for each in self.roles[: span.count]]
         self._replayer: Replayer | None = None
 
-    def replay_with(self, make_replayer: MakeReplayer | None, copied: int) -> None:
-        if make_replayer:
-            self._replayer = make_replayer(lambda sizes, route, *inputs: self.launch(inputs, sizes, route), copied)
+    def replay_with(self, span: Span, copied: int, repeats: bool) -> None:
+        self._replayer = span.make_replayer and span.make_replayer(self.run, copied, span.has_attention, repeats)
 
     def replayed(self, inputs: list[Tensor], sizes: list[int], route: int) -> Sequence[Tensor] | None:
-        if self._multiplies_on_gpu:
-            tell_conditions()
         return self._replayer and self._replayer.replayed([*sizes, route], inputs, sizes, route)
 
-    def run(self, inputs: list[Tensor], sizes: list[int], route: int) -> Sequence[Tensor]:
-        return self.replayed(inputs, sizes, route) or self.launch(inputs, sizes, route)
+    def run(self, sizes: list[int], route: int, *inputs: Tensor) -> Sequence[Tensor]:
+        """With no inputs, it takes those that were handed over."""
+        if self._multiplies_on_gpu:
+            tell_conditions()
+        return self.launch(inputs, sizes, route)
 
 
 class _Plan:
@@ -138,7 +154,8 @@ class _Plan:
         self.dtype = autocast.dtype_on(span.device.type)
         asked = [WANTED * any(wanted[id_ : id_ + 1]) | KEPT * (id_ in span.outputs) for id_ in range(len(span.steps))]
         self.forward = _Way(span, asked, self.dtype, is_backward=False)
-        self.forward.replay_with(span.make_replayer, span.copied)
+        if span.generator is None:
+            self.forward.replay_with(span, span.copied, repeats=True)
         roles, inputs, results = self.forward.roles, range(span.count), [*map(span.source_of, span.outputs)]
         items = [id_ for id_ in range(span.count, len(roles)) if id_ in results or roles[id_] & READ]
         self.saved_ids = [id_ for id_ in (*items, *inputs) if roles[id_] & READ]
@@ -162,7 +179,8 @@ class _Plan:
             asked = [roles | SEEDED * (id_ in seeds) for id_, roles in enumerate(self.forward.roles)]
             made = _Way(span, asked, self.dtype, is_backward=True)
             copied = [id_ for id_ in self.saved_ids if not span.copied <= id_ < span.count]
-            made.replay_with(span.make_replayer, len(seeds) + 1 + len(copied))
+            if not span.keeps_state_on_host:  # attention's backward adds in any order
+                made.replay_with(span, len(seeds) + 1 + len(copied), repeats=not span.has_attention)
             self._backwards.setdefault(seeded, made)
         return self._backwards[seeded]
 
@@ -173,10 +191,10 @@ class _SpanFunction(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, span: Span, plan: _Plan, sizes: list[int], values: list[Tensor], *inputs: Tensor) -> Any:
+    def forward(ctx: Any, call: tuple[Any, ...], values: list[Tensor], *inputs: Tensor) -> Any:
         """`values` are the inputs, and then all that the forward program has given."""
-        ctx.notes = values[-1]
-        ctx.span, ctx.plan, ctx.sizes, ctx.owns_saved = span, plan, sizes, top_saved_hooks(False) is None
+        ctx.span, ctx.plan, ctx.sizes, ctx.state = call
+        plan, ctx.notes, ctx.owns_saved = ctx.plan, values[-1], top_saved_hooks(False) is None
         handles = [inputs[place] for place in plan.handled]
         handles = [x.new_empty_strided(x.shape, [0] * x.dim()) for x in handles]
         saved = [values[place] for place in plan.saved]
@@ -205,7 +223,7 @@ class _SpanFunction(torch.autograd.Function):
         for place, grad in zip(plan.handled, grads[len(results) :], strict=True):
             if grad is not None:
                 answers[place] = grad if answers[place] is None else answers[place] + grad
-        return None, None, None, None, *answers
+        return None, None, *answers
 
 
 def _answers(ctx: Any, way: _Way, seeds: list[Tensor]) -> list[Any]:
@@ -217,7 +235,8 @@ def _answers(ctx: Any, way: _Way, seeds: list[Tensor]) -> list[Any]:
     found = way.replayed(given, [*ctx.sizes, False, is_wide], route)
     if found is None:
         clear_saved_tensors(ctx)  # unless the graph is kept
-        found = way.launch_freeing(given, [*ctx.sizes, ctx.owns_saved and not is_graph_kept(), is_wide], route)
+        hand_over(given)
+        found = way.run([*ctx.sizes, ctx.owns_saved and not is_graph_kept(), is_wide], route)
     answers, starts = list(spread(found, way.answers)), [each.data_ptr() for each in (*seeds, *found)]
     # Autograd may take a leaf's gradient for its own, if it is dense, and add to it.
     for place in ctx.leaves if len(set(starts)) < len(starts) else ():
@@ -225,6 +244,15 @@ def _answers(ctx: Any, way: _Way, seeds: list[Tensor]) -> list[Any]:
         if answer is not None and starts.count(answer.data_ptr()) > 1 and span_of(answer) == answer.numel():
             answers[place] = answer.clone()
     return answers
+
+
+@contextlib.contextmanager
+def _drawing_again(generator: torch.Generator | None, state: Tensor) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if generator:
+            stack.callback(generator.set_state, generator.get_state())
+            generator.set_state(state)
+        yield
 
 
 def _by_definition(ctx: Any, needed: Sequence[bool], grads: Sequence[Tensor | None]) -> Gradients:
@@ -237,7 +265,7 @@ def _by_definition(ctx: Any, needed: Sequence[bool], grads: Sequence[Tensor | No
     }
     inputs = stand_ins | saved | dict([*handles, *held])
     definition = functools.partial(_define, span, plan.dtype, ctx.sizes[: span.symbols], stand_ins | saved)
-    with torch.autocast(span.device.type, enabled=False):
+    with torch.autocast(span.device.type, enabled=False), _drawing_again(span.generator, ctx.state):
         return through_definition(definition, [inputs[place] for place in range(span.count)], needed, grads)
 
 

@@ -6,17 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend
 
 from epifuse._ops import definitions
+from epifuse._ops.dropout import draw_mask, draw_mask_for_new
 from epifuse._ops.form import Form, layers_of
 from epifuse._ops.mlp import on_saved_sums, run_mlp
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.routing import FLOATS, HALVES, strided_route
+from epifuse._patterns.effects import draws_at_random
 from epifuse._patterns.history import needs_gradient
 from epifuse._patterns.linears import match_linear
+from epifuse._program import attention
 from epifuse._program.builder import Builder
 from epifuse._program.gradients import Chain
-from epifuse._program.symbols import value_of
+from epifuse._program.symbols import expression_of, value_of
 from epifuse._torch import tree_leaves
 
 # PyTorch's own operators for a call. It takes the symbols, the inputs, and what was saved of its inputs and items.
@@ -60,6 +64,10 @@ def chain_of(node: fx.Node) -> Chain | None:
     return program if isinstance(program, Chain) else None
 
 
+def draws(node: fx.Node) -> bool:
+    return draws_at_random(node) or node.target in (draw_mask, draw_mask_for_new)
+
+
 def _cast(dtype: torch.dtype, _: Any, weights: Sequence[Tensor], __: Any) -> list[Tensor]:
     return [each.to(dtype) for each in weights]
 
@@ -81,15 +89,27 @@ class Calls:
         self.definitions: dict[int, Definition] = {}
         self.chains: dict[int, Chain] = {}
         self.casts: dict[int, int] = {}  # from each weight to its cast
+        self.attentions: list[attention.Attention] = []
+        self.draws = any(map(draws, nodes))
         for node in inputs:
             builder.any_tensor(node)
-        self.products = {node: found for node in nodes if (found := product_of(node, builder))}
+        self.products = {node: product for node in nodes if (product := product_of(node, builder))}
         self._add_casts([each for each in self.products.values() if each.has_casts])
         for node in nodes:
             if chain := chain_of(node):
                 self._name(node, self._add_chain(chain, node))
             elif node in self.products:
                 self._name(node, self._add_product(self.products[node]))
+            elif found := attention.attention_of(node, builder):
+                self._name(node, self._add_attention(found, value_of(node).dtype))
+            elif node.target is draw_mask_for_new:
+                self._name(node, self._add_mask(*node.args))
+
+    @property
+    def keeps_state_on_host(self) -> bool:
+        return any(
+            each.backend == SDPBackend.EFFICIENT_ATTENTION and each.options["dropout_p"] for each in self.attentions
+        )
 
     def _add(self, name: str, definition: Definition, dtypes: Sequence[torch.dtype], *arguments: Any) -> int:
         call = self.builder.add_call(name, *arguments)
@@ -121,6 +141,28 @@ class Calls:
             self.builder.add("item", [inputs[place]], dtype=self.builder.steps[inputs[place]].dtype)
         self.chains[call] = chain
         return call
+
+    def _add_attention(self, found: attention.Attention, dtype: torch.dtype) -> int:
+        self.attentions.append(found)
+        options, inputs = found.options, [self.builder.any_tensor(each) for each in found.inputs]
+        dtypes = [
+            dtype,
+            torch.float32,
+            *[torch.int64] * 2 * bool(options["dropout_p"]),
+            *[dtype] * found.has_boolean_mask,
+        ]
+        sizes = [int(found.backend), options["is_causal"], options["enable_gqa"]]
+        scalars = [each for each in (options["dropout_p"], found.left_out, options["scale"]) if each is not None]
+        return self._add("attention", functools.partial(attention.define, found), dtypes, inputs, sizes, scalars)
+
+    def _add_mask(self, shape: Any, dtype: Any, device: Any, p: Any) -> int:
+        """Its one input tells it the device."""
+        sizes_of = self.builder.symbols.function([expression_of(value_of(each)) for each in shape])
+
+        def define(symbols: Sequence[int], *_: Any) -> list[Tensor]:
+            return [draw_mask_for_new(sizes_of(*symbols), dtype, device, p)]
+
+        return self._add("mask", define, [torch.bool], [0], [shape, dtype == torch.float32], [p])
 
     def _add_product(self, product: Product) -> int:
         x, parameters, forms = product

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse import _native
-from epifuse._compare import inexactness, span_of
+from epifuse._compare import distance, inexactness, span_of
 from epifuse._ops import autocast, overrides
 from epifuse._ops.failures import call_native
 from epifuse._ops.proofs import unobserved
@@ -22,6 +22,7 @@ _ALIGNMENT = 256  # as in src/torch/replay.cpp
 _MOST_GPU_TIME = 2  # of a plain run, for each unit of the host's. Beyond it the GPU is the limit
 _MOST_BACKLOG = 6e-4  # seconds of work that it may leave queued: what the host spends between two sections at most
 _MOST_REPLAY_TIME = 1.1  # of a plain run's, both from an idle GPU. At a tie a replay still frees the host
+_ANY_ORDER = 2**-7  # the share of its norm by which a result may move, if it is summed in any order
 
 
 class Timed(NamedTuple):
@@ -79,9 +80,10 @@ def _play(*inputs: Tensor) -> Sequence[Tensor]:
     return call_native(native.PLAY_DRAFT, (inputs,))
 
 
-def _compare(replayed: Sequence[Tensor], direct: Sequence[Tensor]) -> None:
+def _compare(replayed: Sequence[Tensor], direct: Sequence[Tensor], repeats: bool) -> None:
+    difference = inexactness if repeats else functools.partial(distance, share=_ANY_ORDER)
     for ours, theirs in zip(replayed, direct, strict=True):
-        if problem := "it has other strides" if ours.stride() != theirs.stride() else inexactness(ours, theirs):
+        if problem := "it has other strides" if ours.stride() != theirs.stride() else difference(ours, theirs):
             raise RuntimeError(f"a replay does not give what a plain run gives: {problem}")
 
 
@@ -92,6 +94,7 @@ def record(
     weights: Sequence[Tensor],
     direct: Timed,
     forbid: Callable[[], None],
+    repeats: bool,
 ) -> None:
     """Raises why the section cannot be recorded. `forbid` is called, perhaps later, if it takes too much memory."""
     device = inputs[-1].device
@@ -110,6 +113,6 @@ def record(
     play = functools.partial(timed, _play, inputs)
     if first := play().results:  # which also uploads the graph
         with unobserved():
-            _compare(first, direct.results)
+            _compare(first, direct.results, repeats)
         del first
         _native.library.epifuse_close_draft(play().seconds <= _MOST_REPLAY_TIME * direct.seconds)

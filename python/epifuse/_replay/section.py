@@ -58,6 +58,7 @@ def with_settings_read_once(function: Callable[..., Any], *inputs: Any) -> Any:
 
 class Section:
     share = 1 / 16  # of the limit on memory. With inputs and results that take no more, it is likely to fit
+    repeats = True  # whether two plain runs have the same bits
 
     def __init__(
         self, function: Callable[..., Sequence[Tensor]], loose: int, copied: int, calls_cudnn: bool, has_blocks: bool
@@ -118,7 +119,7 @@ class Section:
             elif direct.leaves_gpu_waiting():
                 if self._calls_cudnn:
                     memory.drop_with_this_thread()
-                recorder.record(function, inputs, self._copied, weights, direct, forbid)
+                recorder.record(function, inputs, self._copied, weights, direct, forbid, self.repeats)
         except torch.OutOfMemoryError:
             forbid()
         except Exception as error:
@@ -128,8 +129,10 @@ class Section:
         return direct.results
 
 
-def section_for_span(function: Callable[..., Sequence[Tensor]], copied: int) -> Section:
+def section_for_span(
+    function: Callable[..., Sequence[Tensor]], copied: int, has_attention: bool, repeats: bool
+) -> Section:
     """Most of what a span works out is saved, and so among its inputs or results."""
-    section = Section(function, 0, copied, calls_cudnn=False, has_blocks=False)
-    section.share = 1 / 4
+    section = Section(function, 0, copied, calls_cudnn=has_attention, has_blocks=False)
+    section.share, section.repeats = 1 / 4, repeats
     return section

@@ -88,13 +88,17 @@ void require_gradients(const Elementwise& forward, const EpilogueGradients& grad
   if (grads.value) require_like({"grads.value", grads.value}, forward.x);
   allow_floats({"grads.bias", grads.bias}, {forward.x.shape[forward.axis]});
   allow_floats({"grads.value_bias", grads.value_bias}, {forward.x.shape[forward.axis]});
+  // Each element is read before its own gradient is written.
+  const auto unless_overwritten = [](const View& operand, const View& gradient) {
+    return gradient && gradient.data == operand.data && gradient.strides == operand.strides ? View{} : operand;
+  };
   require_apart({{"out", forward.out},
                  {"grads.x", grads.x},
                  {"grads.value", grads.value},
                  {"grads.bias", grads.bias},
                  {"grads.value_bias", grads.value_bias}},
-                {{"x", forward.x},
-                 {"value", forward.value},
+                {{"x", unless_overwritten(forward.x, grads.x)},
+                 {"value", unless_overwritten(forward.value, grads.value)},
                  {"bias", forward.bias},
                  {"value_bias", forward.value_bias},
                  {"the incoming gradient", upstream},
