@@ -14,6 +14,7 @@ import epifuse
 from epifuse import Layer, _native
 from epifuse._activations import ACTIVATIONS
 from epifuse._ops import proofs
+from epifuse._ops.cross_entropy import cross_entropy
 from epifuse._ops.dropout import draw_mask
 from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
@@ -96,6 +97,8 @@ def others():
             epifuse.linear(randn(33, 72, device="cuda"), *layer(40, 72, "cuda", torch.float32), activation="relu")
         contiguous(randn(2, 72, 167, device="cuda", dtype=dtype).mT)
         draw_mask(randn(167, 72, device="cuda", dtype=dtype), 0.1)
+        targets = torch.tensor([0, 12290, -100, 7, 9], device="cuda")
+        train(lambda x, targets=targets: cross_entropy(x, targets, -100, "mean"), dtype, (5, 12291))
 
 
 def generated():
@@ -105,6 +108,7 @@ def generated():
     for width in 132, 2240:  # a part of a warp for each row, and several warps
         x = randn(3, 8, width, device="cuda", dtype=torch.bfloat16)
         Generated(lambda x: F.group_norm(F.layer_norm(x, x.shape[-1:]).mT.contiguous(), 2) + x.mean(-1)[:, None])(x)
+        Generated(lambda x, v: F.batch_norm(x[..., :1100].softmax(-1), v, v * v) * 2)(x, x[0, :, 0].clone())
         Trained(lambda x, w: F.layer_norm(x, w.shape, w) * x[:, :1])(x.repeat(1, 5, 1), x[0, 0])
 
 

@@ -143,6 +143,15 @@ dropout_from = _find("torch:_fused_dropout")  # a generator of the caller's
 raw_stream = _find("torch._C:_cuda_getCurrentRawStream", noted_in=missing if torch.version.cuda else [])
 gpu_sleep = _find("torch.cuda:_sleep", noted_in=[])  # for the benchmark alone
 
+_is_cudnn_on = _find("torch._C:_get_cudnn_enabled")
+_attends_in_half = _find("torch._C:_get_math_sdp_allow_fp16_bf16_reduction")
+
+
+def spelt_out_settings() -> tuple[bool, bool]:
+    """They choose the arithmetic of operators that we spell out, and Dynamo guards neither."""
+    return _is_cudnn_on(), _attends_in_half()
+
+
 # Replay
 missing_for_replay: list[str] = []
 _for_replay = functools.partial(_find, noted_in=missing_for_replay)

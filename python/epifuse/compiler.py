@@ -16,8 +16,9 @@ from epifuse import _native
 from epifuse._ops import routing
 from epifuse._patterns import rewrite
 from epifuse._patterns.editor import Backend, Finding
+from epifuse._patterns.spelling import function_of
 from epifuse._pipeline import optimise
-from epifuse._torch import CustomGraphPass, InductorBackend
+from epifuse._torch import CustomGraphPass, InductorBackend, spelt_out_settings
 
 __all__ = ["Log", "Pass", "backend", "record"]
 
@@ -98,9 +99,10 @@ def backend(
     if not with_inductor and options:
         raise ValueError(f"options has {', '.join(options)}, which need Inductor, but 'inductor' is False")
     if not with_inductor:
+        plain, settings = function_of(module.graph, module), spelt_out_settings()
         optimised = optimise(module, exact=True)
         _note(optimised.rewrites, optimised.misses)
-        return optimised.function
+        return lambda *inputs: (optimised.function if spelt_out_settings() == settings else plain)(*inputs)
     Pass()(module.graph)
     module.recompile()
     return InductorBackend(mode, options, None)(module, example_inputs)

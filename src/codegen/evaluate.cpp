@@ -20,6 +20,11 @@ using Code = Instruction::Code;
 double held(std::int64_t integer) { return std::bit_cast<double>(integer); }
 std::int64_t integer_in(double value) { return std::bit_cast<std::int64_t>(value); }
 
+float widen_e4m3(unsigned bits) {
+  if ((bits & 0x7fU) == 0x7fU) return std::nanf("");
+  return std::bit_cast<float>((bits & 0x80U) << 24 | (bits & 0x7fU) << 20) * 0x1p120F;
+}
+
 double read(const void* data, Type type, std::int64_t at) {
   switch (type) {
     case Type::float32:
@@ -34,6 +39,10 @@ double read(const void* data, Type type, std::int64_t at) {
       return held(static_cast<const std::int32_t*>(data)[at]);
     case Type::int64:
       return held(static_cast<const std::int64_t*>(data)[at]);
+    case Type::float8_e4m3fn:
+      return widen_e4m3(static_cast<const std::uint8_t*>(data)[at]);
+    case Type::float8_e5m2:
+      return widen(std::bit_cast<Half>(static_cast<std::uint16_t>(static_cast<const std::uint8_t*>(data)[at] << 8)));
     default:
       return static_cast<const std::uint8_t*>(data)[at];
   }
@@ -96,6 +105,10 @@ class Evaluator {
       } else if (each.code == Code::team_sum) {
         const double* terms = &value(each.operands[0], 0);
         std::fill_n(&value(id, 0), kernel_.lanes, static_cast<float>(std::reduce(terms, terms + kernel_.lanes)));
+      } else if (each.code == Code::team_max) {
+        const double* terms = &value(each.operands[0], 0);
+        const auto larger = [](double a, double b) { return formulas::maximum_of(a, b); };
+        std::fill_n(&value(id, 0), kernel_.lanes, std::reduce(terms, terms + kernel_.lanes, *terms, larger));
       } else if (each.code == Code::accumulate) {
         for (int lane = 0; lane < kernel_.lanes; ++lane) {
           value(id, lane) = rounded((turn == 0 ? 0 : value(id, lane)) + value(each.operands[0], lane), each.type);
@@ -159,7 +172,7 @@ class Evaluator {
   }
 
   void fold_row(int id, const Fold& order) {
-    constexpr std::array kFolds = {fold<SumFold>, fold<SquaresFold>, fold<MomentsFold>};
+    constexpr std::array kFolds = {fold<SumFold>, fold<SquaresFold>, fold<MomentsFold>, fold<SerialFold>};
     const Moments found = kFolds[static_cast<int>(order.kind)](row_, order);
     means_[id] = found.mean;
     for (int lane = 0; lane < kernel_.lanes; ++lane) value(id, lane) = found.squares;

@@ -51,6 +51,14 @@ struct SquaresFold : SumFold {
   }
 };
 
+// softmax.
+struct SerialFold : SumFold {
+  static EPIFUSE_INLINE Moments take(Moments state, float x, float /*count*/) { return {0, state.squares + x, 0}; }
+  static EPIFUSE_INLINE Moments share(const float* row, int length, int vector, int thread, int threads) {
+    return share_in_order<SerialFold>(row, length, vector, thread, threads);
+  }
+};
+
 // layer_norm.
 struct MomentsFold {
   static EPIFUSE_INLINE Moments take(Moments state, float x, float count) {

@@ -10,7 +10,7 @@ namespace epifuse::program {
 
 // How eager sums a row: `width` x `height` threads each fold every so many vectors, and then two trees join them.
 struct Fold {
-  enum class Kind : std::uint8_t { sum, squares, moments };
+  enum class Kind : std::uint8_t { sum, squares, moments, serial_sum };
 
   Kind kind = Kind::sum;
   int length = 0, vector = 0, width = 0, height = 0;
@@ -37,6 +37,7 @@ struct Instruction {
     fold,           // of the shared row: its sum, that of its squares, or that of its squared deviations
     mean,           // that the fold in its operand found
     team_sum,       // of its operand, over the team
+    team_max,       // the same, and NaN if any is
     accumulate,     // its operand's sum over the turns so far
     store,          // its operands. With one more than the access takes, only where that last is true
     group_moments,  // a whole kernel: mean and variance of `number` elements a block, from its access to the next

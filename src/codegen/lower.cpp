@@ -1,6 +1,8 @@
 #include "codegen/lower.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <limits>
 
 namespace epifuse::program {
 namespace {
@@ -70,6 +72,11 @@ int Lowering::work_out(int id, const Coordinates& at) {
     case Op::mean:
     case Op::sum:
       return tape.round(row_sum(id, at), type);
+    case Op::softmax:
+    case Op::log_softmax:
+      return tape.round(softmax(id, at), type);
+    case Op::batch_norm:
+      return tape.round(batch_norm(value, at), type);
     case Op::row_total:
       return row_total(id, at);
     default:
@@ -225,6 +232,41 @@ int Lowering::group_norm(const Value& value, const Coordinates& at) {
   const int shift = tape.apply(
       "sub", {bias == kAbsent ? tape.constant(0) : value_at(bias, {at[1]}), tape.apply("mul", {scale, mean})});
   return tape.apply("addcmul", {shift, scale, x});
+}
+
+int Lowering::batch_norm(const Value& value, const Coordinates& at) {
+  const auto of_channel = [&](int place, double otherwise) {
+    return value.inputs[place] == kAbsent ? tape.constant(otherwise) : value_at(value.inputs[place], {at[1]});
+  };
+  const int mean = of_channel(1, 0), variance = of_channel(2, 1), weight = of_channel(3, 1), bias = of_channel(4, 0);
+  const int scale = tape.apply("rsqrt", {tape.apply("add", {variance, tape.constant(value.scalar)})});
+  const int x = value_at(value.inputs[0], at);
+  if (value.sizes[0] == 0)
+    return tape.apply("addcmul", {bias, tape.apply("mul", {weight, tape.apply("sub", {x, mean})}), scale});
+  const int shift = tape.apply("addcmul", {bias, tape.apply("mul", {tape.apply("neg", {mean}), weight}), scale});
+  return tape.apply("addcmul", {shift, x, tape.apply("mul", {weight, scale})});
+}
+
+// As eager's kernel for short rows, which gives each of up to 32 lanes every so many elements.
+int Lowering::softmax(int id, const Coordinates& at) {
+  const Value& value = region_[id];
+  const int total = across_row(id, at, [&](std::vector<Stored> row) {
+    int most = row[0].value;
+    for (const Stored& each : std::span(row).subspan(1)) most = tape.apply("maximum", {most, each.value});
+    most = tape.team_max(most);
+    for (Stored& each : row) each.value = tape.apply("exp", {tape.apply("sub", {each.value, most})});
+    tape.store(kSharedRow, std::move(row));
+    const auto length = static_cast<int>(value.layout.width());
+    const int lanes = std::min(32, static_cast<int>(std::bit_ceil<unsigned>(length)));
+    return maxima_.emplace(tape.fold({Fold::Kind::serial_sum, length, 1, lanes, 1}), most).first->first;
+  });
+  const int most = share_ == nullptr ? total : maxima_.at(total);
+  const int shifted = tape.apply("sub", {value_at(value.inputs[0], at), most});
+  if (value.op == Op::log_softmax) return tape.apply("sub", {shifted, tape.apply("log", {total})});
+  const int share = tape.apply("div", {tape.apply("exp", {shifted}), total});
+  if (value.sizes[0] == 0) return share;
+  const int is_masked = tape.apply("eq", {most, tape.constant(-std::numeric_limits<double>::infinity())});
+  return tape.choose(is_masked, tape.constant(0), share);
 }
 
 int Lowering::row_sum(int id, const Coordinates& at) {

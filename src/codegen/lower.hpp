@@ -35,6 +35,8 @@ class Lowering {
   int complex_product(int id, Coordinates at);
   int row_norm(int id, const Coordinates& at);
   int group_norm(const Value& value, const Coordinates& at);
+  int batch_norm(const Value& value, const Coordinates& at);
+  int softmax(int id, const Coordinates& at);
   int row_sum(int id, const Coordinates& at);
   int row_total(int id, const Coordinates& at);
   int fold(int id, const Coordinates& at, const Fold& order);
@@ -49,6 +51,7 @@ class Lowering {
   const Share* share_;
   std::map<Coordinates, int> keys_;
   std::map<std::pair<int, int>, int> values_, folds_;
+  std::map<int, int> maxima_;  // from the fold of a softmax's row
 };
 
 }  // namespace epifuse::program

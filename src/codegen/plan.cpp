@@ -56,6 +56,7 @@ class Planner {
     const Layout& x = region_[input].layout;
     if (x.count() != reader.layout.count()) return false;
     if (reader.op == Op::view) return is_dense(reader.layout, memory_order(reader.layout));
+    if (reader.op == Op::batch_norm) return input == reader.inputs[0];
     return reader.op != Op::cat && reader.op != Op::scatter;
   }
 
@@ -156,6 +157,21 @@ class Planner {
     return kAbsent;
   }
 
+  [[nodiscard]] bool is_transposed_on_the_way(int id) const {
+    return readable_[region_.owner(id)] == kAbsent && crossing_axis({{id}}, region_[id].layout.rank() - 1) != kAbsent;
+  }
+
+  // Such as a mask that is copied to be contiguous, and not the larger scores that it is added to.
+  [[nodiscard]] int cheapest_to_transpose(int id) const {
+    const auto bytes = [&](int of) { return region_[of].layout.count() * size_of(region_[of].layout.type); };
+    for (const int input : region_[id].op == Op::pointwise ? region_[id].inputs : std::vector<int>{}) {
+      const Value& term = region_[input];
+      const bool is_packed = term.op == Op::copy && term.layout.rank() > 1 && term.layout.strides.back() == 1;
+      if (is_packed && bytes(input) < bytes(id) && is_transposed_on_the_way(input)) return input;
+    }
+    return region_.owner(id);
+  }
+
   // `grid` is the first path's layout, less the turns.
   Share share_out(Kernel& kernel, const std::vector<Path>& paths, const std::set<int>& parts,
                   const Layout& grid) const {
@@ -164,9 +180,8 @@ class Planner {
     for (const int id : parts) {
       if (!reduces_rows(region_[id].op)) continue;
       last = id;
-      const int x = region_[id].inputs[0], owner = region_.owner(x);
-      if (readable_[owner] == kAbsent && crossing_axis({{x}}, region_[x].layout.rank() - 1) != kAbsent)
-        throw NeedsOwnKernel{owner};
+      if (const int x = region_[id].inputs[0]; is_transposed_on_the_way(x))
+        throw NeedsOwnKernel{cheapest_to_transpose(x)};
     }
     if (last == kAbsent) {
       const int across =

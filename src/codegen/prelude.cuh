@@ -89,6 +89,23 @@ struct float16 {
   }
 };
 
+struct float8_e4m3fn {
+  static constexpr int kBytes = 1;
+  template <class C>
+  static EPIFUSE_INLINE float read(const C& chunk, int at) {
+    const unsigned bits = chunk.words[at / 4] >> 8 * (at % 4), size = bits & 0x7fU;
+    return __uint_as_float((bits & 0x80U) << 24 | (size == 0x7fU ? 0x7fffffffU : size << 20)) * 0x1p120F;
+  }
+};
+
+struct float8_e5m2 {
+  static constexpr int kBytes = 1;
+  template <class C>
+  static EPIFUSE_INLINE float read(const C& chunk, int at) {
+    return float16::widen(chunk.words[at / 4] >> 8 * (at % 4) << 8);
+  }
+};
+
 struct uint8 {
   static constexpr int kBytes = 1;
   template <class C>
@@ -204,18 +221,27 @@ EPIFUSE_INLINE Moments fold(const float* shared) {
   }
 }
 
+struct Sum {
+  static EPIFUSE_INLINE float of(float a, float b) { return a + b; }
+};
+
+struct Max {
+  static EPIFUSE_INLINE float of(float a, float b) { return a > b || a != a ? a : b; }
+};
+
 // Every thread of the team gets it. Turns alternate between two places, so that one barrier is enough.
-template <int Team, int Site>
-EPIFUSE_INLINE float team_sum(float x, unsigned turn) {
+template <class Join, int Team, int Site>
+EPIFUSE_INLINE float across_team(float x, unsigned turn) {
   EPIFUSE_UNROLL
-  for (int offset = (Team < 32 ? Team : 32) / 2; offset > 0; offset /= 2) x += __shfl_xor_sync(~0U, x, offset);
+  for (int offset = (Team < 32 ? Team : 32) / 2; offset > 0; offset /= 2)
+    x = Join::of(x, __shfl_xor_sync(~0U, x, offset));
   if constexpr (Team > 32) {
     __shared__ __align__(16) float warps[2][(Team / 32 + 3) / 4 * 4];
     if (threadIdx.x % 32 == 0) warps[turn % 2][threadIdx.x / 32] = x;
     __syncthreads();
-    x = 0;
+    x = warps[turn % 2][0];
     EPIFUSE_UNROLL
-    for (int warp = 0; warp < Team / 32; ++warp) x += warps[turn % 2][warp];
+    for (int warp = 1; warp < Team / 32; ++warp) x = Join::of(x, warps[turn % 2][warp]);
   }
   return x;
 }

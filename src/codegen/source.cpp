@@ -27,7 +27,7 @@ constexpr std::string_view kBeforeName = "\n/* kernel */ ";
 constexpr std::size_t kMostNamed = 10;
 
 std::string name_for(const Kernel& kernel) {
-  constexpr std::array kFolds = {"sum", "squares", "moments"};
+  constexpr std::array kFolds = {"sum", "squares", "moments", "sum"};
   std::vector<std::string_view> held;
   for (const Instruction& each : kernel.tape) {
     std::string_view part;
@@ -156,7 +156,7 @@ class Printer {
   }
 
   void fold(int id, const Fold& order) {
-    constexpr std::array kNames = {"SumFold", "SquaresFold", "MomentsFold"};
+    constexpr std::array kNames = {"SumFold", "SquaresFold", "MomentsFold", "SerialFold"};
     const auto busy = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(order.length, order.vector * order.width)));
     body_ << "  const Moments m" << id << " = fold<" << kNames[static_cast<int>(order.kind)] << ", " << order.length
           << ", " << order.vector << ", " << order.width << ", " << order.height << ", " << std::min(busy, order.height)
@@ -196,7 +196,9 @@ class Printer {
       case Code::round:
         return type_name(each.type) + "::round(" + operands + ")";
       case Code::team_sum:
-        return "team_sum<" + std::to_string(kernel_.lanes) + ", " + std::to_string(id) + ">(" + operands +
+      case Code::team_max:
+        return std::string(each.code == Code::team_sum ? "across_team<Sum, " : "across_team<Max, ") +
+               std::to_string(kernel_.lanes) + ", " + std::to_string(id) + ">(" + operands +
                (kernel_.turns > 1 ? ", turn)" : ", 0)");
       case Code::accumulate:
         return "s" + std::to_string(id) + " += " + operands;

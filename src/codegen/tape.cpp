@@ -93,7 +93,7 @@ int Tape::choose(int condition, int yes, int no) {
 
 int Tape::round(int value, Type type) {
   const Instruction& made = kernel_.tape[value];
-  const bool fits_any_float = made.type == Type::boolean || made.type == Type::uint8;
+  const bool fits_any_float = made.type >= Type::uint8;
   if (made.type == holder_of(type) || (type == Type::float32 && made.type < Type::float64)) return value;
   if (fits_any_float && type < Type::float64) return value;
   if (made.code == Code::constant) return constant(made.constant, type);
@@ -105,6 +105,8 @@ int Tape::fold(const Fold& order) { return append({.code = Code::fold, .fold = o
 int Tape::mean(int fold) { return once({.code = Code::mean, .operands = {fold}}); }
 
 int Tape::team_sum(int value) { return once({.code = Code::team_sum, .operands = {value}}); }
+
+int Tape::team_max(int value) { return once({.code = Code::team_max, .operands = {value}}); }
 
 int Tape::accumulate(int value) {
   return once(

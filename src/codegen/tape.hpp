@@ -29,6 +29,7 @@ class Tape {
   int fold(const Fold& order);
   int mean(int fold);
   int team_sum(int value);
+  int team_max(int value);
   int accumulate(int value);
   void store(int buffer, std::vector<Stored> elements);
   void join_loads();

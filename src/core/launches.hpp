@@ -19,6 +19,8 @@ enum class Kernel : std::uint8_t {
   swoosh,
   swoosh_backward,
   dropout_mask,
+  cross_entropy,
+  cross_entropy_backward,
   generated,
   generated_backward,
   ampere,  // as well as its own kernel, for each launch of that loop
@@ -35,6 +37,8 @@ inline constexpr std::array kKernelNames = {"elementwise",
                                             "swoosh",
                                             "swoosh_backward",
                                             "dropout_mask",
+                                            "cross_entropy",
+                                            "cross_entropy_backward",
                                             "generated",
                                             "generated_backward",
                                             "ampere"};

@@ -12,15 +12,16 @@
 namespace epifuse::program {
 namespace {
 
-constexpr std::array kTypeNames = {"float32", "float16", "bfloat16", "float64", "int32",
-                                   "int64",   "uint8",   "bool",     "other"};
+constexpr std::array kTypeNames = {"float32", "float16", "bfloat16",      "float64",     "int32", "int64",
+                                   "uint8",   "bool",    "float8_e4m3fn", "float8_e5m2", "other"};
 
 // In the order of Op, as far as users of a program may name them.
 constexpr std::array kOpNames = {
-    "input",           "constant",   "call",       "item",        "reshape", "permute",    "slice",     "select",
-    "unsqueeze",       "expand",     "contiguous", "copy",        "cat",     "pad",        "scatter",   "pointwise",
-    "complex_product", "layer_norm", "rms_norm",   "group_norm",  "mean",    "sum",        "detach",    "folded",
-    "row_total",       "spread",     "summed",     "reshaped_as", "part",    "ordered_as", "restrided", "model"};
+    "input",           "constant",   "call",       "item",       "reshape", "permute", "slice",       "select",
+    "unsqueeze",       "expand",     "contiguous", "copy",       "cat",     "pad",     "scatter",     "pointwise",
+    "complex_product", "layer_norm", "rms_norm",   "group_norm", "mean",    "sum",     "softmax",     "log_softmax",
+    "batch_norm",      "detach",     "folded",     "row_total",  "spread",  "summed",  "reshaped_as", "part",
+    "ordered_as",      "restrided",  "model"};
 static_assert(kOpNames.size() == static_cast<std::size_t>(Op::view));
 
 class Stager {
@@ -96,7 +97,7 @@ Type type_named(std::string_view name) {
 }
 
 int size_of(Type type) {
-  constexpr std::array kBytes = {4, 2, 2, 8, 4, 8, 1, 1, 0};
+  constexpr std::array kBytes = {4, 2, 2, 8, 4, 8, 1, 1, 1, 1, 0};
   return kBytes[static_cast<int>(type)];
 }
 

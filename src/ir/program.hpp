@@ -11,7 +11,19 @@
 namespace epifuse::program {
 
 // Kernels write the first four and boolean, and read all but `other`.
-enum class Type : std::uint8_t { float32, float16, bfloat16, float64, int32, int64, uint8, boolean, other };
+enum class Type : std::uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  float64,
+  int32,
+  int64,
+  uint8,
+  boolean,
+  float8_e4m3fn,
+  float8_e5m2,
+  other
+};
 
 const char* name_of(Type type);
 Type type_named(std::string_view name);
@@ -41,6 +53,9 @@ enum class Op : std::uint8_t {
   group_norm,       // x, weight and bias; groups, and whether the statistics are rounded to the result's type; eps
   mean,             // x. Over the last axis, which stays
   sum,              //
+  softmax,          // x; whether a row of -inf gives zeros. Over the last axis
+  log_softmax,      // x
+  batch_norm,       // x, mean, variance, weight and bias; whether cuDNN would take it; eps. In eval
   detach,           // x
   folded,           // x: as it is if contiguous, and else reshaped to a matrix
   // Only derivatives have these. Of a `model` they read the layout alone.

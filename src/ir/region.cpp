@@ -154,6 +154,8 @@ int Region::place(Value value) {
     case Op::mean:
     case Op::sum:
       return reduction(std::move(value));
+    case Op::batch_norm:
+      return batch_norm(std::move(value));
     default:
       return norm(std::move(value));
   }
@@ -216,7 +218,7 @@ int Region::norm(Value value) {
   for (int& input : value.inputs) {
     if (input == kAbsent) continue;
     input = packed(input, row_major(values[input].layout.rank()));
-    if (value.op != Op::group_norm) require_aligned(input, 4);
+    if (value.op == Op::layer_norm || value.op == Op::rms_norm) require_aligned(input, 4);
   }
   const Ints shape = values[value.inputs[0]].layout.shape;
   value.layout = dense_layout(value.layout.type, shape, row_major(static_cast<int>(shape.size())));
@@ -225,6 +227,20 @@ int Region::norm(Value value) {
     const Layout moments = dense_layout(Type::float32, {shape[0], value.sizes[0], 2}, row_major(3));
     value.inputs.push_back(add({Op::group_moments, moments, {value.inputs[0]}}));
   }
+  return add(std::move(value));
+}
+
+// Its one size comes to say whether the scale and shift are worked out first, as cuDNN's channels-last kernel does.
+int Region::batch_norm(Value value) {
+  const Layout x = values[value.inputs[0]].layout;
+  const bool is_cudnns = value.sizes[0] != 0, is_channels_last = looks_channels_last(x);
+  const Order order = is_channels_last ? channels_last(x.rank()) : row_major(x.rank());
+  require(is_dense(x, order), "a batch norm's input is neither contiguous nor channels-last");
+  for (const int each : std::span(value.inputs).subspan(1))
+    require(each == kAbsent || is_dense(values[each].layout, row_major(1)), "a batch norm's parameter is strided");
+  classify(value.inputs[0], x.count() / x.shape[0]);
+  value.layout = is_cudnns ? dense_layout(x.type, x.shape, order) : layout_like(x.type, x);
+  value.sizes[0] = is_cudnns && is_channels_last;
   return add(std::move(value));
 }
 

@@ -50,6 +50,7 @@ class Region {
   int padded(const Value& value);
   int norm(Value value);
   int reduction(Value value);
+  int batch_norm(Value value);
   void require_aligned(int id, Int elements) const;
   void classify(int id, Int length);
 
@@ -64,7 +65,8 @@ class Region {
 };
 
 inline bool reduces_rows(Op op) {
-  return op == Op::layer_norm || op == Op::rms_norm || op == Op::mean || op == Op::sum || op == Op::row_total;
+  return op == Op::layer_norm || op == Op::rms_norm || op == Op::mean || op == Op::sum || op == Op::softmax ||
+         op == Op::log_softmax || op == Op::row_total;
 }
 
 }  // namespace epifuse::program

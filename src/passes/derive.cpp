@@ -1,6 +1,7 @@
 #include "passes/derive.hpp"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <map>
 #include <utility>
@@ -83,8 +84,8 @@ class Deriver {
   // The forward's node, with its sums in any order.
   void repeat(int id) {
     Node own = forward_.nodes[id];
-    require(own.op != Op::call && own.op != Op::pad && own.op != Op::group_norm, "%s has no derivative",
-            own.name.c_str());
+    constexpr std::array kWithNone = {Op::call, Op::pad, Op::group_norm, Op::softmax, Op::log_softmax, Op::batch_norm};
+    require(std::ranges::count(kWithNone, own.op) == 0, "%s has no derivative", own.name.c_str());
     for (int& input : own.inputs) input = input == kAbsent ? kAbsent : copies_[input];
     int copy = kAbsent;
     if (own.op == Op::layer_norm || own.op == Op::rms_norm || own.op == Op::mean || own.op == Op::sum) {

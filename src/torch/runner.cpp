@@ -21,9 +21,11 @@ constexpr std::string_view kLater = "later";  // from python/epifuse/_program/pr
 
 // In the order of Type.
 const auto& shim_dtypes() {
-  static const std::array codes = {aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
-                                   aoti_torch_dtype_float64(), aoti_torch_dtype_int32(),   aoti_torch_dtype_int64(),
-                                   aoti_torch_dtype_uint8(),   aoti_torch_dtype_bool()};
+  static const std::array codes = {aoti_torch_dtype_float32(),       aoti_torch_dtype_float16(),
+                                   aoti_torch_dtype_bfloat16(),      aoti_torch_dtype_float64(),
+                                   aoti_torch_dtype_int32(),         aoti_torch_dtype_int64(),
+                                   aoti_torch_dtype_uint8(),         aoti_torch_dtype_bool(),
+                                   aoti_torch_dtype_float8_e4m3fn(), aoti_torch_dtype_float8_e5m2()};
   return codes;
 }
 

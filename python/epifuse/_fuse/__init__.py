@@ -11,6 +11,7 @@ from epifuse._fuse.example import try_on
 from epifuse._fuse.functions import fused_function
 from epifuse._fuse.graphs import renew_all
 from epifuse._fuse.introspection import classes_told_apart
+from epifuse._fuse.losses import has_loss
 from epifuse._fuse.outer import Account, Outer
 from epifuse._fuse.refusals import lack_of_support
 from epifuse._fuse.report import LiveReport
@@ -60,7 +61,8 @@ def fuse_with(model: Any, options: Options, example_inputs: Any = None) -> LiveR
     unfuse(whole)
     renew_all()
     told_apart = classes_told_apart(whole)
-    outers, account = dict(outers_in(whole, blocks)) if options.replays else {}, Account()
+    outers = {name: each for name, each in outers_in(whole, blocks) if options.replays or has_loss(type(each))}
+    account = Account()
     report = LiveReport(
         {name: patch.take_over(block, options, told_apart, name) for name, block in blocks.items()},
         {

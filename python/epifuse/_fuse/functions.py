@@ -12,8 +12,8 @@ from epifuse._fuse.site import Options
 
 @functools.cache
 def fused_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(self: nn.Module, *arguments: Any) -> Any:
-        return function(*arguments)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
 
     module = type(function.__name__, (nn.Module,), {"forward": forward})()
     take_over(module, Options(True, True))

@@ -16,7 +16,7 @@ from epifuse._fuse.checker import Checker
 from epifuse._ops import overrides
 from epifuse._ops.routing import is_pipelined
 from epifuse._pipeline import Style
-from epifuse._torch import is_any_autocast_on
+from epifuse._torch import is_any_autocast_on, spelt_out_settings
 
 if TYPE_CHECKING:
     from epifuse._capture.dynamo import Capture
@@ -34,6 +34,7 @@ _PARTS = (
     "pipelining",
     "autocast",
     "an override of an operator",
+    "a setting of cuDNN or attention",
     "diffusers' attention backend",
 )
 
@@ -52,6 +53,7 @@ def kind_of_call(module: nn.Module, style: Style, args: tuple[Any, ...], kwargs:
         is_pipelined(),
         is_any_autocast_on(),
         overrides.generation(),
+        spelt_out_settings(),
         # Before diffusers is imported, and with its default, a graph is the same.
         getattr(attention, "_active_backend", "native"),
         *map(_brief, args),

@@ -16,6 +16,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from epifuse._capture.flag import is_capturing
 from epifuse._capture.wrappers import ORIGINAL_CLASS, is_wrapped, original_class, redirect
+from epifuse._fuse import losses
 from epifuse._fuse.blocks import blocks_in, path_to
 from epifuse._fuse.introspection import classes_told_apart
 from epifuse._fuse.outer import Outer
@@ -99,6 +100,7 @@ def _fused_class(kind: type[nn.Module]) -> type:
     members: dict[str, Any] = {each.__name__: each for each in (__reduce_ex__, __setstate__, __prepare_scriptable__)}
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     members |= {**names, "forward": forward, ORIGINAL_CLASS: kind}
+    members |= {losses.NAME: losses.fused_loss(kind)} if losses.has_loss(kind) else {}
     # Dynamo cannot look into a class that has been allowed in its graphs, as diffusers' blocks are.
     heir = type(kind)(kind.__name__, (kind,), names)  # type: ignore[misc]
     fused = _fused_classes[kind] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]

@@ -233,6 +233,17 @@ def k2_swoosh_backward(grad: Tensor, codes: Tensor, dropout: float, dtype: torch
     return grad.new_empty(grad.shape, dtype=dtype)
 
 
+@_define("(Tensor logits, Tensor targets, int ignored, bool copies) -> Tensor[]")
+def pick_log_probabilities(logits: Tensor, targets: Tensor, ignored: int, copies: bool) -> list[Tensor]:
+    picked, statistics = (logits.new_empty(len(logits), width, dtype=torch.float32) for width in (1, 2))
+    return [picked, torch.empty_like(targets), statistics, *[torch.empty_like(logits)] * copies]
+
+
+@_define("(Tensor grad, Tensor logits, Tensor targets, Tensor statistics, bool spends) -> Tensor")
+def pick_log_probabilities_backward(grad: Tensor, logits: Tensor, *arguments: Any) -> Tensor:
+    return torch.empty_like(logits)
+
+
 @_define("(Tensor x, float keep, int seed, int offset, int blocks) -> Tensor")
 def dropout_mask(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.uint8)

@@ -10,6 +10,7 @@ from epifuse._patterns.embeddings import rewrite_embeddings
 from epifuse._patterns.functions import open_functions
 from epifuse._patterns.history import note_ends, note_what_eager_saves
 from epifuse._patterns.linears import join_layers, merge_linears, rewrite_epilogues
+from epifuse._patterns.losses import rewrite_cross_entropies
 from epifuse._patterns.spelling import changes_metadata, name_of, read
 from epifuse._patterns.swiglu import rewrite_rescaled_swiglus
 
@@ -53,4 +54,5 @@ def rewrite(graph: fx.Graph, exact: bool, backend: Backend) -> Editor:
     merge_linears(editor)
     if backend is not Backend.INDUCTOR:
         save_no_convolutions(editor)
+        rewrite_cross_entropies(editor)
     return editor

@@ -44,6 +44,10 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("query", "key", "value"), _NEEDED),
         **{"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False},
     },
+    "cross_entropy": {
+        **{"input": _NEEDED, "target": _NEEDED, "weight": None, "size_average": None, "ignore_index": -100},
+        **{"reduce": None, "reduction": "mean", "label_smoothing": 0.0},
+    },
     "conv1d": _CONV,
     "conv2d": _CONV,
     "conv3d": _CONV,

@@ -12,7 +12,8 @@ from epifuse._program.symbols import Symbols, expression_of, value_of
 ABSENT = -1
 FREE = ("input", "constant", "reshape", "permute", "slice", "select", "unsqueeze", "expand", "detach")  # of launches
 COMPUTED = (*FLOATS, torch.float64)
-READABLE = (*COMPUTED, torch.bool, torch.uint8, torch.int32, torch.int64)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+READABLE = (*COMPUTED, *FLOAT8, torch.bool, torch.uint8, torch.int32, torch.int64)
 
 
 class Untranslatable(Exception):

@@ -20,7 +20,8 @@ from epifuse._program.builder import ABSENT, Step
 from epifuse._program.native import Native
 from epifuse._program.symbols import hint_of
 
-SUMS = {"layer_norm", "rms_norm", "group_norm", "mean", "sum"}
+SOFTMAXES = ("softmax", "log_softmax")
+SUMS = {"layer_norm", "rms_norm", "group_norm", "mean", "sum", *SOFTMAXES}
 _MOST_VALUES = 2**22  # at once, so that a small card has room
 _ROWS, _MOST_CALLS = 4096, 256
 _CHANCES = 2**22  # distinct results, of which about 200 lie within a float's last bit of a tie
@@ -40,6 +41,8 @@ class Order(NamedTuple):
     def in_eager(self, x: Tensor, parameters: Sequence[Tensor | None]) -> Tensor:
         if self.name in ("mean", "sum"):
             return getattr(x, self.name)(-1, keepdim=True, dtype=self.dtype)
+        if self.name in SOFTMAXES:
+            return getattr(x, self.name)(-1, dtype=self.dtype)
         over = self.sizes[0] if self.name == "group_norm" else x.shape[-1:]
         return getattr(F, self.name)(x, over, *parameters, eps=self.eps)
 
@@ -79,6 +82,9 @@ def _nearest_ties(order: Order, rows: Tensor, weight: Tensor | None, count: int)
 
 
 def _hard_rows(order: Order, count: int, width: int, weight: Tensor | None, generator: torch.Generator) -> Tensor:
+    if order.name in SOFTMAXES:  # with one large term, whose logarithm shows the sum's last bit
+        rows = torch.randn(count, width, generator=generator, dtype=torch.float32, device=generator.device)
+        return rows.index_fill_(1, rows.new_zeros(1, dtype=torch.int64), math.log(width))
     if order.name == "group_norm":  # releases differ on eps, which shows only where the variance is as small
         rows = _cancelling_rows(count, width, generator)
         rows[::2] *= (order.eps or 1) ** 0.5 / rows[::2].square().mean(-1, keepdim=True).sqrt().clamp(min=1e-9)
@@ -142,7 +148,9 @@ def _difference(
 
 def difference(order: Order, shape: Sequence[int], x: Tensor) -> str | None:
     """How our kernel differs from eager's on a GPU, for an input of this shape that is otherwise like x."""
-    dtype = x.dtype if order.name in ("mean", "sum") else order.dtype  # autocast widens a norm's operands first
+    dtype = (
+        x.dtype if order.name in ("mean", "sum", *SOFTMAXES) else order.dtype
+    )  # autocast widens a norm's operands first
     is_channels_last = order.name == "group_norm" and hint_of(x.stride(1)) == 1 and shape[1] > 1
     key = overrides.generation(), torch.are_deterministic_algorithms_enabled()
     with unobserved(), operators.uncounted():

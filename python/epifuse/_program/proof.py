@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from epifuse._compare import distance, inexactness, layout_of, like_but_apart
+from epifuse._program.builder import FLOAT8
 
 Stage = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 LATER = "later"  # src/torch/runner.cpp asks again
@@ -22,6 +23,9 @@ def _hard(x: Tensor, generator: torch.Generator) -> Tensor:
         return x
     copy = like_but_apart(x)
     memory = copy.as_strided((copy.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+    if x.dtype in FLOAT8:
+        memory.view(torch.uint8).random_(generator=generator)
+        return copy
     if not x.is_floating_point():
         choices = torch.tensor((0, 1) if x.dtype == torch.bool else _HARD_INTEGERS, device="cpu").to(x)
         memory.copy_(choices[torch.randint(len(choices), memory.shape, generator=generator, device=x.device)])

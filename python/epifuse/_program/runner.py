@@ -64,7 +64,7 @@ class Program(Runner):
         self._graphs = [eager_graph(builder, nodes, inputs, results) for nodes, inputs, results in stages]
         self._sums = {}  # for each stage that has any: their orders, and a graph that gives what they sum
         for at, (nodes, inputs, _) in enumerate(stages):
-            if any(builder.steps[each].name in orders.SUMS for each in nodes):
+            if any(builder.steps[each].name in (*orders.SUMS, "batch_norm") for each in nodes):
                 sums = [each for each in nodes if each in builder.orders]
                 terms = eager_graph(builder, nodes, inputs, [builder.steps[each].inputs[0] for each in sums])
                 self._sums[at] = [builder.orders[each] for each in sums], terms

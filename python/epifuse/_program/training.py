@@ -21,7 +21,7 @@ from epifuse._program.prepare.editing import insert
 from epifuse._program.rules import SPLITS, assigned, restrided, snapshot, translate
 from epifuse._program.symbols import LARGE, Symbols, elements_of, value_of
 
-_NO_DERIVATIVE = {"pad", "group_norm"}
+_NO_DERIVATIVE = {"pad", "group_norm", "softmax", "log_softmax", "batch_norm"}
 # A node of ours costs the host about what this many of PyTorch's do. Two pay on a large tensor.
 LEAST_LAUNCHES = 5
 

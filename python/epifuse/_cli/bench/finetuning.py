@@ -48,6 +48,13 @@ def _qwen3() -> Workload:
     return Workload(model, epoch, peers={}, is_job=True)
 
 
+def _with_labels() -> Workload:
+    model = from_transformers("Qwen3ForCausalLM", tie_word_embeddings=True, **QWEN3_SMALL | {"num_hidden_layers": 6})
+    given = tokens(4, 1024)
+    step = training_step(model, lambda variant: variant(given, labels=given, use_cache=False).loss, None)
+    return Workload(model, step, {"compile": torch.compile, **GRAPHED})
+
+
 def _with_liger(model: Any) -> Any:
     liger = importlib.import_module("liger_kernel.transformers.swiglu").LigerSwiGLUMLP
     return functools.partial(liger.forward, model)
@@ -68,5 +75,6 @@ FINETUNING: dict[str, Make] = {
     "BERT base": lambda _: _bert(0.1),
     "BERT base, no dropout": lambda _: _bert(0.0),
     "Qwen3 0.6B, 6 steps": lambda _: _qwen3(),
+    "Qwen3 0.6B with labels": lambda _: _with_labels(),
     "Llama MLP": lambda _: _llama_mlp(),
 }

@@ -71,6 +71,14 @@ def _generation(batch: int, count: int, has_peer: bool = False) -> Workload:
     return Workload(model, generate, peers={_PEER: _with_static_cache} if has_peer else {}, is_job=True)
 
 
+def _transcribing(_: Checkouts) -> Workload:
+    sizes: dict[str, Any] = {"d_model": 1280, "num_mel_bins": 128}
+    for part in "encoder", "decoder":
+        sizes |= {f"{part}_layers": 32, f"{part}_attention_heads": 20, f"{part}_ffn_dim": 5120}
+    model = from_transformers("WhisperForConditionalGeneration", dtype=torch.float16, **sizes)
+    return Workload(model, generating(randn(1, 128, 3000, dtype=torch.float16), 32), peers={}, is_job=True)
+
+
 def _stable_diffusion(_: Checkouts) -> Workload:
     import diffusers
 
@@ -135,6 +143,7 @@ SERVING: dict[str, Make] = {
     "Qwen3 0.6B generate, 12 tokens": lambda _: _generation(1, 12, has_peer=True),
     "Qwen3 0.6B generate, 64 tokens": lambda _: _generation(1, 64),
     "Qwen3 0.6B generate, 8 x 64 tokens": lambda _: _generation(8, 64),
+    "Whisper large-v3 generate": _transcribing,
     "Stable Diffusion 1.5": _stable_diffusion,
     "DiffSinger acoustic model": _singing,
     "ZipVoice sample": _speaking,

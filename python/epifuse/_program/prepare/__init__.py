@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import fx
 
-from epifuse._program.prepare import casts, dropout, edits, products
+from epifuse._program.prepare import attention, casts, dropout, edits, products
 from epifuse._program.symbols import Symbols
 from epifuse._torch import is_erased, set_grad_enabled
 
@@ -27,6 +27,7 @@ def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
     if trains:
         for_each_node(functools.partial(dropout.split_dropout_mask, symbols))
     else:
+        for_each_node(attention.spell_out_attention)
         casts.cast_all_weights(graph)
         parts = (products.split_linear_bias, products.split_convolution_bias, products.as_batches)
         for_each_node(products.pack_sequence, *(functools.partial(step, symbols) for step in parts))

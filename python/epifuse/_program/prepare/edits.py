@@ -23,7 +23,7 @@ _EDITS = {
     **{f"i{name}": getattr(operator, name) for name in ("add", "sub", "mul", "truediv")},
     **{
         f"{name}_": name
-        for name in ("add", "sub", "mul", "div", "neg", "relu", "sigmoid", "tanh", "clamp", "masked_fill")
+        for name in ("add", "sub", "mul", "div", "addcmul", "neg", "relu", "sigmoid", "tanh", "clamp", "masked_fill")
     },
 }
 _FLAGGED = (F.relu, F.silu, F.leaky_relu, F.hardswish, F.hardsigmoid, F.mish, F.elu)
@@ -36,12 +36,7 @@ def _is_fresh(node: Any) -> bool:
     name, result, source = name_of(node), example_of(node), example_of(node.args[0] if node.args else None)
     if name in CASTS:
         return result is not None and source is not None and result.dtype != source.dtype
-    is_known = (
-        name in FRESH
-        or name in CAST_OPERANDS
-        or name in ("batch_norm", "softmax")
-        or node.target in (*CAST_OPERANDS, assigned, restrided)
-    )
+    is_known = name in FRESH or name in CAST_OPERANDS or node.target in (*CAST_OPERANDS, assigned, restrided)
     return is_known and not is_barrier(node) and not has_inplace_flag(node)
 
 

@@ -39,10 +39,16 @@ def _snapshot(b: Builder, x: fx.Node) -> int:
 
 @view_for("to", "type", "type_as", "float", "half", "bfloat16", "double", "bool")
 def _to(
-    b: Builder, input: fx.Node, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False
+    b: Builder,
+    input: fx.Node,
+    *args: Any,
+    dtype: Any = None,
+    device: Any = None,
+    non_blocking: bool = False,
+    copy: bool = False,
 ) -> int:
     need(not any(isinstance(each, bool) for each in args))
-    if value_of(input).dtype == b.result.dtype:
+    if value_of(input).dtype == b.result.dtype and not copy:
         return b.tensor(input)
     need(b.result.dtype in (*COMPUTED, torch.bool))
     return _clone(b, input)

@@ -1,17 +1,20 @@
 """Rules for norms and sums."""
 
+import math
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from epifuse._ops.routing import FLOATS
+from epifuse._patterns.spelling import surely
 from epifuse._program import orders
 from epifuse._program.builder import Builder, Untranslatable, need
 from epifuse._program.rules.table import Rule, axis_of, rank_of, rule_for
 from epifuse._program.symbols import hint_of, value_of
 
 _LONGEST_ROW = 12000  # as in src/codegen/threads.cpp
+_LONGEST_SOFTMAX = 2048  # eager sums a longer row with many warps
 
 
 def _is_row(x: fx.Node, multiple: int) -> bool:
@@ -86,3 +89,55 @@ def _reduction(name: str) -> Rule:
 
 rule_for("mean")(_reduction("mean"))
 rule_for("sum")(_reduction("sum"))
+
+
+def safe_softmax(x: Tensor) -> Tensor:
+    """As attention takes it: a row of -inf gives zeros."""
+    return x.softmax(-1).masked_fill(x.isneginf().all(-1, keepdim=True), 0)
+
+
+def _softmax(name: str, is_safe: bool = False) -> Rule:
+    def rule(b: Builder, input: fx.Node, dim: Any = None, _stacklevel: Any = 3, dtype: Any = None) -> int:
+        need(_is_row(input, 1) and value_of(input).shape[-1] <= _LONGEST_SOFTMAX)
+        need(is_safe or axis_of(dim, rank_of(input)) == rank_of(input) - 1)
+        need(b.result.dtype in (value_of(input).dtype, torch.float32))
+        return _add_sum(b, [orders.Order(name, b.result.dtype, sizes=(is_safe,))], input, [])
+
+    return rule
+
+
+for _name in orders.SOFTMAXES:
+    rule_for(_name)(_softmax(_name))
+rule_for(safe_softmax)(_softmax("softmax", is_safe=True))
+
+
+def _is_packed(x: Tensor) -> bool:
+    """Whether it is surely contiguous, or an image that is channels-last."""
+    ways = [range(x.dim()), *[(0, *range(2, x.dim()), 1)] * (x.dim() in (4, 5))]
+    steps = (
+        [(axis, math.prod(x.shape[inner] for inner in each[at + 1 :])) for at, axis in enumerate(each)] for each in ways
+    )
+    return any(
+        all(surely(x.shape[axis] == 1) or surely(x.stride(axis) == step) for axis, step in each) for each in steps
+    )
+
+
+@rule_for("batch_norm")
+def _batch_norm(
+    b: Builder,
+    input: fx.Node,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> int:
+    x, parameters = value_of(input), [running_mean, running_var, weight, bias]
+    need(training is False and isinstance(eps, float) and None not in parameters[:2] and x.dtype == b.result.dtype)
+    dtypes = {value_of(each).dtype for each in parameters if each is not None}
+    need(x.dtype in FLOATS and dtypes in ({x.dtype}, {torch.float32}) and _is_packed(x))
+    suits_cudnn = x.is_cuda and x.dim() > 2 and x.dtype != torch.bfloat16 and dtypes == {torch.float32}
+    is_cudnns = suits_cudnn and None not in parameters and torch.backends.cudnn.enabled
+    return b.add("batch_norm", [b.tensor(each) for each in (input, *parameters)], [is_cudnns], [eps])
