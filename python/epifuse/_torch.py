@@ -147,6 +147,12 @@ _is_cudnn_on = _find("torch._C:_get_cudnn_enabled")
 _attends_in_half = _find("torch._C:_get_math_sdp_allow_fp16_bf16_reduction")
 
 
+def attention_backends() -> tuple[bool, bool, bool]:
+    """Whether each that has a kernel is on."""
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+
+
 def spelt_out_settings() -> tuple[bool, bool]:
     """They choose the arithmetic of operators that we spell out, and Dynamo guards neither."""
     return _is_cudnn_on(), _attends_in_half()

@@ -3,6 +3,8 @@
 //
 // The items are the result and its log-sum-exp, then with dropout the generator's state in two, and then for a boolean
 // mask the one that is added.
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cuda.h>
+
 #include "torch/derivatives.hpp"
 #include "torch/eager.hpp"
 #include "torch/tensors.hpp"
@@ -77,12 +79,27 @@ Tensors attend(const Tensor& q, const Tensor& k, const Tensor& v, const MaybeTen
         "aten::_scaled_dot_product_efficient_attention", "", q, k, v, mask, true, dropout, is_causal, scale);
     return {out, sums, seed, offset};
   }
-  using Results = std::tuple<Tensor, Tensor, Tensor, Tensor, Int, Int, Tensor, Tensor, Tensor>;
-  const Results all = backend == kFlash ? dispatch<Results>("aten::_scaled_dot_product_flash_attention", "", q, k, v,
-                                                            dropout, is_causal, false, scale)
-                                        : dispatch<Results>("aten::_scaled_dot_product_cudnn_attention", "", q, k, v,
-                                                            mask, true, dropout, is_causal, false, scale);
-  return {std::get<0>(all), std::get<1>(all), std::get<6>(all), std::get<7>(all)};
+  // The stable ABI's dispatcher misreads results of mixed types, which these two have.
+  std::array<AtenTensorHandle, 7> made{};
+  AtenTensorHandle added = mask ? mask->get() : nullptr;
+  std::array<Int, 2> lengths{};
+  double factor = scale.value_or(0);
+  const auto run = [&](auto* kernel, auto... more) {
+    TORCH_ERROR_CODE_CHECK(kernel(q.get(), k.get(), v.get(), more..., options.dropout, options.is_causal, 0,
+                                  options.scale ? &factor : nullptr, &made[0], &made[1], &made[2], &made[3],
+                                  &lengths[0], &lengths[1], &made[4], &made[5], &made[6]));
+  };
+  if (backend == kFlash) {
+    static const auto flash = cuda_shim<decltype(aoti_torch_cuda__scaled_dot_product_flash_attention)>(
+        "aoti_torch_cuda__scaled_dot_product_flash_attention");
+    run(flash);
+  } else {
+    static const auto cudnn = cuda_shim<decltype(aoti_torch_cuda__scaled_dot_product_cudnn_attention)>(
+        "aoti_torch_cuda__scaled_dot_product_cudnn_attention");
+    run(cudnn, mask ? &added : nullptr, 1);
+  }
+  const Tensors all(made.begin(), made.end());
+  return {all[0], all[1], all[4], all[5]};
 }
 
 Tensors attention_forward(Arguments& arguments) {

@@ -7,15 +7,14 @@ namespace epifuse::binding::eager {
 
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-// Calls an operator. If it has several results, they are a tuple.
+// Calls an operator. If it has several results, they are a tuple of one type.
 template <class Result = Tensor, class... Arguments>
 Result dispatch(const char* name, const char* overload, const Arguments&... arguments) {
   namespace boxed = torch::stable::detail;
-  constexpr std::size_t kMostResults = 9;
-  std::array<StableIValue, std::max(sizeof...(arguments), kMostResults)> stack{boxed::from(arguments)...};
+  std::array stack = {boxed::from(arguments)...};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
   if constexpr (requires { std::tuple_size<Result>::value; }) {
-    static_assert(std::tuple_size_v<Result> <= kMostResults);
+    static_assert(std::tuple_size_v<Result> <= sizeof...(arguments));
     return [&]<std::size_t... kAt>(std::index_sequence<kAt...>) {
       return Result{boxed::to<std::tuple_element_t<kAt, Result>>(stack[kAt])...};
     }(std::make_index_sequence<std::tuple_size_v<Result>>());

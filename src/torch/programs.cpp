@@ -20,7 +20,9 @@ thread_local Tensors handed_over;
 void hand_over(Tensors inputs) { handed_over = std::move(inputs); }
 
 Tensors run_program(std::int64_t runner, Tensors inputs, const Sizes& sizes, std::int64_t route) {
-  return Runner::at(runner).run(inputs.empty() ? std::exchange(handed_over, {}) : std::move(inputs), sizes, route);
+  if (inputs.size() < Runner::at(runner).program.inputs.size())
+    std::ranges::move(std::exchange(handed_over, {}), std::back_inserter(inputs));
+  return Runner::at(runner).run(std::move(inputs), sizes, route);
 }
 
 void compile_side_by_side(std::int64_t runner, const Tensors& inputs, const Sizes& sizes, std::int64_t route) {

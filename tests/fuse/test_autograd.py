@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from hazards import assert_as_eager, mlp, nodes_behind, outcome_of
+from hazards import assert_as_eager, mlp, outcome_of
 from support import assert_exact
 
 
@@ -285,10 +286,14 @@ def test_attention_gets_its_gradient_in_eagers_strides(device, rest):
     def story(t):
         conv = nn.Conv1d(t.width, t.width, 3, padding=1, groups=t.width)
         y, seen = t.block(forward, torch.bfloat16, conv=conv)(t.data(dtype=torch.bfloat16)), []
-        for node in nodes_behind(y):
-            if "ScaledDotProduct" in node.name():
-                node.register_prehook(lambda grads: seen.append(grads[0].stride()))
-        y.backward(torch.randn(y.shape).to(y))
+
+        class Noting(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+                seen.extend([args[0].stride()] if "scaled_dot_product" in operator.name() else [])
+                return operator(*args, **kwargs or {})
+
+        with Noting():
+            y.backward(torch.randn(y.shape).to(y))
         assert seen
         return seen
 

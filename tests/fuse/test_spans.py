@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from epifuse._fuse import graphs
 from epifuse._program import span
 from epifuse._program.native import hand_over
 from hazards import assert_as_eager, mlp, nodes_behind, outcome_of
@@ -136,7 +137,7 @@ def test_backward_is_handed_the_only_reference_to_what_was_saved(device, monkeyp
     storages = []
 
     def noting(inputs):
-        storages.extend(weakref.ref(each.untyped_storage()) for each in inputs[2:] if not each.requires_grad)
+        storages.extend(weakref.ref(each.untyped_storage()) for each in inputs[1:] if not each.requires_grad)
         hand_over(inputs)
 
     def story(t):
@@ -219,7 +220,9 @@ def test_attention_is_inside_the_node(device, backend, mask, dropout, create_gra
         assert_exact(*results)
 
 
-def test_attention_takes_the_backend_that_is_chosen_now(device):
+def test_attention_takes_the_backend_that_is_chosen_now(device, monkeypatch):
+    monkeypatch.setattr(graphs, "attention_backends", bool)  # as if a length had changed the choice
+
     def story(t):
         block, x, _ = attending(t, "boolean", 0.1 * (device == "cuda"))
         with sdpa_kernel(SDPBackend.MATH), torch.autocast(device, torch.bfloat16):

@@ -88,7 +88,7 @@ SPELLINGS = {
 def test_a_block_has_it_found(device, name):
     is_found, loss = SPELLINGS[name]
     block = module_of(lambda s, x, t: loss(x, t) * F.silu(s.a(s.out.weight)).sum()).to(device)
-    x, targets = randn(2, 2, LEAST_CLASSES, device=device, dtype=torch.bfloat16), torch.arange(4, device=device)
+    x, targets = randn(2, 6, LEAST_CLASSES, device=device, dtype=torch.bfloat16), torch.arange(12, device=device)
     expected, report = block(x, targets), epifuse.fuse(block)
     (assert_exact if device == "cuda" else assert_near)(block(x, targets), expected)
     assert (f"cross_entropy({LEAST_CLASSES} classes)" in replacements(report)) == is_found

@@ -205,7 +205,7 @@ def test_a_new_length_needs_no_new_source(device):
         trained.check(randn(2, length, 64, device=device), randn(64, device=device))
         sources.add(trained.programs[0].describe(source=True).partition("backward")[2].partition("// stage")[2])
     assert len(sources) == 1
-    assert "team_sum<4" in sources.pop()
+    assert "across_team<Sum, 4" in sources.pop()
 
 
 def test_a_part_of_a_concatenations_gradient_is_not_copied(device):

@@ -13,6 +13,7 @@ import epifuse
 from epifuse._ops.routing import FLOATS
 from epifuse._program import evaluating_on_the_cpu
 from epifuse._program.builder import FLOAT8
+from epifuse.compiler import backend
 from programs import Generated, assert_like_eager
 from support import assert_exact, every_float, misaligned, randn, runs
 
@@ -87,7 +88,7 @@ def test_batch_norm_follows_cudnns_switch(through):
     for each in (*model.parameters(), model[0].running_mean):
         each.normal_()
     x = randn(4, 16, 16, 32, device="cuda").permute(0, 3, 1, 2)
-    ours = model if through == "fuse" else torch.compile(model, backend="epifuse", options={"inductor": False})
+    ours = model if through == "fuse" else torch.compile(model, backend=backend, options={"inductor": False})
     epifuse.fuse(model) if through == "fuse" else None
     for is_on in True, False, True:
         with torch.backends.cudnn.flags(enabled=is_on), runs(*["generated"] * is_on):

@@ -16,7 +16,7 @@ from epifuse._fuse.checker import Checker
 from epifuse._ops import overrides
 from epifuse._ops.routing import is_pipelined
 from epifuse._pipeline import Style
-from epifuse._torch import is_any_autocast_on, spelt_out_settings
+from epifuse._torch import attention_backends, is_any_autocast_on, spelt_out_settings
 
 if TYPE_CHECKING:
     from epifuse._capture.dynamo import Capture
@@ -53,7 +53,7 @@ def kind_of_call(module: nn.Module, style: Style, args: tuple[Any, ...], kwargs:
         is_pipelined(),
         is_any_autocast_on(),
         overrides.generation(),
-        spelt_out_settings(),
+        (spelt_out_settings(), torch.is_grad_enabled() and attention_backends()),  # a span holds one's kernels
         # Before diffusers is imported, and with its default, a graph is the same.
         getattr(attention, "_active_backend", "native"),
         *map(_brief, args),

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from epifuse import _torch
+from epifuse._ops import overrides
 from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.proofs import unobserved
 from epifuse._patterns.history import needs_gradient
@@ -89,7 +90,7 @@ def _watched(inputs: Sequence[Any], options: dict[str, Any]) -> Attention | None
 
 def attention_of(node: fx.Node, builder: Builder) -> Attention | None:
     options = read(node, "scaled_dot_product_attention")
-    if options is None or not needs_gradient(node):
+    if options is None or not needs_gradient(node) or any("attention" in each for each in overrides.overridden()):
         return None
     inputs, dtype = [options.pop(name) for name in ("query", "key", "value", "attn_mask")], value_of(node).dtype
     if _SEEN not in node.meta:

@@ -39,7 +39,7 @@ def raise_problem(problem: str | None) -> None:
 
 
 def hand_over(inputs: list[Tensor]) -> None:
-    """To this thread's next launch with none. It empties the list, so that each can go after its last reader."""
+    """The last of this thread's next launch. It empties the list, so that each can go after its last reader."""
     call_native(_HAND_OVER, (inputs,))
     inputs.clear()
 

@@ -141,7 +141,6 @@ class _Way(Native):
         return self._replayer and self._replayer.replayed([*sizes, route], inputs, sizes, route)
 
     def run(self, sizes: list[int], route: int, *inputs: Tensor) -> Sequence[Tensor]:
-        """With no inputs, it takes those that were handed over."""
         if self._multiplies_on_gpu:
             tell_conditions()
         return self.launch(inputs, sizes, route)
@@ -235,8 +234,9 @@ def _answers(ctx: Any, way: _Way, seeds: list[Tensor]) -> list[Any]:
     found = way.replayed(given, [*ctx.sizes, False, is_wide], route)
     if found is None:
         clear_saved_tensors(ctx)  # unless the graph is kept
+        del given[: len(seeds)]
         hand_over(given)
-        found = way.run([*ctx.sizes, ctx.owns_saved and not is_graph_kept(), is_wide], route)
+        found = way.run([*ctx.sizes, ctx.owns_saved and not is_graph_kept(), is_wide], route, *seeds)
     answers, starts = list(spread(found, way.answers)), [each.data_ptr() for each in (*seeds, *found)]
     # Autograd may take a leaf's gradient for its own, if it is dense, and add to it.
     for place in ctx.leaves if len(set(starts)) < len(starts) else ():

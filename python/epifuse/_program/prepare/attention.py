@@ -46,9 +46,8 @@ def _are_eagers_steps(dtype: torch.dtype, device: torch.device, *key: object) ->
 
 def _has_no_kernel(examples: list[Tensor], scale: float) -> bool:
     """At any setting, as for a mask whose last axis is not contiguous."""
-    backends, device = torch.backends.cuda, examples[0].device
-    are_all_on = backends.flash_sdp_enabled() and backends.mem_efficient_sdp_enabled() and backends.cudnn_sdp_enabled()
-    if not are_all_on or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    device = examples[0].device
+    if not all(_torch.attention_backends()) or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         return False
     with unobserved():
         query, key, value, mask = (ones_laid_out(x.shape, x.stride(), x.dtype, device) for x in examples)
