@@ -21,8 +21,8 @@ struct Lane {
   std::mutex mutex;  // held while a replay is queued, and never across a call of PyTorch
   runtime::Repeats<Recording> repeats;
   std::int64_t era = 0;  // goes up when its recordings are dropped, after which their memory may be gone
-  void* capture_stream = nullptr;
-  void* last_replay = nullptr;  // an event
+  std::array<void*, 2> capture_streams{};  // ours, and one for a capture of PyTorch's beside it
+  void* last_replay = nullptr;             // an event
 };
 
 struct Lanes {
@@ -147,14 +147,15 @@ STABLE_TORCH_LIBRARY_IMPL(epifuse_replay, CompositeImplicitAutograd, library) {
 EPIFUSE_EXPORT bool epifuse_has_draft() { return draft.has_value(); }
 
 // PyTorch hands its own streams out again and again, so another thread might be using one.
-EPIFUSE_EXPORT const char* epifuse_capture_stream(void** stream) {
+EPIFUSE_EXPORT const char* epifuse_capture_stream(bool for_pytorch, void** stream) {
   return problem_of([&] {
     const Context& context = current_draft().context;
     Lane& lane = lane_of(context);
     const std::scoped_lock lock(lane.mutex);
     if (lane.last_replay == nullptr) lane.last_replay = cuda::new_event(context);
-    if (lane.capture_stream == nullptr) lane.capture_stream = cuda::new_stream(context);
-    *stream = lane.capture_stream;
+    void*& own = lane.capture_streams[for_pytorch ? 1 : 0];
+    if (own == nullptr) own = cuda::new_stream(context);
+    *stream = own;
   });
 }
 

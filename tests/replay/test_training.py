@@ -1,6 +1,7 @@
 """A replayed span gives the bits that it gives when it is run, in both directions."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import epifuse
 from epifuse import _native
 from epifuse._fuse import trial
-from epifuse._replay import memory
+from epifuse._replay import draws, memory
 from models import FUSED_BACKENDS, Attending, assert_near
 from recordings import on_a_waiting_gpu, replays
 from support import assert_exact, randn
@@ -83,8 +84,9 @@ def models(dropout=0.1):
 
 
 @pytest.fixture(autouse=True)
-def with_gradients_that_repeat(with_no_gradients_or_recordings):
+def with_gradients_that_repeat(with_no_gradients_or_recordings, monkeypatch):
     """The math backend also ends a span, so that each block has two."""
+    monkeypatch.setattr(draws, "_NEVER_DRAW", (*draws._NEVER_DRAW, "execnet."))
     with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
         yield
 
@@ -113,16 +115,38 @@ def test_any_way_of_stepping(step, count):
     assert all(each.replayed for each in report.fused)
 
 
-def test_a_replay_draws_eagers_masks():
-    model, _, _ = models()
-    with on_a_waiting_gpu():
-        trained(model, once)
-    for seed in range(3):
-        torch.manual_seed(seed)
-        with replays(4):
-            actual = loss_of(model), torch.rand(4, device="cuda")
-        torch.manual_seed(seed)
-        assert_exact(actual, (trial.as_eager(lambda: loss_of(model)), torch.rand(4, device="cuda")))
+@pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
+def test_a_replay_draws_eagers_masks(backend):
+    def drawn():
+        return [(loss_of(model, length=length), torch.rand(4, device="cuda")) for length in (48, 17, 48)]
+
+    model, _, report = models()
+    with sdpa_kernel(backend):
+        with on_a_waiting_gpu():
+            trained(model, at_two_lengths)
+        for seed in range(3):
+            torch.manual_seed(seed)
+            with replays(12 if backend == SDPBackend.MATH else 6, report):
+                actual = drawn()
+            torch.manual_seed(seed)
+            assert_exact(actual, trial.as_eager(drawn))
+        memory.drop_all()
+        torch.manual_seed(2)
+        assert_exact(drawn(), actual)
+
+
+def test_draws_are_not_recorded_beside_a_thread_that_may_draw():
+    (model, _, report), stop = models(), threading.Event()
+    thread = threading.Thread(target=lambda: stop.wait() and torch.rand(1, device="cuda"))
+    thread.start()
+    try:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            with on_a_waiting_gpu():
+                trained(model, once)
+            with replays(2, report):
+                once(model)
+    finally:
+        stop.set(), thread.join()
 
 
 def test_recordings_may_go_between_forward_and_backward():
@@ -141,13 +165,14 @@ def test_recordings_may_go_between_forward_and_backward():
 
 @pytest.mark.parametrize("backend", FUSED_BACKENDS)
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_attention_is_replayed_unless_it_draws(backend, dropout):
+def test_attention_is_replayed_with_its_draws(backend, dropout):
     model, plain, report = models(dropout)
     keeps_state_on_host = dropout and backend == SDPBackend.EFFICIENT_ATTENTION
     with sdpa_kernel(backend):
         with on_a_waiting_gpu():
             (actual, draw), (expected, plain_draw) = trained(model, once), trained(plain, once)
-        with replays(0 if keeps_state_on_host else 2 if dropout else 4, report):
+        model.zero_grad()
+        with replays(0 if keeps_state_on_host else 4, report):
             once(model)
     assert_exact(draw, plain_draw)
     for ours, theirs in zip(actual[-1], expected[-1], strict=True):

@@ -23,7 +23,7 @@ def has_loss(kind: type) -> bool:
 
 def _loss(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """No other call would repay its capture."""
-    x = args[0] if args else kwargs.get("logits")
+    x: Any = args[0] if args else kwargs.get("logits")
     is_wide = isinstance(x, Tensor) and x.dtype in HALVES and x.dim() > 1 and x.shape[-1] >= LEAST_CLASSES
     return (Fallback.fused(function) if is_wide and generates_on(x.device) else function)(*args, **kwargs)
 

@@ -67,7 +67,7 @@ def _zeros_for(node: fx.Node) -> Tensor:
 
 def _watched(inputs: Sequence[Any], options: dict[str, Any]) -> Attention | None:
     query, key, value, mask = given = [each and _zeros_for(each) for each in inputs]
-    if _torch.choose_attention(*given, **options) not in [int(backend) for backend, _ in _KERNELS.values()]:
+    if _torch.choose_attention(*given, **options) not in [backend.value for backend, _ in _KERNELS.values()]:
         return None
     try:
         with _StoppingAtKernel():

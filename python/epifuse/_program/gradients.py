@@ -98,9 +98,8 @@ class Chain(Program):
         key = *roles, dtype
         if key not in self._derivatives:
             asked = list(zip([*self.inputs, *self.results], roles, strict=True))
-            made = Derivative(
-                self, *({id_ for id_, each in asked if each & role} for role in (WANTED, SEEDED)), self.kept
-            )
+            wanted, seeded = ({id_ for id_, each in asked if each & role} for role in (WANTED, SEEDED))
+            made = Derivative(self, wanted, seeded, self.kept)
             made.definition = Definition(self._function, self.symbols, self.operands, self.results, dtype)
             self._derivatives.setdefault(key, made)
         return self._derivatives[key]

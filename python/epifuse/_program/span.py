@@ -5,7 +5,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -33,9 +33,15 @@ class Replayer(Protocol):
     def replayed(self, lengths: list[int], inputs: list[Tensor], *symbols: Any) -> Sequence[Tensor] | None: ...
 
 
-# Given a function of sizes, a route and inputs; how many of those a replay must copy; whether it has attention; and
-# whether its bits repeat.
-MakeReplayer = Callable[[Callable[..., Sequence[Tensor]], int, bool, bool], Replayer]
+class Replayed(NamedTuple):
+    function: Callable[..., Sequence[Tensor]]  # of the sizes, the route and the inputs
+    copied: int  # how many of those inputs a replay must copy
+    has_attention: bool
+    repeats: bool  # whether two runs have the same bits
+    generator: torch.Generator | None  # that it draws from
+
+
+MakeReplayer = Callable[[Replayed], Replayer]
 
 
 class Span(Native):
@@ -68,7 +74,7 @@ class Span(Native):
         for place in plan.without_edges:
             inputs[place] = inputs[place].detach()
         sizes, route = self._sizes_of(*arguments[: self.symbols]), routing.program_route(self._has_half)
-        state = self.generator and self.generator.get_state()
+        state = self.generator.get_state() if self.generator else None
         try:
             set_grad_enabled(False)
             values = [
@@ -134,11 +140,14 @@ class _Way(Native):
         self.answers = [bool(each & ANSWERED) for each in self.roles[: span.count]]
         self._replayer: Replayer | None = None
 
-    def replay_with(self, span: Span, copied: int, repeats: bool) -> None:
-        self._replayer = span.make_replayer and span.make_replayer(self.run, copied, span.has_attention, repeats)
+    def replay_with(self, span: Span, copied: int, is_backward: bool) -> None:
+        """Attention's backward adds in any order."""
+        if span.make_replayer and not span.keeps_state_on_host:
+            repeats, generator = (not span.has_attention, None) if is_backward else (True, span.generator)
+            self._replayer = span.make_replayer(Replayed(self.run, copied, span.has_attention, repeats, generator))
 
     def replayed(self, inputs: list[Tensor], sizes: list[int], route: int) -> Sequence[Tensor] | None:
-        return self._replayer and self._replayer.replayed([*sizes, route], inputs, sizes, route)
+        return self._replayer.replayed([*sizes, route], inputs, sizes, route) if self._replayer else None
 
     def run(self, sizes: list[int], route: int, *inputs: Tensor) -> Sequence[Tensor]:
         if self._multiplies_on_gpu:
@@ -153,8 +162,7 @@ class _Plan:
         self.dtype = autocast.dtype_on(span.device.type)
         asked = [WANTED * any(wanted[id_ : id_ + 1]) | KEPT * (id_ in span.outputs) for id_ in range(len(span.steps))]
         self.forward = _Way(span, asked, self.dtype, is_backward=False)
-        if span.generator is None:
-            self.forward.replay_with(span, span.copied, repeats=True)
+        self.forward.replay_with(span, span.copied, is_backward=False)
         roles, inputs, results = self.forward.roles, range(span.count), [*map(span.source_of, span.outputs)]
         items = [id_ for id_ in range(span.count, len(roles)) if id_ in results or roles[id_] & READ]
         self.saved_ids = [id_ for id_ in (*items, *inputs) if roles[id_] & READ]
@@ -178,8 +186,7 @@ class _Plan:
             asked = [roles | SEEDED * (id_ in seeds) for id_, roles in enumerate(self.forward.roles)]
             made = _Way(span, asked, self.dtype, is_backward=True)
             copied = [id_ for id_ in self.saved_ids if not span.copied <= id_ < span.count]
-            if not span.keeps_state_on_host:  # attention's backward adds in any order
-                made.replay_with(span, len(seeds) + 1 + len(copied), repeats=not span.has_attention)
+            made.replay_with(span, len(seeds) + 1 + len(copied), is_backward=True)
             self._backwards.setdefault(seeded, made)
         return self._backwards[seeded]
 
@@ -200,7 +207,7 @@ class _SpanFunction(torch.autograd.Function):
         # Eager may not have needed an inference tensor, which autograd refuses to save.
         ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in saved], *handles)
         ctx.held = [inputs[place] for place in plan.held]
-        ctx.layouts = [(x.shape, x.stride(), x.dtype) for x in [inputs[place] for place in plan.measured]]
+        ctx.layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in [inputs[place] for place in plan.measured]]
         ctx.leaves = [place for place, x in enumerate(inputs) if x.is_leaf]
         if plan.casts and ctx.owns_saved:
             autocast.keep([(inputs[weight], values[cast]) for weight, cast in plan.casts])
@@ -260,9 +267,7 @@ def _by_definition(ctx: Any, needed: Sequence[bool], grads: Sequence[Tensor | No
     span, plan, tensors = ctx.span, ctx.plan, ctx.saved_tensors
     saved = dict(zip(plan.saved_ids, tensors, strict=False))
     handles, held = zip(plan.handled, tensors[len(saved) :], strict=True), zip(plan.held, ctx.held, strict=True)
-    stand_ins = {
-        place: ones_laid_out(*layout, span.device) for place, layout in zip(plan.measured, ctx.layouts, strict=True)
-    }
+    stand_ins = {place: ones_laid_out(*layout) for place, layout in zip(plan.measured, ctx.layouts, strict=True)}
     inputs = stand_ins | saved | dict([*handles, *held])
     definition = functools.partial(_define, span, plan.dtype, ctx.sizes[: span.symbols], stand_ins | saved)
     with torch.autocast(span.device.type, enabled=False), _drawing_again(span.generator, ctx.state):

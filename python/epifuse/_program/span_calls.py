@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -122,7 +122,7 @@ class Calls:
         if isinstance(value_of(node), Tensor):
             return self.builder.name(node, call + 1)
         for item in node.users:
-            self.builder.name(item, call + 1 + item.args[1])  # type: ignore[operator]
+            self.builder.name(item, call + 1 + cast(int, item.args[1]))
 
     def _add_casts(self, products: Sequence[Product]) -> None:
         """In one launch. No span crosses a change of autocast, so they have one dtype."""
@@ -151,7 +151,7 @@ class Calls:
             *[torch.int64] * 2 * bool(options["dropout_p"]),
             *[dtype] * found.has_boolean_mask,
         ]
-        sizes = [int(found.backend), options["is_causal"], options["enable_gqa"]]
+        sizes = [found.backend.value, options["is_causal"], options["enable_gqa"]]
         scalars = [each for each in (options["dropout_p"], found.left_out, options["scale"]) if each is not None]
         return self._add("attention", functools.partial(attention.define, found), dtypes, inputs, sizes, scalars)
 

@@ -19,9 +19,9 @@ REPLAY, DESCRIBE_DRAFT, PLAY_DRAFT = (
 )
 
 
-def capture_stream(device: torch.device) -> torch.cuda.Stream:
+def capture_stream(device: torch.device, for_pytorch: bool = False) -> torch.cuda.Stream:
     stream = ctypes.c_void_p()
-    raise_problem(_native.ask("capture_stream", ctypes.byref(stream)))
+    raise_problem(_native.ask("capture_stream", for_pytorch, ctypes.byref(stream)))
     return torch.cuda.ExternalStream(stream.value, device)
 
 

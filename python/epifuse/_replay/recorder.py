@@ -1,5 +1,6 @@
 """Makes one recording, and keeps it if it gives the bits that a plain run gave, and is no slower."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from epifuse._ops import autocast, overrides
 from epifuse._ops.failures import call_native
 from epifuse._ops.proofs import unobserved
 from epifuse._replay import memory, native
+from epifuse._replay.draws import Drawn
 from epifuse._replay.threads import with_no_device_sync
 from epifuse._torch import is_view
 
@@ -95,6 +97,7 @@ def record(
     direct: Timed,
     forbid: Callable[[], None],
     repeats: bool,
+    drawn: Drawn | None,
 ) -> None:
     """Raises why the section cannot be recorded. `forbid` is called, perhaps later, if it takes too much memory."""
     device = inputs[-1].device
@@ -104,13 +107,13 @@ def record(
     def capture() -> bool:
         with torch.cuda.stream(stream):
             _give_cublas_a_workspace(stream)
-            with pool.allocating():
+            with drawn.capturing() if drawn else contextlib.nullcontext(), pool.allocating():
                 addresses = _capture(function, inputs, copied)
         return memory.accepts(pool, addresses, forbid)
 
     if not with_no_device_sync(capture):
         return
-    play = functools.partial(timed, _play, inputs)
+    play = functools.partial(timed, functools.partial(drawn.again, _play) if drawn else _play, inputs)
     if first := play().results:  # which also uploads the graph
         with unobserved():
             _compare(first, direct.results, repeats)

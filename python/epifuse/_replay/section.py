@@ -14,7 +14,9 @@ from epifuse import _native, _torch
 from epifuse._ops import routing
 from epifuse._ops.failures import call_native
 from epifuse._program.runner import left_to_pytorch
+from epifuse._program.span import Replayed
 from epifuse._replay import memory, recorder
+from epifuse._replay.draws import Drawn, Draws, Key
 from epifuse._replay.native import REPLAY
 from epifuse._torch import count_dispatch_modes
 
@@ -59,6 +61,7 @@ def with_settings_read_once(function: Callable[..., Any], *inputs: Any) -> Any:
 class Section:
     share = 1 / 16  # of the limit on memory. With inputs and results that take no more, it is likely to fit
     repeats = True  # whether two plain runs have the same bits
+    draws: Draws | None = None
 
     def __init__(
         self, function: Callable[..., Sequence[Tensor]], loose: int, copied: int, calls_cudnn: bool, has_blocks: bool
@@ -83,7 +86,8 @@ class Section:
             return None
         lengths += _thread.settings or _settings()
         numbers = [*lengths, *map(Tensor.data_ptr, also_reading.weights)] if self._has_blocks else lengths
-        if results := call_native(REPLAY, (self._number, inputs, self._loose, self._copied, numbers)):
+        play = functools.partial(call_native, REPLAY, (self._number, inputs, self._loose, self._copied, numbers))
+        if results := self.draws.played(tuple(lengths), play) if self.draws else play():
             if self._left:
                 left_to_pytorch.reasons = self._left
             return results
@@ -93,7 +97,7 @@ class Section:
             return None
         _thread.is_recording = True
         try:
-            return self._run_and_record(functools.partial(self._function, *symbols), inputs)
+            return self._run_and_record(functools.partial(self._function, *symbols), inputs, tuple(lengths))
         finally:
             _thread.is_recording = False
 
@@ -101,7 +105,7 @@ class Section:
         self._too_many_bytes = min(self._too_many_bytes, size)
 
     def _run_and_record(
-        self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]
+        self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor], key: Key
     ) -> Sequence[Tensor] | None:
         copied, weights = (
             inputs[: self._copied],
@@ -111,7 +115,11 @@ class Section:
         most = self.share * memory.limit_on(device := inputs[-1].device)
         if size >= min(self._too_many_bytes, most) or not (memory.have_stayed(weights) and recorder.can_record(device)):
             return None
+        if (draws := self.draws) and not draws.can_record(key):
+            return None
+        start = draws.generator.get_offset() if draws else 0
         direct, forbid = recorder.timed(function, inputs), functools.partial(self._forbid, size)
+        drawn = Drawn(draws, key, start, draws.generator.get_offset()) if draws else None
         self._left = left_to_pytorch.reasons
         try:
             if size + sum(each.nbytes for each in direct.results) > most:
@@ -119,7 +127,7 @@ class Section:
             elif direct.leaves_gpu_waiting():
                 if self._calls_cudnn:
                     memory.drop_with_this_thread()
-                recorder.record(function, inputs, self._copied, weights, direct, forbid, self.repeats)
+                recorder.record(function, inputs, self._copied, weights, direct, forbid, self.repeats, drawn)
         except torch.OutOfMemoryError:
             forbid()
         except Exception as error:
@@ -129,10 +137,8 @@ class Section:
         return direct.results
 
 
-def section_for_span(
-    function: Callable[..., Sequence[Tensor]], copied: int, has_attention: bool, repeats: bool
-) -> Section:
+def section_for_span(way: Replayed) -> Section:
     """Most of what a span works out is saved, and so among its inputs or results."""
-    section = Section(function, 0, copied, calls_cudnn=has_attention, has_blocks=False)
-    section.share, section.repeats = 1 / 4, repeats
+    section = Section(way.function, 0, way.copied, calls_cudnn=way.has_attention, has_blocks=False)
+    section.share, section.repeats, section.draws = 1 / 4, way.repeats, Draws(way.generator) if way.generator else None
     return section

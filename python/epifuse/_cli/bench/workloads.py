@@ -47,10 +47,10 @@ def from_diffusers(name: str, **options: Any) -> nn.Module:
     return build(getattr(diffusers, name), **options)
 
 
-def from_transformers(name: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> nn.Module:
+def from_transformers(name: str, **options: Any) -> nn.Module:
     import transformers
 
-    kind = getattr(transformers, name)
+    kind, dtype = getattr(transformers, name), options.pop("dtype", torch.bfloat16)
     return build(kind, kind.config_class(**options), dtype=dtype)
 
 

@@ -38,10 +38,10 @@ def _are_eagers_steps(dtype: torch.dtype, device: torch.device, *key: object) ->
         return (getattr(Tensor, function) if isinstance(function, str) else function)(*arguments)
 
     generator = torch.Generator(device).manual_seed(0)
-    query, key, value, mask = torch.randn(4, 2, 8, 64, 64, generator=generator, dtype=dtype, device=device)
+    query, keys, value, mask = torch.randn(4, 2, 8, 64, 64, generator=generator, dtype=dtype, device=device)
     mask[0, 0, :, 0] = -math.inf
-    expected = F.scaled_dot_product_attention(query, key, value, mask.mT, scale=0.3)
-    return inexactness(_steps(apply, query, key, value, mask.mT, 0.3, dtype), expected) is None
+    expected = F.scaled_dot_product_attention(query, keys, value, mask.mT, scale=0.3)
+    return inexactness(_steps(apply, query, keys, value, mask.mT, 0.3, dtype), expected) is None
 
 
 def _has_no_kernel(examples: list[Tensor], scale: float) -> bool:
@@ -51,7 +51,7 @@ def _has_no_kernel(examples: list[Tensor], scale: float) -> bool:
         return False
     with unobserved():
         query, key, value, mask = (ones_laid_out(x.shape, x.stride(), x.dtype, device) for x in examples)
-        is_math = _torch.choose_attention(query, key, value, mask, scale=scale) == int(SDPBackend.MATH)
+        is_math = _torch.choose_attention(query, key, value, mask, scale=scale) == SDPBackend.MATH.value
         return is_math and _are_eagers_steps(query.dtype, device, _torch.spelt_out_settings(), overrides.generation())
 
 
