@@ -129,3 +129,35 @@ def test_a_pretrained_model(device):
     report = epifuse.fuse(model)
     check(model, *prompt_of(7, 2, device), count=12)
     assert "linked" in str(report), report.plan("")
+
+
+def transcriber(kind):
+    sizes = {"d_model": 64, "encoder_layers": 1, "decoder_layers": LAYERS, "vocab_size": 50, "pad_token_id": 0}
+    sizes |= {
+        f"{part}_{name}": size
+        for part in ("encoder", "decoder")
+        for name, size in (("attention_heads", 2), ("ffn_dim", 96))
+    }
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    if kind == "Bart":
+        return transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes, **tokens))
+    config = transformers.WhisperConfig(**sizes, **tokens, max_source_positions=12, begin_suppress_tokens=None)
+    return transformers.WhisperForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("kind", ["Whisper", "Bart"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_decoder_that_attends_to_an_encoder(device, kind, beams):
+    model = transcriber(kind).to(device, torch.float16 if device == "cuda" else None).eval()
+    options = {"min_new_tokens": 16, "max_new_tokens": 16, "num_beams": beams, "return_dict_in_generate": True}
+
+    def logits(source):
+        return transformers.GenerationMixin.generate(model, source, output_logits=True, **options).logits
+
+    report = epifuse.fuse(model)
+    for _ in range(2):
+        source = prompt_of(9, 0, device)[0] if kind == "Bart" else torch.randn(2, 80, 24).to(device, model.dtype)
+        assert_alike(logits(source), trial.as_eager(lambda: logits(source)))  # noqa: B023
+        assert any(
+            each.replacement.endswith("linked") and each.name in ("", "model", "model.decoder") for each in report.fused
+        ), [report.plan(name) for name in ("", "model", "model.decoder")]

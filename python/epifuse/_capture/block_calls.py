@@ -63,7 +63,9 @@ class BlockCalls:
             raise OnlyAGlance("its lengths have been seen only once")
         if id(cache) != self._cache or not is_argument(variable.source):
             raise Uncapturable("its blocks have another cache than it was given")
-        observer.stale |= {id(cache), *map(id, cache.layers)}
+        observer.stale |= {
+            *map(id, [cache, *kv_cache.parts_of(cache), *(layer for layer, _ in kv_cache.states_of(cache))])
+        }
 
     def finish(self, output: Any, graph: fx.Graph) -> None:
         sources = self._sources.get(id(output), [])

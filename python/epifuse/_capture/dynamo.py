@@ -218,18 +218,20 @@ class Input(NamedTuple):
     """Of a graph."""
 
     is_weight: bool  # or anything else that is no argument
-    in_layer: str  # the attribute of the block's own layer of a cache, if it is a tensor there
+    in_layer: tuple[int, str] | None  # if it is a tensor in the block's own layer: which part of a cache, and its name
     is_plain: bool  # so that a link can give it
 
 
 def _input_of(placeholder: fx.Node) -> Input:
     source, example = placeholder.meta["grapharg"].source, example_of(placeholder)
     if not is_argument(source):
-        return Input(True, "", example is not None and not free_symbols(example))
+        return Input(True, None, example is not None and not free_symbols(example))
     if example is None or "." not in expression_for(source):
-        return Input(False, "", True)
-    found = re.fullmatch(r"[^.]*\.layer\.(\w+)", expression_for(source))
-    return Input(False, found[1] if found else "", bool(found))
+        return Input(False, None, True)
+    found = re.fullmatch(
+        r"[^.]*(?:\.(self|cross)_attention_cache)?\.(?:layer|layers\.value)\.(\w+)", expression_for(source)
+    )
+    return Input(False, (int(found[1] == "cross"), found[2]) if found else None, bool(found))
 
 
 def _refusal_for(error: BaseException) -> Uncapturable:

@@ -38,14 +38,20 @@ def replaced(place: int | str, value: Any, args: Sequence[Any], kwargs: dict[str
     return args, {**kwargs, place: value}
 
 
+def parts_of(cache: Any) -> list[Any]:
+    """The one that grows comes first. It takes a narrowed cache too."""
+    pair = getattr(sys.modules.get("transformers.cache_utils"), "EncoderDecoderCache", None)
+    return [cache.self_attention_cache, cache.cross_attention_cache] if type(cache) in (pair, OwnPair) else [cache]
+
+
 def bytes_in(cache: Any) -> int:
-    """If its layers are as large as the first."""
-    layers = getattr(cache, "layers", None) or [None]
+    """In the part that grows, if its layers are as large as the first."""
+    layers = getattr(parts_of(cache)[0], "layers", None) or [None]
     return len(layers) * sum(each.nbytes for each in getattr(layers[0], "__dict__", {}).values() if is_tensor(each))
 
 
 def states_of(cache: Any) -> list[tuple[Any, dict[str, Any]]]:
-    return [(layer, dict(vars(layer))) for layer in getattr(cache, "layers", ())]
+    return [(layer, dict(vars(layer))) for part in parts_of(cache) for layer in getattr(part, "layers", ())]
 
 
 def put_back(states: Iterable[tuple[Any, dict[str, Any]]]) -> None:
@@ -74,9 +80,9 @@ def own_layer(cache: Any, index: int) -> OwnLayer | None:
 
 
 def narrowed(cache: Any, index: int) -> OwnLayer | OwnPair | None:
-    if type(cache) is not sys.modules["transformers.cache_utils"].EncoderDecoderCache:
-        return own_layer(cache, index)
-    own, cross = own_layer(cache.self_attention_cache, index), own_layer(cache.cross_attention_cache, index)
-    if own is None or cross is None or own.whole_cache is cross.whole_cache:
+    own, *cross = (own_layer(part, index) for part in parts_of(cache))
+    if not cross:
+        return own
+    if own is None or cross[0] is None or own.whole_cache is cross[0].whole_cache:
         return None
-    return OwnPair(own, cross, cache, index)
+    return OwnPair(own, cross[0], cache, index)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from epifuse._capture import kv_cache
 from epifuse._capture.children import Surprise
 from epifuse._capture.flag import Uncapturable, is_capturing
-from epifuse._capture.narrowing import OwnLayer
 from epifuse._capture.skeletons import Skeleton, filled, is_whole, skeleton_of
 from epifuse._torch import base_of
 
@@ -78,7 +77,7 @@ def block_call_of(capture: "Capture", scope: dict[str, Any], outputs: Sequence[A
     """None unless it takes and gives plain tensors and constants, and what it makes is new."""
     tensors: list[Tensor] = []
     arguments = scope["args"], scope["kwargs"]
-    caches = [place for place, each in (*enumerate(arguments[0]), *arguments[1].items()) if type(each) is OwnLayer]
+    caches = [place for place, each in (*enumerate(arguments[0]), *arguments[1].items()) if kv_cache.is_narrowed(each)]
     cache = caches[0] if caches else None
     skeleton = skeleton_of(arguments if cache is None else kv_cache.replaced(cache, None, *arguments), tensors)
     given = tensors.copy()

@@ -3,6 +3,7 @@
 Dynamo traces these classes. They answer as the cache would about the block's own layer, and refuse anything else.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -83,6 +84,11 @@ class OwnLayer(Narrowed):
         self._is_updated = True
         return self.layer.update(key_states, value_states, *args, **kwargs)
 
+    def work_on_a_copy(self) -> Any:
+        """Which it returns."""
+        self.layer = self.layers.value = copy.copy(self.layer)
+        return self.layer
+
     def has_layer(self) -> bool:
         return self._is_updated or self.layers.has_value
 
@@ -128,7 +134,7 @@ def learn_methods(base: type) -> None:
             setattr(OwnLayer, name, _by_layer(base, name))
 
 
-class _OwnFlag(OwnItem):
+class OwnFlag(OwnItem):
     """In `is_updated`, which says whether the keys of a layer's cross-attention are there yet."""
 
     is_set = False
@@ -147,7 +153,7 @@ class OwnPair(Narrowed):
 
     def __init__(self, own: OwnLayer, cross: OwnLayer, whole: Any, index: int) -> None:
         self.whole_cache, self.index, self.self_attention_cache, self.cross_attention_cache = whole, index, own, cross
-        self.is_updated = _OwnFlag(whole.is_updated, index, whole.is_updated.get(index), index in whole.is_updated)
+        self.is_updated = OwnFlag(whole.is_updated, index, whole.is_updated.get(index), index in whole.is_updated)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self.self_attention_cache.get_seq_length(layer_idx)

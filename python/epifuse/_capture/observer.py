@@ -14,7 +14,7 @@ from epifuse._capture.cache_indices import CacheIndices
 from epifuse._capture.flag import Uncapturable
 from epifuse._capture.kv_cache import is_narrowed
 from epifuse._capture.lengths import Lengths
-from epifuse._capture.narrowing import OwnLayer, Unanswerable
+from epifuse._capture.narrowing import OwnFlag, OwnLayer, Unanswerable
 from epifuse._capture.reads import Reads, is_literal
 from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
 from epifuse._patterns.spelling import example_of
@@ -172,6 +172,7 @@ class Observer:
         given = [each for each in effects.id_to_variable.values() if is_given(each)]
         owns = [own for own in map(value_in, given) if type(own) is OwnLayer]
         spared = {id(each) for own in owns for each in (own, own.layer)}
+        spared |= {id(flag) for flag in map(value_in, given) if type(flag) is OwnFlag and flag.value}  # and set again
         edited = (each for each in given if effects.is_modified(each) and id(value_in(each)) not in spared)
         return not all(map(self._is_left_as_it_was, edited))
 
