@@ -1,4 +1,4 @@
-"""Softmax, batch norm and float8, over many layouts. On a GPU they have eager's bits."""
+"""Softmax, batch norm, short sums and float8, over many layouts. On a GPU they have eager's bits."""
 
 import contextlib
 import math
@@ -102,6 +102,16 @@ def test_every_float8_value(device, dtype, narrow, offset):
     x = misaligned(torch.arange(256, device=device).byte().repeat(3, 1), offset).view(narrow)
     generated = Generated(lambda x: -x.to(dtype=dtype, copy=False))
     assert_exact(generated.check(x, launches=1), -x.to(dtype))
+
+
+@seeds(100)
+def test_a_sum_over_a_short_axis(where, seed):
+    choose = random.Random(seed)
+    shape = choose.choice([1, 2, 37]), choose.randrange(2, 16), choose.choice([2, 3, 8, 50, 256])
+    x = with_extremes(randn(*shape, device=where).mul(4).exp() * randn(*shape, device=where), choose)
+    x, keeps = misaligned(x.clamp(-1e4, 1e4).to(choose.choice(FLOATS)), choose.randrange(8)), choose.random() < 0.5
+    x[0, :, 0] = -0.0
+    Generated(lambda x: -x.sum(1, keeps)).check(x, launches=1)
 
 
 @contextlib.contextmanager

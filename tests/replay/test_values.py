@@ -263,3 +263,19 @@ def test_every_block_of_a_real_model(name):
     ] == []
     assert blocks <= {each.name for each in report.fused}
     assert_as_own_forward(actual, lambda: real_models.first(model(*inputs)))
+
+
+@pytest.mark.hopper
+def test_a_mixture_of_experts_whatever_they_are_chosen():
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=8, vocab_size=500, num_experts=16)
+    model = transformers.Qwen3MoeModel(config).to("cuda", torch.bfloat16).eval()
+    report, batches = epifuse.fuse(model), torch.randint(500, (4, 2, 90), device="cuda")
+    with with_no_links():
+        warm(lambda: model(batches[0], use_cache=False))
+        for tokens in batches:
+            actual = model(tokens, use_cache=False)[0]
+            assert [each.replayed for each in report.fused if "layers" in each.name] == [True] * 8, report.plan(
+                "layers.1"
+            )
+            assert_as_own_forward(actual, lambda: model(tokens, use_cache=False)[0])  # noqa: B023

@@ -61,6 +61,8 @@ _SYNONYMS = {
     "concat": "cat",
     "concatenate": "cat",
     "special_expit": "sigmoid",
+    "_grouped_mm": "grouped_mm",  # with an underscore, a name counts as one that may do anything
+    "_scaled_mm": "scaled_mm",
     **{f"__{name}__": name for name in ("lt", "le", "gt", "ge", "eq", "ne", "add", "sub", "mul", "neg", "invert")},
 }
 _PROPERTIES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "t"}  # as later releases record them

@@ -9,7 +9,7 @@ from epifuse import _torch
 from epifuse._ops import routing
 from epifuse._patterns.effects import draws_at_random
 from epifuse._patterns.history import SHARES_TENSORS
-from epifuse._patterns.spelling import EDITING_OPERATORS, name_of
+from epifuse._patterns.spelling import EDITING_OPERATORS, argument_of, name_of
 from epifuse._program.calls import CALLS
 from epifuse._program.rules import RULES, SPLITS
 from epifuse._program.symbols import tensors_in, value_of
@@ -37,6 +37,10 @@ def process_obstacle() -> str | None:
     return None if backend == "native" else f"PyTorch's allocator is {backend}"
 
 
+def _has_grouped_kernels(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def _is_known(node: fx.Node) -> bool:
     if node.target is enter_autocast:  # one that turns it on may also turn on its cache of weights
         return node.args[2:3] == (False,) and [user.target for user in node.users] == [exit_autocast]
@@ -45,6 +49,10 @@ def _is_known(node: fx.Node) -> bool:
         return node.op in ("output", "call_function") or isinstance(value_of(node), (Tensor, torch.SymInt))
     if name_of(node) == "einsum":  # with more operands, their order is a setting of opt_einsum's
         return len(tree_leaves(node.args)) <= 3
+    if name_of(node) == "histc":  # which otherwise asks the GPU for them
+        return argument_of(node, 2, "min") != argument_of(node, 3, "max")
+    if name_of(node) == "grouped_mm":  # on other GPUs it reads the groups' sizes on the host
+        return all(x.is_cpu or (x.dtype == torch.bfloat16 and _has_grouped_kernels(x.device)) for x in examples)
     if name := name_of(node):
         is_arithmetic = bool(examples) and all(
             isinstance(each, (int, torch.SymInt, torch.SymFloat)) for each in examples

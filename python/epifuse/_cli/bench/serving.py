@@ -1,5 +1,6 @@
 """Small steps and whole jobs, which wait on the host. The peer is `torch.compile` with CUDA graphs."""
 
+import dataclasses
 import functools
 import itertools
 from typing import Any
@@ -25,6 +26,7 @@ from epifuse._cli.lynxnet2 import denoising_batch
 
 _PEER = "reduce-overhead"
 GRAPHED = {_PEER: lambda twin: torch.compile(twin, mode=_PEER)}
+_T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
 QWEN3_SMALL: dict[str, Any] = {
     "hidden_size": 1024,
     "intermediate_size": 3072,
@@ -56,6 +58,12 @@ def _resnet(_: Checkouts) -> Workload:
     import timm
 
     return _step(build(timm.create_model, "resnet50"), randn(32, 3, 224, 224))
+
+
+def _graphed(name: str, *shape: int, **sizes: Any) -> Workload:
+    return dataclasses.replace(
+        inference(from_transformers(name, use_cache=False, **sizes), tokens(*shape)), peers=GRAPHED
+    )
 
 
 def _with_static_cache(model: Any) -> Any:
@@ -140,6 +148,8 @@ SERVING: dict[str, Make] = {
     "LYNXNet2": _lynxnet2,
     "ZipVoice decoder": _zipvoice,
     "ResNet-50": _resnet,
+    "T5-XXL encoder": lambda _: _graphed("T5EncoderModel", 8, 512, num_layers=4, **_T5_XXL),
+    "Qwen3-MoE": lambda _: _graphed("Qwen3MoeModel", 4, 1024, num_hidden_layers=2, num_experts=64),
     "Qwen3 0.6B generate, 12 tokens": lambda _: _generation(1, 12, has_peer=True),
     "Qwen3 0.6B generate, 64 tokens": lambda _: _generation(1, 64),
     "Qwen3 0.6B generate, 8 x 64 tokens": lambda _: _generation(8, 64),

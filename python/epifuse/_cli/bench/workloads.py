@@ -253,9 +253,6 @@ MORE_MODELS: dict[str, Make] = {
         *(randn(1, 5, 16, 60, 90), randn(1, 226, 4096), _times(1)),
     ),
     "SD VAE decoder": lambda _: inference(stable_diffusion_vae().decoder, randn(2, 4, 64, 64)),
-    "T5-XXL encoder": lambda _: _text(
-        "T5EncoderModel", 8, 512, d_model=4096, d_ff=10240, num_heads=64, num_layers=3, feed_forward_proj="gated-gelu"
-    ),
     "BERT base": lambda _: _text("BertModel", 32, 512),
     "GPT-2": lambda _: _text("GPT2Model", 16, 1024),
     "Gemma 3": lambda _: _text("Gemma3TextModel", 8, 1024, num_hidden_layers=4),

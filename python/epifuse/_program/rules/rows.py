@@ -1,6 +1,8 @@
 """Rules for norms and sums."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,12 +17,19 @@ from epifuse._program.symbols import hint_of, value_of
 
 _LONGEST_ROW = 12000  # as in src/codegen/threads.cpp
 _LONGEST_SOFTMAX = 2048  # eager sums a longer row with many warps
+_MOST_TERMS = 15  # of a sum that eager surely gives to one thread
 
 
 def _is_row(x: fx.Node, multiple: int) -> bool:
     example = value_of(x)
     width = example.shape[-1] if example.dim() else 0
     return example.dtype in FLOATS and isinstance(width, int) and 1 < width <= _LONGEST_ROW and width % multiple == 0
+
+
+def _is_dense(x: Tensor, order: Sequence[int]) -> bool:
+    """Surely, with its axes in this order, outermost first."""
+    steps = ((axis, math.prod(x.shape[inner] for inner in order[at + 1 :])) for at, axis in enumerate(order))
+    return all(surely(x.shape[axis] == 1) or surely(x.stride(axis) == step) for axis, step in steps)
 
 
 def _is_eagers(order: orders.Order, x: fx.Node) -> bool:
@@ -76,9 +85,28 @@ def _group_norm(
     return _norm(b, "group_norm", input, [weight, bias], eps, (num_groups,))
 
 
+def _short_sum(b: Builder, input: fx.Node, axis: int) -> int:
+    """Over an axis that is not the innermost, such as that of experts. Eager's thread deals its terms to four sums."""
+    x = value_of(input)
+    count, outer, inner = x.shape[axis], math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    need(x.dtype in FLOATS and isinstance(count, int) and 1 < count <= _MOST_TERMS and not b.result.requires_grad)
+    need(surely(inner > 1) and _is_dense(x, range(x.dim())))
+    flat = b.add("reshape", [b.tensor(input)], [outer * count * inner], [True], x.dtype)  # which checks that
+    whole = b.add("reshape", [flat], [outer, count, inner], dtype=x.dtype)
+    terms = [b.add("select", [whole], [1, place], dtype=x.dtype) for place in range(count)]
+
+    def total(parts: Sequence[int]) -> int:
+        return functools.reduce(lambda a, c: b.add("add", [a, c], dtype=torch.float32), parts)
+
+    wide = total([total([b.constant(0.0), *terms[first::4]]) for first in range(min(count, 4))])
+    return b.add("reshape", [b.add("copy", [wide] * 2)], b.result.shape)
+
+
 def _reduction(name: str) -> Rule:
     def rule(b: Builder, input: fx.Node, dim: Any, keepdim: bool = False) -> int:
         dims = dim if isinstance(dim, (tuple, list)) else [dim]
+        if name == "sum" and len(dims) == 1 and (axis := axis_of(dims[0], rank_of(input))) < rank_of(input) - 1:
+            return _short_sum(b, input, axis)
         need(_is_row(input, 1) and [axis_of(each, rank_of(input)) for each in dims] == [rank_of(input) - 1])
         need(value_of(input).shape[-1] < 128 or _is_row(input, 16 // value_of(input).element_size()))
         rows = _add_sum(b, [orders.Order(name, b.result.dtype)], input, [])
@@ -111,17 +139,6 @@ for _name in orders.SOFTMAXES:
 rule_for(safe_softmax)(_softmax("softmax", is_safe=True))
 
 
-def _is_packed(x: Tensor) -> bool:
-    """Whether it is surely contiguous, or an image that is channels-last."""
-    ways = [range(x.dim()), *[(0, *range(2, x.dim()), 1)] * (x.dim() in (4, 5))]
-    steps = (
-        [(axis, math.prod(x.shape[inner] for inner in each[at + 1 :])) for at, axis in enumerate(each)] for each in ways
-    )
-    return any(
-        all(surely(x.shape[axis] == 1) or surely(x.stride(axis) == step) for axis, step in each) for each in steps
-    )
-
-
 @rule_for("batch_norm")
 def _batch_norm(
     b: Builder,
@@ -137,7 +154,8 @@ def _batch_norm(
     x, parameters = value_of(input), [running_mean, running_var, weight, bias]
     need(training is False and isinstance(eps, float) and None not in parameters[:2] and x.dtype == b.result.dtype)
     dtypes = {value_of(each).dtype for each in parameters if each is not None}
-    need(x.dtype in FLOATS and dtypes in ({x.dtype}, {torch.float32}) and _is_packed(x))
+    need(x.dtype in FLOATS and dtypes in ({x.dtype}, {torch.float32}))
+    need(_is_dense(x, range(x.dim())) or (x.dim() in (4, 5) and _is_dense(x, (0, *range(2, x.dim()), 1))))
     suits_cudnn = x.is_cuda and x.dim() > 2 and x.dtype != torch.bfloat16 and dtypes == {torch.float32}
     is_cudnns = suits_cudnn and None not in parameters and torch.backends.cudnn.enabled
     return b.add("batch_norm", [b.tensor(each) for each in (input, *parameters)], [is_cudnns], [eps])
