@@ -28,19 +28,34 @@ def _is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem and isinstance(value_of(node.args[0]), (tuple, list)) and fits(node)
 
 
-def _can_go_first(node: fx.Node, run: Sequence[fx.Node]) -> bool:
-    """The order in which gradients reach a tensor gives their sum its strides, so that must stay."""
-    if node.op == "output" or is_barrier(node) or node.meta.get(SHARES_TENSORS):
-        return False
-    if draws(node) and any(map(draws, run)):
-        return False
-    shared = [each for each in node.all_input_nodes if needs_gradient(node) and needs_gradient(each)]
-    return set(run).isdisjoint([*node.all_input_nodes, *(user for each in shared for user in each.users)])
+class _Run:
+    """Nodes that follow one another. Every backward pass that comes to one of them comes to all."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[fx.Node, None] = {}
+        self._ends: frozenset[fx.Node] | None = None
+        self._draws = False
+
+    def add(self, node: fx.Node, items: Sequence[fx.Node]) -> None:
+        self.nodes |= dict.fromkeys([node, *items])
+        self._ends = ends_of(node) if needs_gradient(node) else self._ends
+        self._draws |= draws(node)
+
+    def suits(self, node: fx.Node) -> bool:
+        return not needs_gradient(node) or self._ends in (None, ends_of(node))
+
+    def can_follow(self, node: fx.Node) -> bool:
+        """The order of draws must stay. So must that in which gradients reach a tensor, which gives it its strides."""
+        if node.op == "output" or is_barrier(node) or node.meta.get(SHARES_TENSORS) or (self._draws and draws(node)):
+            return False
+        shared = [each for each in node.all_input_nodes if needs_gradient(node) and needs_gradient(each)]
+        return self.nodes.keys().isdisjoint([*node.all_input_nodes, *(user for each in shared for user in each.users)])
 
 
 def _inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     read = dict.fromkeys(each for node in nodes for each in node.all_input_nodes)
-    return [each for each in read if each not in nodes and not is_symbolic(each)]
+    inside = set(nodes)
+    return [each for each in read if each not in inside and not is_symbolic(each)]
 
 
 class _Joiner:
@@ -69,22 +84,22 @@ class _Joiner:
         for item in reversed(list(filter(_is_item, self.graph.nodes))):
             item.all_input_nodes[0].append(item)
         note_ends(self.graph)
-        run: list[fx.Node] = []
+        run = _Run()
         for node in [each for each in self.graph.nodes if not _is_item(each)]:
-            whole = [node, *sorted(filter(_is_item, node.users))]
+            items = sorted(filter(_is_item, node.users))
             joins, is_slight = is_member(node), is_view(node) or node.target is draw_mask_for_new
-            if (is_slight or not joins) and _can_go_first(node, run):
-                for each in whole if run else ():
-                    run[0].prepend(each)
+            if (is_slight or not joins) and run.can_follow(node):
+                for each in (node, *items) if run.nodes else ():
+                    next(iter(run.nodes)).prepend(each)
                 continue
-            ends = {ends_of(each) for each in (*run, node) if needs_gradient(each) and not _is_item(each)}
-            if not joins or len(ends) > 1:
-                yield run
-                run = []
-            run += whole if joins and (run or not is_slight) else []
+            if not (joins and run.suits(node)):
+                yield list(run.nodes)
+                run = _Run()
+            if joins and (run.nodes or not is_slight):
+                run.add(node, items)
 
     def _is_worth_it(self, run: Sequence[fx.Node]) -> bool:
-        calls = [node for node in run if self._is_call(node)]
+        calls = set(filter(self._is_call, run))
         costs = [_COSTS.get(str(name_of(node)), LEAST_LAUNCHES) for node in calls]
         others = sum(not (node in calls or _is_item(node)) for node in run)
         return bool(calls) and any(map(needs_gradient, run)) and sum(costs) + others > LEAST_LAUNCHES + 1
