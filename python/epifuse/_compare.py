@@ -47,7 +47,9 @@ def inexactness(actual: Tensor, expected: Tensor, inputs: Tensor | None = None) 
     if not actual.numel():
         return None
     integers = _INTEGERS[actual.element_size()]
-    differs = (actual.view(integers) != expected.view(integers)) & ~(actual.isnan() & expected.isnan())
+    differs = actual.view(integers) != expected.view(integers)
+    if actual.is_floating_point() or actual.is_complex():
+        differs &= ~(actual.isnan() & expected.isnan())
     if not differs.any():
         return None
     at = tuple(int(index) for index in torch.unravel_index(differs.flatten().byte().argmax(), differs.shape))

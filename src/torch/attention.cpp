@@ -99,7 +99,7 @@ Tensors attend(const Tensor& q, const Tensor& k, const Tensor& v, const MaybeTen
     run(cudnn, mask ? &added : nullptr, 1);
   }
   const Tensors all(made.begin(), made.end());
-  return {all[0], all[1], all[4], all[5]};
+  return {all[0], all[1], all[4], all[backend == kFlash ? 4 : 5]};  // whose second is never written, or read
 }
 
 Tensors attention_forward(Arguments& arguments) {

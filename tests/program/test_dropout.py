@@ -69,11 +69,13 @@ def test_in_place_it_stays_pytorchs(device):
     assert not check(in_place, *operands(device))["dropout_mask"]
 
 
-def test_bert_trains_with_its_dropout(device):
+@pytest.mark.parametrize("in_attention", [0.0, 0.1])
+def test_bert_trains_with_its_dropout(device, in_attention):
     skip_unless_ours(device)
     config = transformers.BertConfig(
         vocab_size=50, hidden_size=128, num_attention_heads=2, intermediate_size=256, num_hidden_layers=2
     )
+    config.attention_probs_dropout_prob = in_attention
     model, tokens = transformers.BertModel(config).to(device).train(), torch.randint(50, (8, 300), device=device)
     weight = model.embeddings.position_embeddings.weight
     expected = seeded(lambda _: model(tokens)[0], weight)
@@ -83,7 +85,7 @@ def test_bert_trains_with_its_dropout(device):
     assert_like_eager(y, expected[0], [y.dtype])
     assert_exact(next_draw, expected[2])
     assert sum(report.plan(each.name).count(" = dropped(") for each in report.fused) >= 4
-    assert ran["dropout_mask"] == 4 * (device == "cuda")
+    assert ran["dropout_mask"] == 4 * (device == "cuda" and not in_attention)  # else its span has PyTorch draw them
 
 
 @pytest.mark.gpu

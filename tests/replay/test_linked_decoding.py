@@ -158,6 +158,5 @@ def test_a_decoder_that_attends_to_an_encoder(device, kind, beams):
     for _ in range(2):
         source = prompt_of(9, 0, device)[0] if kind == "Bart" else torch.randn(2, 80, 24).to(device, model.dtype)
         assert_alike(logits(source), trial.as_eager(lambda: logits(source)))  # noqa: B023
-        assert any(
-            each.replacement.endswith("linked") and each.name in ("", "model", "model.decoder") for each in report.fused
-        ), [report.plan(name) for name in ("", "model", "model.decoder")]
+    links = {each.name for each in report.fused if each.replacement.endswith("linked")}
+    assert links & {"", "model", "model.decoder"}, [report.plan(name) for name in ("", "model", "model.decoder")]

@@ -23,6 +23,11 @@ def _remove_idle_steps(graph: fx.Graph) -> None:
             graph.erase_node(node)
         elif name_of(node) == "_log_api_usage_once":
             graph.erase_node(node)
+        elif node.target is torch.cuda.get_device_capability and not any(
+            each.users or each.op == "output" for each in node.users
+        ):
+            for each in (*node.users, node):  # Dynamo has taken its answer as a constant
+                graph.erase_node(each)
 
 
 def _rewrite_checkpointed(editor: Editor) -> None:

@@ -30,6 +30,8 @@ _DeriveChain = ctypes.CFUNCTYPE(
 
 
 class Replayer(Protocol):
+    problem: str
+
     def replayed(self, lengths: list[int], inputs: list[Tensor], *symbols: Any) -> Sequence[Tensor] | None: ...
 
 
@@ -111,7 +113,9 @@ class Span(Native):
             self.chains[id_].describe(source) if id_ in self.chains else f"{self.steps[id_].name}\n"
             for id_ in self.definitions
         )
-        return "".join(calls)
+        ways = (way for plan in list(self._plans.values()) for way in (plan.forward, *plan.backwards.values()))
+        problems = dict.fromkeys(way.replayer.problem for way in ways if way.replayer and way.replayer.problem)
+        return "".join([*calls, *(f"# not replayed: {each}\n" for each in problems)])
 
 
 class _Way(Native):
@@ -138,16 +142,16 @@ class _Way(Native):
         raise_problem(problem)
         self.roles, self._multiplies_on_gpu = list(roles), span.multiplies_on_gpu
         self.answers = [bool(each & ANSWERED) for each in self.roles[: span.count]]
-        self._replayer: Replayer | None = None
+        self.replayer: Replayer | None = None
 
     def replay_with(self, span: Span, copied: int, is_backward: bool) -> None:
         """Attention's backward adds in any order."""
         if span.make_replayer and not span.keeps_state_on_host:
             repeats, generator = (not span.has_attention, None) if is_backward else (True, span.generator)
-            self._replayer = span.make_replayer(Replayed(self.run, copied, span.has_attention, repeats, generator))
+            self.replayer = span.make_replayer(Replayed(self.run, copied, span.has_attention, repeats, generator))
 
     def replayed(self, inputs: list[Tensor], sizes: list[int], route: int) -> Sequence[Tensor] | None:
-        return self._replayer.replayed([*sizes, route], inputs, sizes, route) if self._replayer else None
+        return self.replayer.replayed([*sizes, route], inputs, sizes, route) if self.replayer else None
 
     def run(self, sizes: list[int], route: int, *inputs: Tensor) -> Sequence[Tensor]:
         if self._multiplies_on_gpu:
@@ -171,7 +175,7 @@ class _Plan:
         self.constants = [place for place, flag in zip(self.results, carries, strict=True) if not flag]
         saved = dict(zip(self.saved_ids, self.saved, strict=True))
         self.casts = [(weight, saved[cast]) for weight, cast in span.casts.items() if cast in saved]
-        self._backwards: dict[tuple[bool, ...], _Way] = {}
+        self.backwards: dict[tuple[bool, ...], _Way] = {}
         self.answers = self.backward(span, carries).answers
         self.trains = any(self.answers)
         # Those that are only compared, measured or detached.
@@ -181,14 +185,14 @@ class _Plan:
         self.handled = [place for place in self.measured if self.answers[place]]
 
     def backward(self, span: Span, seeded: tuple[bool, ...]) -> _Way:
-        if seeded not in self._backwards:
+        if seeded not in self.backwards:
             seeds = set(itertools.compress(span.outputs, seeded))
             asked = [roles | SEEDED * (id_ in seeds) for id_, roles in enumerate(self.forward.roles)]
             made = _Way(span, asked, self.dtype, is_backward=True)
             copied = [id_ for id_ in self.saved_ids if not span.copied <= id_ < span.count]
             made.replay_with(span, len(seeds) + 1 + len(copied), is_backward=True)
-            self._backwards.setdefault(seeded, made)
-        return self._backwards[seeded]
+            self.backwards.setdefault(seeded, made)
+        return self.backwards[seeded]
 
 
 class _SpanFunction(torch.autograd.Function):
