@@ -17,9 +17,9 @@ from epifuse.compat.comfyui import EpifuseModel
 _STEPS = 4
 
 
-def _case(name: str, job: Job, patcher: Any, **others: Any) -> Case:
+def _case(name: str, job: Job, patcher: Any, steps: int = _STEPS, **others: Any) -> Case:
     patchers = {"epifuse": EpifuseModel().fuse(patcher)[0], "eager": patcher}
-    candidates = {key: functools.partial(job.sample, each, _STEPS) for key, each in patchers.items()}
+    candidates = {key: functools.partial(job.sample, each, steps) for key, each in patchers.items()}
     return Case(name, candidates | others, clock=functools.partial(wall, rounds=3))
 
 
@@ -35,6 +35,6 @@ def comfyui(found: Checkouts) -> Iterator[Case]:
     comfy.model_management.unload_all_models()
     with mock.patch.object(comfy.model_management, "vram_state", comfy.model_management.VRAMState.NO_VRAM):
         anew = (EpifuseModel().fuse(flux.with_lora(flux.patcher, 1 / each))[0] for each in itertools.count(2))
-        others = {"a new strength": lambda: flux.sample(next(anew), _STEPS)}
-        yield _case("FLUX.1-dev, low-VRAM LoRA", flux, flux.with_lora(flux.patcher, 1.0), **others)
+        others = {"a new strength": lambda: flux.sample(next(anew), 1)}
+        yield _case("FLUX.1-dev, low-VRAM LoRA, one step", flux, flux.with_lora(flux.patcher, 1.0), 1, **others)
     comfy.model_management.unload_all_models()
