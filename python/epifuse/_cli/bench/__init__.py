@@ -54,13 +54,15 @@ def describe(row: dict[str, Any]) -> str:
     parts += [f"{name} {size:.0f} MB" for name, size in row.get("peak_megabytes", {}).items()]
     parts += [f"{name} starts in {seconds:.1f} s" for name, seconds in row.get("start_seconds", {}).items()]
     parts += [f"{share:.1%} of {name}'s values differ" for name, share in row.get("differing", {}).items() if share]
+    parts += [] if row.get("eager_repeats", True) else ["eager's own values differ from run to run"]
     parts += [f"{name} {time:.0f} us at a new length" for name, time in row.get("new_length_microseconds", {}).items()]
     return f"  {row['name']:<48}{ours:>10.1f} us   {', '.join(parts)}"
 
 
 def _has_failed(row: dict[str, Any]) -> bool:
     errors = (row.get("gradient_error", {}).get(name, 0) for name in ("epifuse", "inexact"))
-    return "error" in row or row.get("differing", {}).get("epifuse") or not all(each <= COARSE for each in errors)
+    differs = row.get("differing", {}).get("epifuse") and row.get("eager_repeats", True)
+    return "error" in row or differs or not all(each <= COARSE for each in errors)
 
 
 def _rows(suite: str, match: str, found: Checkouts, with_compile: bool) -> Iterator[dict[str, Any]]:

@@ -138,6 +138,8 @@ def _prepare(suite: str, name: str, found: Checkouts, with_compile: bool) -> Cal
             "gradient_error": {key: each.gradient_error for key, each in firsts.items() if len(expected) > 1},
             "left_alone": sorted({each.reason for each in report.skipped}),
         }
+        if not row["exact"]:
+            row["eager_repeats"] = not _checked(steps["eager"], expected).differing
         if anew:
             row["new_length_microseconds"] = {
                 key: statistics.median(microseconds(step, 1) for _ in range(5)) for key, step in anew.items()

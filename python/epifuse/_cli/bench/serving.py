@@ -79,7 +79,9 @@ def _generation(batch: int, count: int, has_peer: bool = False) -> Workload:
     return Workload(model, generate, peers={_PEER: _with_static_cache} if has_peer else {}, is_job=True)
 
 
-def _transcribing(_: Checkouts) -> Workload:
+def _transcribing(with_cudnn: bool) -> Workload:
+    """With cuDNN's attention eager does not repeat itself here, so only the other row can check our bits."""
+    torch.backends.cuda.enable_cudnn_sdp(with_cudnn)  # each row has its own process
     sizes: dict[str, Any] = {"d_model": 1280, "num_mel_bins": 128}
     for part in "encoder", "decoder":
         sizes |= {f"{part}_layers": 32, f"{part}_attention_heads": 20, f"{part}_ffn_dim": 5120}
@@ -153,7 +155,8 @@ SERVING: dict[str, Make] = {
     "Qwen3 0.6B generate, 12 tokens": lambda _: _generation(1, 12, has_peer=True),
     "Qwen3 0.6B generate, 64 tokens": lambda _: _generation(1, 64),
     "Qwen3 0.6B generate, 8 x 64 tokens": lambda _: _generation(8, 64),
-    "Whisper large-v3 generate": _transcribing,
+    "Whisper large-v3 generate": lambda _: _transcribing(with_cudnn=True),
+    "Whisper generate, no cuDNN attention": lambda _: _transcribing(with_cudnn=False),
     "Stable Diffusion 1.5": _stable_diffusion,
     "DiffSinger acoustic model": _singing,
     "ZipVoice sample": _speaking,
