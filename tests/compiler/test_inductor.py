@@ -25,6 +25,7 @@ def samples(t):
     parameters = (t(8, 1, 5), t(8), t(8), None)
     layers = [t(8, 8).t(), None, t(8), None, t(16, 8), None, t(16), None, t(24, 8), None, None, None]
     saved, needed = [t(2, 5, 8), t(2, 5, 16)], [1, *(int(each is not None) for each in layers)]
+    logits, targets = t(3, 12289), t(3).abs().long()
     return {
         "elementwise": [
             (image, None, t(8), None, 1, GATED_SILU, INF),
@@ -63,6 +64,8 @@ def samples(t):
         "norm_conv1d": [(t(2, 8, 9).mT, *parameters, 1, 1e-5, torch.bfloat16)],
         "norm_conv1d_backward": [(t(2, 9, 8), None, t(2, 9, 2).float(), t(2, 9, 8), *parameters, 1, 15)],
         "timestep_embedding": [(t(5), 7, True, 0.0, 1.0, 10000.0, torch.float16)],
+        "pick_log_probabilities": [(logits, targets, -100, copies) for copies in (False, True)],
+        "pick_log_probabilities_backward": [(t(3, 1).float(), logits, targets, t(3, 2).float().abs(), False)],
         "dropout_mask": [(t(3, 8), 0.9, -5, 8, 1)],
         "k2_swoosh": [(t(3, 5).t(), t(1).long(), True, 0.1, True)],
         "k2_swoosh_backward": [(t(3, 5).float(), t(3, 5).abs().byte(), 0.1, torch.bfloat16)],
@@ -73,7 +76,7 @@ def samples(t):
     "name", [name[9:] for name in sorted(torch._C._dispatch_get_all_op_names()) if name.startswith("epifuse::")]
 )
 def test_opcheck(device, name):
-    if device == "cpu" and name.startswith(("norm_conv1d", "dropout_mask")):
+    if device == "cpu" and name.startswith(("norm_conv1d", "dropout_mask", "pick_log_probabilities")):
         pytest.skip("needs a CUDA GPU")
     for arguments in samples(lambda *shape: randn(*shape, device=device, dtype=torch.bfloat16))[name]:
         operator = getattr(torch.ops.epifuse, name).default

@@ -35,6 +35,7 @@ _PARTS = (
     "autocast",
     "an override of an operator",
     "a setting of cuDNN or attention",
+    "the choice of attention's kernels",
     "diffusers' attention backend",
 )
 
@@ -53,7 +54,8 @@ def kind_of_call(module: nn.Module, style: Style, args: tuple[Any, ...], kwargs:
         is_pipelined(),
         is_any_autocast_on(),
         overrides.generation(),
-        (spelt_out_settings(), torch.is_grad_enabled() and attention_backends()),  # a span holds one's kernels
+        spelt_out_settings(),
+        attention_backends() if torch.is_grad_enabled() else None,  # only a span holds one's kernels
         # Before diffusers is imported, and with its default, a graph is the same.
         getattr(attention, "_active_backend", "native"),
         *map(_brief, args),
@@ -64,7 +66,8 @@ def kind_of_call(module: nn.Module, style: Style, args: tuple[Any, ...], kwargs:
 def _differences(call: tuple[Any, ...], other: tuple[Any, ...]) -> list[str]:
     names = (*_PARTS, "the number, types, dtypes or ranks of its arguments", "a hook, wrapper or weight of a child")
     a, b = ((*each[: len(_PARTS)], each[len(_PARTS) : -1], each[-1]) for each in (call, other))
-    return [name for name, ours, theirs in zip(names, a, b, strict=True) if ours != theirs]
+    parts = zip(names, a, b, strict=True)
+    return [name for name, ours, theirs in parts if ours is not None and theirs is not None and ours != theirs]
 
 
 class Graphs:
