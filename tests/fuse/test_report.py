@@ -129,6 +129,8 @@ def test_other_bits_are_told_from_a_model_that_does_not_repeat():
 
     assert verdict(lambda self, x: x + example.trial.is_under_way.get()) is False
     assert verdict(lambda self, x: (self.calls.append(0), x + len(self.calls))) is None
+    is_eager = example.trial.is_under_way.get
+    assert verdict(lambda self, x: (self.calls.append(0), x + (len(self.calls) > 8 and not is_eager()))) is False
     assert verdict(lambda self, x: "no tensor") is None
 
 

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
+from epifuse._ops.cross_entropy import LEAST_CLASSES
 from epifuse._program import evaluating_on_the_cpu
 from models import GatedMLP, assert_near
 from real_models import (
@@ -75,6 +76,32 @@ def test_checkpointing(device, reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with runs("generated", "generated_backward"):
         assert_follows(step(model, inputs), expected, 1e-3)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_under_transformers_trainer(device, checkpoints, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.Qwen3Config(**sizes, head_dim=32, num_hidden_layers=2, vocab_size=LEAST_CLASSES)
+    original = transformers.Qwen3ForCausalLM(config)
+    model = copy.deepcopy(original)
+    rows = [{"input_ids": each, "labels": each.where(each > 1, -100)} for each in torch.randint(8, (16, 12))]
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 3e-3, "bf16": True}
+    options |= {"num_train_epochs": 1, "logging_steps": 1, "use_cpu": device == "cpu", "disable_tqdm": True}
+
+    def history(each):
+        arguments = transformers.TrainingArguments(tmp_path, gradient_checkpointing=checkpoints, **options)
+        trainer = transformers.Trainer(each, arguments, train_dataset=rows)
+        trainer.train()
+        trainer.save_model()
+        return torch.tensor([[step["loss"], step["grad_norm"]] for step in trainer.state.log_history[:4]])
+
+    expected, report = history(original), epifuse.fuse(model)
+    with runs("generated", "generated_backward"):
+        torch.testing.assert_close(history(model), expected, rtol=0.02, atol=0)
+    assert expected[-1, 0] < 0.95 * expected[0, 0]
+    assert_every_block_is_generated(report, model, "model.layers")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_an_adapter_that_comes_later_and_changes(device):

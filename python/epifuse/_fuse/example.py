@@ -52,9 +52,10 @@ def _measure(model: Any, example: Any, modules: Sequence[nn.Module]) -> Example:
 
     (eager, expected), (fused, actual) = trial.as_eager(step), step()
     calls = max(1, min(_MOST_CALLS, int(_SECONDS / eager)))
-    for _ in range(calls - 1):
-        eager, fused = min(eager, trial.as_eager(step)[0]), min(fused, step()[0])
     same_bits = _have_same_bits(actual, expected)
+    for _ in range(calls - 1):  # the later ones are replayed or linked
+        eager, (seconds, actual) = min(eager, trial.as_eager(step)[0]), step()
+        fused, same_bits = min(fused, seconds), same_bits and _have_same_bits(actual, expected)
     if same_bits is False and not _have_same_bits(trial.as_eager(step)[1], expected):
         same_bits = None
     return Example(eager, fused, calls, same_bits)
