@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from transformers.utils.output_capturing import CompileableContextVar
 
 import epifuse
 from epifuse import _pipeline
@@ -97,6 +98,42 @@ def test_a_try_inside_a_block(device, forward, how):
         return [outcome_of(lambda c=c: step(c)) for c in good_and_bad(device)], block.started, block.ended
 
     assert_as_eager(story, device, because=None if how == "plainly" else "could not start again")
+
+
+SETTING = CompileableContextVar("setting")
+
+
+def sets_meanwhile(s, x, covariance):
+    token = SETTING.set(2)
+    try:
+        return mlp(s, x) * factor(covariance) * SETTING.get()
+    finally:
+        SETTING.reset(token)
+
+
+def sets_and_catches(s, x, covariance):
+    token = SETTING.set(2)
+    try:
+        return mlp(s, x) * factor(covariance)
+    except RuntimeError:
+        return mlp(s, x)
+    finally:
+        SETTING.reset(token)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs CPython's table of handlers")
+@pytest.mark.parametrize("forward", [sets_meanwhile, sets_and_catches])
+def test_a_finally_that_only_resets_a_context_variable_suits_a_checkpoint(device, forward):
+    def story(t):
+        block = t.block(forward)
+
+        def step(covariance):
+            y = checkpoint(block, t.data(), covariance, use_reentrant=False)
+            return y, torch.autograd.grad(y.square().sum(), block.up.weight)
+
+        return [(outcome_of(lambda c=c: step(c)), SETTING.get()) for c in good_and_bad(device)]
+
+    assert_as_eager(story, device, because=None if forward is sets_meanwhile else "could not start again")
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

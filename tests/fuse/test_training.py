@@ -70,12 +70,12 @@ def test_every_block_trains_on_generated_kernels(device, build, autocast):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing(device, reentrant):
-    model, inputs, _ = placed(qwen3, device, torch.float32)
-    expected = step(model.train(), inputs)
-    epifuse.fuse(model)
+    model, inputs, lists = placed(qwen3, device, torch.float32)
+    expected, report = step(model.train(), inputs), epifuse.fuse(model)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with runs("generated", "generated_backward"):
         assert_follows(step(model, inputs), expected, 1e-3)
+    assert_every_block_is_generated(report, model, lists)
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])

@@ -2,6 +2,7 @@
 
 import contextvars
 import inspect
+import itertools
 import random
 import sys
 from typing import Any
@@ -30,6 +31,21 @@ from epifuse._torch import (
 )
 
 
+def _is_stand_in(value: Any) -> bool:
+    """For a ContextVar. It is set only while it is traced."""
+    return isinstance(getattr(value, "__dict__", {}).get("context_var"), contextvars.ContextVar)
+
+
+def _only_resets_a_stand_in(translator: Any, handler: Any) -> bool:
+    """As `finally: VARIABLE.reset(token)` does. An error in a graph leaves that nothing to do."""
+    rest = translator.instructions[translator.indexof[handler] + 1 :]
+    body = itertools.takewhile(lambda each: each.opname != "RERAISE", rest)
+    match [(each.opname, each.argval) for each in body if each.opname not in ("PRECALL", "CALL", "POP_TOP")]:
+        case [("LOAD_GLOBAL", name), (_, "reset"), (load, _)]:
+            return load.startswith("LOAD_FAST") and _is_stand_in(translator.f_globals.get(name))
+    return False
+
+
 def _is_handled(translator: Any) -> bool:
     """Whether an error here would run an `except`, a `finally` or an `__exit__` other than PyTorch's."""
     entry, handlers = getattr(translator.current_instruction, "exn_tab_entry", None), []
@@ -37,7 +53,7 @@ def _is_handled(translator: Any) -> bool:
         handlers.append(entry.target)
         entry = entry.target.exn_tab_entry
     # Comprehensions and generators have entries too, of another kind. Python 3.10 has no such table.
-    depth = sum(each.opname == "PUSH_EXC_INFO" for each in handlers)
+    depth = sum(each.opname == "PUSH_EXC_INFO" and not _only_resets_a_stand_in(translator, each) for each in handlers)
     depth = depth if sys.version_info >= (3, 11) else len(translator.block_stack)
     exits = [each.ctx for each in translator.stack if type(each) is ExitVariable] if depth else []
     return depth > sum(not isinstance(each, UsersContextVariable) for each in exits)
@@ -177,9 +193,9 @@ class Observer:
         return not all(map(self._is_left_as_it_was, edited))
 
     def _is_left_as_it_was(self, variable: Any) -> bool:
-        """As by `self.table = self.table.to(x)`. A stand-in for a ContextVar is set only while it is traced."""
+        """As by `self.table = self.table.to(x)`."""
         state, stores = getattr(value_in(variable), "__dict__", {}), self.output.side_effects.store_attr_mutations
-        if isinstance(state.get("context_var"), contextvars.ContextVar):
+        if _is_stand_in(value_in(variable)):
             return True
         inputs = {
             id(example_of(each)): each.meta["grapharg"] for each in self.output.graph.find_nodes(op="placeholder")
