@@ -94,10 +94,10 @@ def test_a_block_has_it_found(device, name):
     assert (f"cross_entropy({LEAST_CLASSES} classes)" in replacements(report)) == is_found
 
 
-@pytest.mark.parametrize("replay", [True, False])
-def test_a_language_models_own_loss(device, replay):
+@pytest.mark.parametrize(("replay", "classes"), [(True, LEAST_CLASSES + 1), (False, LEAST_CLASSES + 2)])
+def test_a_language_models_own_loss(device, replay, classes):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
-    config = transformers.Qwen3Config(**sizes, head_dim=16, num_hidden_layers=2, vocab_size=LEAST_CLASSES + 1)
+    config = transformers.Qwen3Config(**sizes, head_dim=16, num_hidden_layers=2, vocab_size=classes)
     model = transformers.Qwen3ForCausalLM(config).to(device)
     original = copy.deepcopy(model)
     epifuse.fuse(model, replay=replay)
@@ -110,8 +110,13 @@ def test_a_language_models_own_loss(device, replay):
             found.append((loss.detach(), torch.autograd.grad(loss, each.lm_head.weight)[0].bfloat16()))
         assert_exact(*(each[0] for each in found)) if device == "cuda" else None
         assert_near(*(each[1] for each in found), 6)
-    site = site_of(fused_function(original.loss_function).__self__)
+    site = site_of(fused_function(original.loss_function, classes).__self__)
     assert [each.kind for each in site.last.capture.optimised.rewrites] == ["cross_entropy"]
+    loss_of = module_of(lambda _, x, labels: model.loss_function(x, labels, classes))
+    logits, free = torch.randn(2, 6, classes, device=device).bfloat16(), {2: torch.export.Dim.AUTO}
+    with evaluating_on_the_cpu():
+        exported = torch.export.export(loss_of, (logits, tokens), dynamic_shapes=(free, None)).module()
+    assert_exact(exported(logits, tokens), original.loss_function(logits, tokens, classes))
     assert pickle.loads(pickle.dumps(model)).loss_function.__wrapped__ is original.loss_function
     epifuse.unfuse(model)
     assert model.loss_function is original.loss_function

@@ -11,7 +11,9 @@ from epifuse._fuse.site import Options
 
 
 @functools.cache
-def fused_function(function: Callable[..., Any]) -> Callable[..., Any]:
+def fused_function(function: Callable[..., Any], *width: int) -> Callable[..., Any]:
+    """Each width has its own graphs. Otherwise a second one would leave that axis free, as it does a length."""
+
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 

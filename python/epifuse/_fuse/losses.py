@@ -24,8 +24,9 @@ def has_loss(kind: type) -> bool:
 def _loss(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """No other call would repay its capture."""
     x: Any = args[0] if args else kwargs.get("logits")
-    is_wide = isinstance(x, Tensor) and x.dtype in HALVES and x.dim() > 1 and x.shape[-1] >= LEAST_CLASSES
-    return (Fallback.fused(function) if is_wide and generates_on(x.device) else function)(*args, **kwargs)
+    width = x.shape[-1] if isinstance(x, Tensor) and x.dtype in HALVES and x.dim() > 1 else 0
+    is_wide = type(width) is int and width >= LEAST_CLASSES  # under a trace or an export it may be no number
+    return (Fallback.fused(function, width) if is_wide and generates_on(x.device) else function)(*args, **kwargs)
 
 
 def fused_loss(kind: type) -> property:

@@ -76,7 +76,7 @@ def are_proved(forms: Sequence[Form], x: Tensor, dtype: torch.dtype | None = Non
 
 
 class Fallback:
-    fused: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]  # `_fuse`, which is built on this package, sets it
+    fused: Callable[..., Callable[..., Tensor]]  # `_fuse`, which is built on this package, sets it
 
 
 def in_generated_kernels(definition: Callable[..., Tensor], *arguments: object) -> Tensor:
