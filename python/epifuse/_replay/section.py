@@ -51,7 +51,7 @@ def _settings() -> tuple[int, int]:
 
 def with_settings_read_once(function: Callable[..., Any], *inputs: Any) -> Any:
     """Calls a function that has many sections, and changes no mode."""
-    _thread.settings = _settings()
+    _thread.settings = _settings() if torch.cuda.is_initialized() else None  # some of them ask the driver
     try:
         return function(*inputs)
     finally:
