@@ -34,7 +34,10 @@ def comfyui(found: Checkouts) -> Iterator[Case]:
     yield _case("FLUX.1-dev, float8 weights", flux, flux.patcher)
     comfy.model_management.unload_all_models()
     with mock.patch.object(comfy.model_management, "vram_state", comfy.model_management.VRAMState.NO_VRAM):
-        anew = (EpifuseModel().fuse(flux.with_lora(flux.patcher, 1 / each))[0] for each in itertools.count(2))
-        others = {"a new strength": lambda: flux.sample(next(anew), 1)}
+        anew = (flux.with_lora(flux.patcher, 1 / each) for each in itertools.count(2))
+        others = {
+            "a new strength": lambda: flux.sample(EpifuseModel().fuse(next(anew))[0], 1),
+            "eager at a new strength": lambda: flux.sample(next(anew), 1),
+        }
         yield _case("FLUX.1-dev, low-VRAM LoRA, one step", flux, flux.with_lora(flux.patcher, 1.0), 1, **others)
     comfy.model_management.unload_all_models()
