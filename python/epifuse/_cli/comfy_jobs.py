@@ -54,6 +54,7 @@ class Job:
     latent: tuple[int, ...]
     prompt: list[Any]
     guidance: float = 1.0
+    _loras: dict[tuple[int, str], Any] = dataclasses.field(default_factory=dict)
 
     def sample(self, patcher: Any, steps: int = 2) -> Tensor:
         """`patcher` is a clone of the job's own."""
@@ -63,16 +64,21 @@ class Job:
             return self.comfy.sample.sample(patcher, noise, *settings, 0 * noise, disable_pbar=True, seed=0)
 
     def with_lora(self, patcher: Any, strength: float, rank: int = 16, part: str = "blocks.") -> Any:
-        """On the linear layers whose names hold `part`."""
+        """On the linear layers whose names hold `part`. Like ComfyUI's loader, it keeps the file's tensors."""
+        if (rank, part) not in self._loras:
+            self._loras[rank, part] = self._random_lora(rank, part)
+        clone = patcher.clone()
+        clone.add_patches(self.comfy.lora.load_lora(*self._loras[rank, part]), strength)
+        return clone
+
+    def _random_lora(self, rank: int, part: str) -> tuple[dict[str, Tensor], dict[str, str]]:
         generator, tensors, keys = torch.Generator().manual_seed(rank), {}, {}
-        for name, layer in patcher.model.named_modules():
+        for name, layer in self.patcher.model.named_modules():
             if part in name and hasattr(layer, "in_features"):
                 keys[name] = f"{name}.weight"
                 for side, shape in ("up", (layer.out_features, rank)), ("down", (rank, layer.in_features)):
                     tensors[f"{name}.lora_{side}.weight"] = torch.randn(shape, generator=generator) / shape[1]
-        clone = patcher.clone()
-        clone.add_patches(self.comfy.lora.load_lora(tensors, keys), strength)
-        return clone
+        return tensors, keys
 
 
 @torch.inference_mode()  # as every node does

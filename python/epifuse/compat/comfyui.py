@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from epifuse._capture.comfy import is_layer
-from epifuse._fuse.blocks import blocks_in
 from epifuse._fuse.meanwhile import fused_meanwhile
+from epifuse._torch import parameters_in
 
 __all__ = ["EpifuseModel", "EpifuseVAE"]
 
@@ -27,29 +27,35 @@ def _stop_if_cancelled(*_: Any) -> None:
         model_management.throw_exception_if_processing_interrupted()
 
 
-def _weights_that_only_claim_gradients(model: nn.Module) -> list[nn.Parameter]:
+def _weights_that_only_claim_gradients(modules: list[nn.Module]) -> list[nn.Parameter]:
     """Merging a LoRA takes that claim from the weights that it touches, and a graph would be captured for each mixture.
 
     A layer's weight that was made in inference mode is used alike with it and without.
     """
-    layers = filter(is_layer, model.modules()) if torch.is_inference_mode_enabled() else ()
-    weights = (each for layer in layers for each in layer.parameters(recurse=False))
+    layers = filter(is_layer, modules) if torch.is_inference_mode_enabled() else ()
+    weights = (each for layer in layers for each in parameters_in(layer).values())
     return [each for each in weights if type(each) is nn.Parameter and each.requires_grad and each.is_inference()]
+
+
+def _claim_gradients(weights: list[nn.Parameter], claims: bool) -> None:
+    for weight in weights:
+        weight.requires_grad = claims
 
 
 @contextlib.contextmanager
 def _fused(model: nn.Module) -> Iterator[None]:
-    with fused_meanwhile(model) as report, contextlib.ExitStack() as afterwards:
-        if report:
-            for block in dict(blocks_in(model)).values():
+    with fused_meanwhile(model) as fused, contextlib.ExitStack() as afterwards:
+        if fused:
+            for block in fused.blocks:
                 afterwards.callback(block.register_forward_pre_hook(_stop_if_cancelled).remove)
-            for weight in _weights_that_only_claim_gradients(model):
-                afterwards.callback(weight.requires_grad_(False).requires_grad_, True)
-        before = report and report.capturing.tracing_seconds
+            weights = _weights_that_only_claim_gradients(fused.modules)
+            afterwards.callback(_claim_gradients, weights, True)
+            _claim_gradients(weights, False)
+        before = fused and fused.report.capturing.tracing_seconds
         yield
-    if report:
-        level = logging.DEBUG if report.capturing.tracing_seconds == before else logging.INFO
-        logging.getLogger("epifuse").log(level, "epifuse, %s: %s", type(model).__name__, report)
+    if fused:
+        level = logging.DEBUG if fused.report.capturing.tracing_seconds == before else logging.INFO
+        logging.getLogger("epifuse").log(level, "epifuse, %s: %s", type(model).__name__, fused.report)
 
 
 def _sample(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Training steps of language models, at the sizes that people fine-tune with."""
+"""Training steps of language and image models, at the sizes that people fine-tune with."""
 
 import functools
 import importlib.util
@@ -55,6 +55,14 @@ def _with_labels() -> Workload:
     return Workload(model, step, {"compile": torch.compile, **GRAPHED})
 
 
+def _resnet() -> Workload:
+    import timm
+
+    model = build(timm.create_model, "resnet50", dtype=torch.float32).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    images = randn(128, 3, 224, 224, dtype=torch.float32).contiguous(memory_format=torch.channels_last)
+    return Workload(model, training_step(model, lambda variant: variant(images), torch.bfloat16), GRAPHED)
+
+
 def _with_liger(model: Any) -> Any:
     liger = importlib.import_module("liger_kernel.transformers.swiglu").LigerSwiGLUMLP
     return functools.partial(liger.forward, model)
@@ -77,4 +85,5 @@ FINETUNING: dict[str, Make] = {
     "Qwen3 0.6B, 6 steps": lambda _: _qwen3(),
     "Qwen3 0.6B with labels": lambda _: _with_labels(),
     "Llama MLP": lambda _: _llama_mlp(),
+    "ResNet-50": lambda _: _resnet(),
 }

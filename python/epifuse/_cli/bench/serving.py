@@ -60,6 +60,11 @@ def _resnet(_: Checkouts) -> Workload:
     return _step(build(timm.create_model, "resnet50"), randn(32, 3, 224, 224))
 
 
+def _unet(_: Checkouts) -> Workload:
+    model = from_diffusers("UNet2DConditionModel", cross_attention_dim=768, layers_per_block=1)
+    return _step(model, randn(2, 4, 64, 64), torch.tensor([500, 500], device="cuda"), randn(2, 77, 768))
+
+
 def _graphed(name: str, *shape: int, **sizes: Any) -> Workload:
     return dataclasses.replace(
         inference(from_transformers(name, use_cache=False, **sizes), tokens(*shape)), peers=GRAPHED
@@ -150,6 +155,7 @@ SERVING: dict[str, Make] = {
     "LYNXNet2": _lynxnet2,
     "ZipVoice decoder": _zipvoice,
     "ResNet-50": _resnet,
+    "Stable Diffusion 1.5 UNet": _unet,
     "T5-XXL encoder": lambda _: _graphed("T5EncoderModel", 8, 512, num_layers=4, **_T5_XXL),
     "Qwen3-MoE": lambda _: _graphed("Qwen3MoeModel", 4, 1024, num_hidden_layers=2, num_experts=64),
     "Qwen3 0.6B generate, 12 tokens": lambda _: _generation(1, 12, has_peer=True),
