@@ -97,3 +97,4 @@ set_source_files_properties(kernels/elementwise/cpu.cpp kernels/embedding/timest
                             PROPERTIES COMPILE_OPTIONS "${vectorised}")
 
 add_subdirectory(codegen)
+add_subdirectory(passes)

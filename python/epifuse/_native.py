@@ -16,7 +16,7 @@ PATH = Path(__file__).with_name("libepifuse_torch.dll" if sys.platform == "win32
 
 _TEXTS = (
     *("architectures", "device_problem", "gemm_obstacle", "kernel_name", "last_obstacle", "read_cached"),
-    *("take_failure", "use_nvrtc", "begin_capture", "capture_stream", "end_capture"),
+    *("take_failure", "use_nvrtc", "run_pass", "begin_capture", "capture_stream", "end_capture"),
     *("program_add", "program_compile", "program_derive", "program_describe", "program_split"),
 )
 

@@ -11,11 +11,11 @@ from torch import fx
 
 from epifuse._patterns import rewrite
 from epifuse._patterns.cpu import gains_on_cpu
-from epifuse._patterns.editor import Backend, Finding
 from epifuse._patterns.effects import can_start_again, changes_mode, devices_drawn_on
+from epifuse._patterns.matching import Backend, Finding
+from epifuse._patterns.symbols import tensors_in
 from epifuse._program import backend_of, make_programs
 from epifuse._program.runner import Program
-from epifuse._program.symbols import tensors_in
 from epifuse._replay.outline import Outline, cut, may_call_cudnn, outline, touches_its_inputs
 from epifuse._replay.recordable import obstacle_in, process_obstacle
 from epifuse._replay.section import section_for_span
@@ -67,8 +67,8 @@ def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Opti
         (can_start_again(graph), devices_drawn_on(graph), any(map(changes_mode, graph.nodes))),
     )
     is_on_cpu = all(each.is_cpu for each in tensors_in(graph))
-    editor = rewrite(graph, exact, backend)
-    loses_on_cpu = is_on_cpu and not gains_on_cpu(editor.epilogues)
+    found = rewrite(graph, exact, backend)
+    loses_on_cpu = is_on_cpu and not gains_on_cpu(found.epilogues)
     may_replay = replays and backend is Backend.INFERENCE
     obstacle = obstacle_in(graph) if may_replay else None
     calls = [node for node in graph.nodes if node.op.startswith("call")]
@@ -77,7 +77,6 @@ def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Opti
     trains = backend is Backend.TRAINING
     for_spans = section_for_span if replays and trains and not is_on_cpu and not process_obstacle() else None
     programs = [] if backend is Backend.NONE else make_programs(graph, trains, for_spans)
-    rewrites = list(editor.rewrites.values())
-    has_eagers_bits = backend is Backend.INFERENCE and all(each.exact for each in rewrites)
+    has_eagers_bits = backend is Backend.INFERENCE and all(each.exact for each in found.rewrites)
     facts = *effects, obstacle, *recording, has_eagers_bits, loses_on_cpu
-    return Optimised(outline(graph, module, parts), rewrites, editor.misses, programs, *facts)
+    return Optimised(outline(graph, module, parts), found.rewrites, found.misses, programs, *facts)

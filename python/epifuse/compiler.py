@@ -15,7 +15,7 @@ from torch import fx
 from epifuse import _native
 from epifuse._ops import routing
 from epifuse._patterns import rewrite
-from epifuse._patterns.editor import Backend, Finding
+from epifuse._patterns.matching import Backend, Finding
 from epifuse._patterns.spelling import function_of
 from epifuse._pipeline import optimise
 from epifuse._torch import CustomGraphPass, InductorBackend, spelt_out_settings
@@ -65,7 +65,7 @@ def _note(rewrites: Iterable[Finding], misses: Iterable[Finding]) -> None:
 @functools.cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in (*sorted(Path(__file__).parent.rglob("*.py")), *[_native.PATH] * bool(_native.library)):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -77,9 +77,9 @@ class Pass(CustomGraphPass):
         self.exact = exact
 
     def __call__(self, graph: fx.Graph) -> None:
-        editor = rewrite(graph, self.exact, Backend.INDUCTOR)
+        found = rewrite(graph, self.exact, Backend.INDUCTOR)
         graph.lint()
-        _note(editor.rewrites.values(), editor.misses)
+        _note(found.rewrites, found.misses)
 
     def uuid(self) -> str:
         """Keys Inductor's caches on all that decides what a rewritten graph becomes."""

@@ -3,7 +3,6 @@ add_library(
   epifuse_codegen STATIC EXCLUDE_FROM_ALL
   ../passes/derive.cpp
   ../passes/gradient_layouts.cpp
-  ../passes/span.cpp
   ../ir/int.cpp
   ../ir/layout.cpp
   ../ir/program.cpp

@@ -84,8 +84,7 @@ class Deriver {
   // The forward's node, with its sums in any order.
   void repeat(int id) {
     Node own = forward_.nodes[id];
-    constexpr std::array kWithNone = {Op::call, Op::pad, Op::group_norm, Op::softmax, Op::log_softmax, Op::batch_norm};
-    require(std::ranges::count(kWithNone, own.op) == 0, "%s has no derivative", own.name.c_str());
+    require(can_be_derived(own), "%s has no derivative", own.name.c_str());
     for (int& input : own.inputs) input = input == kAbsent ? kAbsent : copies_[input];
     int copy = kAbsent;
     if (own.op == Op::layer_norm || own.op == Op::rms_norm || own.op == Op::mean || own.op == Op::sum) {
@@ -228,6 +227,11 @@ class Deriver {
 };
 
 }  // namespace
+
+bool can_be_derived(const Node& node) {
+  constexpr std::array kWithNone = {Op::call, Op::pad, Op::group_norm, Op::softmax, Op::log_softmax, Op::batch_norm};
+  return std::ranges::count(kWithNone, node.op) == 0;
+}
 
 bool has_derivative(const Node& node, int operand) {
   if (node.type > Type::float64 || node.op == Op::detach) return false;

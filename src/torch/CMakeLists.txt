@@ -26,6 +26,7 @@ add_library(
   mlp_backward.cpp
   multi_linear.cpp
   norm_conv1d.cpp
+  passes.cpp
   platform.cpp
   product.cpp
   product_derivatives.cpp
@@ -46,7 +47,7 @@ if(EPIFUSE_HAS_HOPPER)
 endif()
 list(JOIN EPIFUSE_ARCHITECTURES " " built)
 set_source_files_properties(facts.cpp PROPERTIES COMPILE_DEFINITIONS EPIFUSE_ARCHITECTURES="${built}")
-target_link_libraries(epifuse_torch PRIVATE epifuse epifuse_codegen epifuse_internal "${EPIFUSE_TORCH_CPU}" ${CMAKE_DL_LIBS})
+target_link_libraries(epifuse_torch PRIVATE epifuse epifuse_passes epifuse_codegen epifuse_internal "${EPIFUSE_TORCH_CPU}" ${CMAKE_DL_LIBS})
 set_target_properties(epifuse_torch PROPERTIES PREFIX "lib" SKIP_BUILD_RPATH ON)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Only our own functions are exported, so that a C++ library linked in here stays apart from PyTorch's.

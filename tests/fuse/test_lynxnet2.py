@@ -10,7 +10,7 @@ from torch import nn
 import epifuse
 from epifuse._cli import checkouts, demo
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, SinusoidalPosEmb, denoising_batch
-from epifuse._patterns import embeddings
+from epifuse._patterns import runtime
 from models import assert_near, checkout, fuse_and_compare, replacements, results
 from support import assert_close, assert_exact, assert_layers, randn, runs
 
@@ -149,7 +149,7 @@ def test_the_sinusoid_has_eagers_frequencies_at_every_width():
     t = torch.ones(1, requires_grad=True)  # which takes the definition
     for half in range(2, 2050):
         assert_exact(
-            embeddings.embedded(t, half, False, -math.log(10000) / (half - 1), 1, 1), SinusoidalPosEmb(2 * half)(t)
+            runtime.embedded(t, half, False, -math.log(10000) / (half - 1), 1, 1), SinusoidalPosEmb(2 * half)(t)
         )
 
 

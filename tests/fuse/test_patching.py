@@ -1,6 +1,7 @@
 """Whatever else is done to a model, before `fuse` or after, it computes what it would have."""
 
 import copy
+import functools
 import inspect
 import pickle
 from pathlib import Path
@@ -17,7 +18,7 @@ import epifuse
 from epifuse import _pipeline
 from epifuse._fuse import graphs, patch
 from epifuse._ops.mlp import run_mlp
-from epifuse._patterns import linears
+from epifuse._patterns import matching
 from models import (
     GatedMLP,
     Quantised,
@@ -299,10 +300,11 @@ def test_example_inputs_show_the_route_and_disturb_nothing(device):
 
 
 def test_a_site_that_breaks_its_promise_on_the_example_is_left_out(monkeypatch):
+    @functools.wraps(run_mlp)
     def faulty(*arguments):
         return 2 * run_mlp(*arguments)
 
-    monkeypatch.setattr(linears, "run_mlp", faulty)
+    monkeypatch.setattr(matching, "run_mlp", faulty)
     model = module_of(lambda self, x: self.a(x).tanh())
     report = epifuse.fuse(model, example_inputs=(X,))
     assert not report.fused

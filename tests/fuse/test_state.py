@@ -12,7 +12,7 @@ from torch import nn
 
 import epifuse
 from epifuse._fuse import choice, graphs
-from epifuse._patterns import linears
+from epifuse._patterns import matching
 from hazards import assert_as_eager, mlp
 from models import module_of, reasons
 from support import assert_exact, runs
@@ -283,8 +283,8 @@ def test_a_block_that_asks_a_result_for_its_strides(device, is_mistaken, request
 
 
 def test_a_pure_graph_that_differs_from_its_forward_is_never_used(monkeypatch):
-    run_mlp = linears.run_mlp
-    monkeypatch.setattr(linears, "run_mlp", lambda *arguments: 2 * run_mlp(*arguments))
+    run_mlp = matching.run_mlp
+    monkeypatch.setattr(matching, "run_mlp", functools.wraps(run_mlp)(lambda *arguments: 2 * run_mlp(*arguments)))
     model, x = module_of(lambda self, x: self.a(x).tanh()), torch.randn(7, 32)
     report = epifuse.fuse(model)
     for _ in range(2):

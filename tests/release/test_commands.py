@@ -8,7 +8,7 @@ import transformers
 
 from epifuse._cli import demo, main, verify
 from epifuse._ops import proofs
-from epifuse._patterns import linears
+from epifuse._patterns import matching
 from support import downloaded, run_python
 
 ROOT = Path(__file__).parents[2]
@@ -62,7 +62,7 @@ def test_verify_with_no_gpu_does_not_pass(monkeypatch, capsys):
 @pytest.mark.gpu
 def test_verify_names_the_first_differing_input(monkeypatch, capsys):
     monkeypatch.setattr(proofs, "has_eagers_bits", lambda *_: True)  # else it would be left to PyTorch
-    monkeypatch.setattr(linears, "has_eagers_bits", lambda *_: True)
+    monkeypatch.setattr(matching, "has_eagers_bits", lambda *_: True)
     monkeypatch.setitem(verify.ACTIVATIONS, "relu", lambda x: torch.where(x == 3, 4, x.relu()))
     assert main(["verify"]) == 1
     assert "for the input 3.0 got 3.0, but eager gives 4.0" in capsys.readouterr().out

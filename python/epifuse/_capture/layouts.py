@@ -6,9 +6,9 @@ from torch import Tensor
 
 from epifuse._capture.children import Surprise
 from epifuse._capture.flag import Uncapturable
+from epifuse._patterns.editing import insert
 from epifuse._patterns.spelling import shares_memory
-from epifuse._program.prepare.editing import insert
-from epifuse._program.symbols import hint_of, value_of
+from epifuse._patterns.symbols import hint_of, value_of
 
 QUESTIONS = ("stride", "is_contiguous", "dim_order")
 

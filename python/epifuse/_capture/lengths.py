@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from epifuse import _torch
 from epifuse._capture.flag import NeedsFixedSizes, is_capturing
-from epifuse._program.symbols import function_for, is_symbolic, value_of
+from epifuse._patterns.symbols import function_for, is_symbolic, value_of
 
 _SAMPLES, _LONGEST_SAMPLE = 300, 5000
 _MOST_WORK = 20  # divisions in distinct sizes. Shifted windows have hundreds, and take ten times as long to trace

@@ -10,9 +10,9 @@ from torch import Tensor, fx, nn
 
 from epifuse._capture.children import child_at, running
 from epifuse._ops.routing import FLOATS
+from epifuse._patterns.editing import insert, replace
 from epifuse._patterns.history import RESIDENT, STAYS_IN_PYTHON
 from epifuse._patterns.spelling import example_of, read
-from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules import times
 from epifuse._torch import raw_stream
 

@@ -15,7 +15,7 @@ from epifuse._fuse.refusals import Refusal
 from epifuse._fuse.remedies import remedy_for
 from epifuse._fuse.site import Site
 from epifuse._ops.routing import route_taken
-from epifuse._patterns.editor import INEXACT
+from epifuse._patterns.matching import INEXACT
 
 
 @dataclasses.dataclass(frozen=True)

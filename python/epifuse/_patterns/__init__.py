@@ -1,16 +1,12 @@
-"""The one matcher: it finds, in Dynamo's graph, what the prebuilt kernels compute."""
+"""Readies Dynamo's graph for the one matcher, which finds what the prebuilt kernels compute."""
 
 import torch
 from torch import fx
 
-from epifuse._patterns.concatenations import write_into_concatenations
-from epifuse._patterns.convolutions import rewrite_convolutions, save_no_convolutions
-from epifuse._patterns.editor import Backend, Editor
-from epifuse._patterns.embeddings import rewrite_embeddings
+from epifuse import _native
 from epifuse._patterns.functions import open_functions
-from epifuse._patterns.history import note_ends, note_what_eager_saves
-from epifuse._patterns.linears import join_layers, merge_linears, rewrite_epilogues
-from epifuse._patterns.losses import rewrite_cross_entropies
+from epifuse._patterns.history import note_what_eager_saves
+from epifuse._patterns.matching import Backend, Findings, match
 from epifuse._patterns.spelling import changes_metadata, name_of, read
 from epifuse._patterns.swiglu import rewrite_rescaled_swiglus
 
@@ -30,34 +26,23 @@ def _remove_idle_steps(graph: fx.Graph) -> None:
                 graph.erase_node(each)
 
 
-def _rewrite_checkpointed(editor: Editor) -> None:
-    backend = Backend.INDUCTOR if editor.backend is Backend.INDUCTOR else Backend.NONE
-    for node in editor.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
-        body = getattr(editor.graph.owning_module, node.args[0].target)
-        inner = rewrite(body.graph, editor.exact, backend)
+def _rewrite_checkpointed(graph: fx.Graph, exact: bool, backend: Backend, found: Findings) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
+        body = getattr(graph.owning_module, node.args[0].target)
+        inner = rewrite(body.graph, exact, backend if backend is Backend.INDUCTOR else Backend.NONE)
         body.recompile()
-        editor.rewrites |= inner.rewrites
-        editor.misses += inner.misses
+        found.rewrites += inner.rewrites
+        found.misses += inner.misses
 
 
-def rewrite(graph: fx.Graph, exact: bool, backend: Backend) -> Editor:
+def rewrite(graph: fx.Graph, exact: bool, backend: Backend) -> Findings:
     """Rewrites in place."""
-    editor = Editor(graph, exact, backend)
-    if changes_metadata(graph):
-        return editor
-    note_what_eager_saves(graph)
-    _rewrite_checkpointed(editor)
-    _remove_idle_steps(graph)
-    open_functions(editor)
-    rewrite_rescaled_swiglus(editor)
-    note_ends(graph)
-    rewrite_embeddings(editor)
-    rewrite_convolutions(editor)
-    rewrite_epilogues(editor)
-    join_layers(editor)
-    write_into_concatenations(editor)
-    merge_linears(editor)
-    if backend is not Backend.INDUCTOR:
-        save_no_convolutions(editor)
-        rewrite_cross_entropies(editor)
-    return editor
+    found = Findings()
+    if _native.library and not changes_metadata(graph):
+        note_what_eager_saves(graph)
+        _rewrite_checkpointed(graph, exact, backend, found)
+        _remove_idle_steps(graph)
+        open_functions(graph)
+        rewrite_rescaled_swiglus(graph, exact, found)
+        match(graph, exact, backend, found)
+    return found

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import fx
 
 from epifuse._patterns.activations import operators_of_patterns
-from epifuse._patterns.editor import Editor
-from epifuse._patterns.epilogues import match_epilogue
+from epifuse._patterns.editing import replace
+from epifuse._patterns.matching import ends_in_epilogue
 from epifuse._patterns.spelling import applies_function, example_of, function_of, name_of, surely_equal
 from epifuse._torch import outside_fake_mode
 
@@ -80,8 +80,7 @@ def _formula(kind: Any, constants: tuple[Any, ...]) -> fx.Graph | None:
         try:
             is_closed = all(map(_reads_no_state, (kind.forward, kind.backward, kind.setup_context)))
             graph = _trace(kind, constants) if is_closed else None
-            found = graph and match_epilogue(graph.output_node().args[0])  # type: ignore[arg-type]
-            return graph if graph and found and _is_derivative(kind, constants, graph) else None
+            return graph if graph and ends_in_epilogue(graph) and _is_derivative(kind, constants, graph) else None
         except Exception:  # it does more than arithmetic
             return None
 
@@ -102,8 +101,8 @@ def may_open(kind: Any) -> bool:
     return all(known.issuperset(set(each.__code__.co_names) - operators_of_patterns()) for each in parts)
 
 
-def open_functions(editor: Editor) -> None:
-    for node in list(editor.graph.nodes):
+def open_functions(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
         kind, result = _class_of(node), example_of(node)
         tensors = [each for each in node.args if isinstance(each, fx.Node)]
         if (
@@ -119,10 +118,9 @@ def open_functions(editor: Editor) -> None:
         if formula is None:
             continue
         copies = dict(zip(formula.find_nodes(op="placeholder"), [*tensors, node], strict=True))
-        with editor.graph.inserting_before(node):
-            opened: Any = editor.graph.graph_copy(formula, copies)
+        with graph.inserting_before(node):
+            opened: Any = graph.graph_copy(formula, copies)
         for original, copy in copies.items():
             if original.op != "placeholder":
                 copy.meta["example_value"] = result
-        node.replace_all_uses_with(opened)
-        editor.graph.erase_node(node)
+        replace(node, opened)

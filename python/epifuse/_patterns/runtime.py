@@ -12,6 +12,7 @@ from epifuse._activations import ACTIVATIONS
 from epifuse._ops import autocast, definitions
 from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.elementwise import run_elementwise
+from epifuse._ops.embedding import timestep_embedding
 from epifuse._ops.form import Form, form_of
 from epifuse._ops.layout import contiguous
 from epifuse._ops.mlp import Source, run_mlp
@@ -108,6 +109,12 @@ def normed_for_linear(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps
     if x.dim() == 3:
         return run_norm_conv1d(x, one_tap, None, weight, bias, "layer", eps)[0]
     return run_norm_conv1d(x.reshape(1, -1, x.shape[-1]), one_tap, None, weight, bias, "layer", eps)[0].view(x.shape)
+
+
+def embedded(t: Tensor, half: int, flip: bool, rate: float, span: float, scale: float) -> Tensor:
+    return timestep_embedding(
+        t, 2 * half, flip_sin_to_cos=flip, downscale_freq_shift=half - span, scale=scale, max_period=math.exp(-rate)
+    )
 
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,15 +1,18 @@
 """A SwiGLU that, in float16, reads its peak on the host and rescales. No graph holds that, so a function stands in."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from epifuse._compare import inexactness
 from epifuse._ops.elementwise import glu
-from epifuse._patterns.editor import INEXACT, Editor, Finding
+from epifuse._patterns.editing import insert, replace
+from epifuse._patterns.matching import ROUNDS_OTHERWISE, Findings
 from epifuse._patterns.spelling import example_of
 from epifuse._torch import FakeTensor, buffers_in, children_in, parameters_in
 
@@ -55,22 +58,16 @@ def rescales(module: nn.Module, forward: Any) -> bool:
     return True
 
 
-def rewrite_rescaled_swiglus(editor: Editor) -> None:
+def rewrite_rescaled_swiglus(graph: fx.Graph, exact: bool, found: Findings) -> None:
     """Rescaling comes close to a clamp, which a linear layer's kernel can do."""
-    for node in editor.graph.find_nodes(op="call_function", target=rescaled_swiglu):
-        if editor.exact:
-            editor.rewrites[node] = Finding("glu", "rescaled silu gate", node.name)
-            editor.miss("linear_glu", "SwiGLU in float16", [node], INEXACT)
+    for node in graph.find_nodes(op="call_function", target=rescaled_swiglu):
+        if exact:
+            found.note_rewrite("glu", "rescaled silu gate", node)
+            found.note_miss("linear_glu", "SwiGLU in float16", node)
             continue
-        (x, dim), graph = node.args, editor.graph
-        with graph.inserting_before(node):
-            halves = graph.call_method("chunk", (x, 2, dim))
-            value, gate = (editor.item(halves, place, node) for place in range(2))
-            opening = graph.call_function(F.silu, (gate,))
-            product = graph.call_method("mul", (value, opening))
-            clamped = graph.call_method("clamp", (product, -_LIMIT, _LIMIT))
-        for each in (opening, product, clamped):
-            each.meta["example_value"] = example_of(node)
-        editor.inexact.add(clamped)
-        node.replace_all_uses_with(clamped)
-        graph.erase_node(node)
+        (x, dim), add = node.args, functools.partial(insert, node, example=example_of(node))
+        halves = insert(node, "chunk", x, 2, dim)
+        value, gate = (add(operator.getitem, halves, place) for place in range(2))
+        clamped = add("clamp", add("mul", value, add(F.silu, gate)), -_LIMIT, _LIMIT)
+        clamped.meta[ROUNDS_OTHERWISE] = True
+        replace(node, clamped)

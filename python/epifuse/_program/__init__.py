@@ -7,16 +7,14 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._ops import routing
-from epifuse._patterns.editor import Backend
+from epifuse._patterns.matching import Backend
 from epifuse._patterns.spelling import changes_metadata
-from epifuse._program import inference, nvrtc
-from epifuse._program.joining import join_into_spans
+from epifuse._patterns.symbols import Symbols, tensors_in, value_of
+from epifuse._program import inference, nvrtc, training
 from epifuse._program.prepare import prepare
 from epifuse._program.prepare.casts import restore_mode
 from epifuse._program.runner import Program
 from epifuse._program.span import MakeReplayer
-from epifuse._program.symbols import Symbols, tensors_in, value_of
-from epifuse._program.training import Chainer
 from epifuse._torch import tree_leaves
 
 
@@ -67,11 +65,11 @@ def make_programs(graph: fx.Graph, trains: bool, make_replayer: MakeReplayer | N
     symbols, device = Symbols(graph), _device_of(graph)
     symbols.untie()
     prepare(graph, symbols, trains)
-    if trains:
-        chainer = Chainer(graph, symbols, device, _Evaluator.is_on)
-        chainer.run()
-        join_into_spans(chainer, make_replayer)
-    programs = chainer.chains if trains else list(inference.make_programs(graph, symbols, device))
+    programs: Sequence[Program] = (
+        training.make_programs(graph, symbols, device, _Evaluator.is_on, make_replayer)
+        if trains
+        else inference.make_programs(graph, symbols, device)
+    )
     for node in graph.nodes:
         restore_mode(node)
     return programs

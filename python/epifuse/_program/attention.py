@@ -16,9 +16,9 @@ from epifuse._ops.autograd import saving_plainly
 from epifuse._ops.proofs import unobserved
 from epifuse._patterns.history import needs_gradient
 from epifuse._patterns.spelling import read
+from epifuse._patterns.symbols import hint_of, value_of
 from epifuse._program.builder import Builder
 from epifuse._program.definition import ones_laid_out
-from epifuse._program.symbols import hint_of, value_of
 
 _PREFIX, _SEEN = "_scaled_dot_product_", "epifuse_attention"
 # Each kernel's backend, and the initials of the types that it and then its backward take and give.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._ops.routing import FLOATS
-from epifuse._program.symbols import Symbols, expression_of, value_of
+from epifuse._patterns.symbols import Symbols, expression_of, value_of
 
 ABSENT = -1
 FREE = ("input", "constant", "reshape", "permute", "slice", "select", "unsqueeze", "expand", "detach")  # of launches

@@ -11,10 +11,10 @@ from epifuse._ops.form import Form
 from epifuse._ops.mlp import run_mlp, run_mlp_between
 from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.routing import FLOATS, strided_route
+from epifuse._patterns.symbols import value_of
 from epifuse._program.builder import Builder, need
 from epifuse._program.prepare import products
 from epifuse._program.rules.table import Rule
-from epifuse._program.symbols import value_of
 from epifuse._torch import tree_leaves
 
 _CUDNN = True  # a flag that the norms take, and no longer read

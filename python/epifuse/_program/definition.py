@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._compare import span_of
+from epifuse._patterns.symbols import is_symbolic, value_of
 from epifuse._program.builder import ABSENT, Builder
 from epifuse._program.prepare.casts import restore_mode
-from epifuse._program.symbols import is_symbolic, value_of
 
 
 class _Kept(torch.autograd.Function):

@@ -66,17 +66,12 @@ class Derivative(Runner):
 
 
 class Chain(Program):
-    """A program with no calls. Its results are its outputs, and then the inputs that it passes on."""
+    """A program with no calls. Its results are its outputs, and then the inputs that it passes on.
 
-    run_alone: Callable[..., Sequence[Tensor]]  # as a span of its own
+    Its `run` is that of a span of its own.
+    """
 
-    def __init__(self, builder: Builder) -> None:
-        super().__init__(builder)
-        self.sizes = list(builder.sizes.values())
-        self.size, self.inputs = len(builder.steps), [builder.ids[node] for node in builder.inputs]
-        self._derivatives: dict[tuple[Any, ...], Derivative] = {}
-
-    def choose(
+    def __init__(
         self,
         builder: Builder,
         outputs: Sequence[int],
@@ -88,7 +83,11 @@ class Chain(Program):
 
         What reaches a `passed` input later is added inside backward's kernel.
         """
+        super().__init__(builder)
         self.finish(builder, outputs)
+        self.sizes = list(builder.sizes.values())
+        self.size, self.inputs = len(builder.steps), [builder.ids[node] for node in builder.inputs]
+        self._derivatives: dict[tuple[Any, ...], Derivative] = {}
         self.kept, self.results, self.operands = kept, [*outputs, *passed], sorted([*self.inputs, *kept])
         self.passed = [self.inputs.index(id_) for id_ in passed]
         self.places = [[*self.inputs, *outputs].index(snapshots.get(id_, id_)) for id_ in self.operands]
@@ -125,9 +124,6 @@ class Chain(Program):
             for id_, place in zip(self.operands, self.places, strict=True)
         )
         return self._function(*symbols, *operands)
-
-    def run(self, *arguments: Any) -> Sequence[Tensor]:
-        return self.run_alone(*arguments)
 
     def describe(self, source: bool = False) -> str:
         texts = (each.describe(source) for each in self._derivatives.values())

@@ -1,39 +1,23 @@
 """A graph that needs no gradient becomes long programs, which call PyTorch's products and attention themselves."""
 
 import contextlib
-import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import cast
 
 import torch
 from torch import Tensor, fx
 
-from epifuse._patterns.history import Exposure
+from epifuse._patterns.passes import Answers, run_pass
 from epifuse._patterns.spelling import name_of
+from epifuse._patterns.symbols import Symbols, is_symbolic, value_of
 from epifuse._program.builder import FREE, Builder, Untranslatable
 from epifuse._program.calls import CALLS
-from epifuse._program.nodes import fits, put_call, views_seen_outside
+from epifuse._program.nodes import ANSWERS, insert_call
 from epifuse._program.prepare.casts import is_outside_autocast
 from epifuse._program.rules import FRESH, SPLITS, VIEWS, has_tensor_for_size, translate
 from epifuse._program.runner import Program
-from epifuse._program.symbols import Symbols, is_symbolic, value_of
 from epifuse._torch import tree_leaves
-
-
-def _segments(graph: fx.Graph) -> Iterator[list[fx.Node]]:
-    """The runs of nodes between those that edit a tensor, change a mode or give something else than tensors."""
-    for node in list(graph.nodes):
-        if isinstance(value_of(node), (tuple, list)) and fits(node):
-            for user in node.users:
-                node.append(user)
-    segment: list[fx.Node] = []
-    for node in list(graph.nodes):
-        if fits(node):
-            segment.append(node)
-        elif node.op not in ("placeholder", "get_attr") and segment:
-            yield segment
-            segment = []
 
 
 def _is_seen_with_history(node: fx.Node) -> bool:
@@ -87,27 +71,25 @@ class _Translation:
             self._calls[node] = call
 
 
-def _is_eagers_view(exposure: Exposure, after: fx.Node, view: fx.Node) -> bool:
-    """Whether someone could tell a view from another tensor on the same memory. Eager has none of those we added."""
-    return exposure.reaches(view, after) and not view.meta.get("epifuse_pure")
-
-
-def make_programs(graph: fx.Graph, symbols: Symbols, device: torch.device) -> Iterator[Program]:
+def make_programs(graph: fx.Graph, symbols: Symbols, device: torch.device) -> list[Program]:
     """Puts a call of a program in place of each run of nodes that gains by it."""
-    exposure = Exposure(graph)
-    for segment in list(_segments(graph)):
+    programs: list[Program] = []
+
+    def translate_all(nodes: Sequence[fx.Node]) -> tuple[Builder, int, int]:
         translation = _Translation(symbols, device)
-        for node in segment:
+        for node in nodes:
             translation.add(node)
-        before = segment[-1].next
-        views = views_seen_outside(segment, functools.partial(_is_eagers_view, exposure, before))
-        builder, inside = translation.builder, set(segment) - views
-        outputs = [node for node in segment if node in inside and not inside.issuperset(node.users)]
-        # A call that goes back to Python costs the host about what two nodes save it.
-        if outputs and (translation.computed >= 2 or len(inside) >= 4 + 3 * translation.in_python):
-            program = Program(builder)
-            program.finish(builder, [builder.ids[node] for node in outputs])
-            put_call(program, builder, before, outputs, inside)
-            for node in sorted(views):
-                before.prepend(node)
-            yield program
+        return translation.builder, translation.computed, translation.in_python
+
+    def make_program(before: fx.Node, builder: Builder, outputs: Sequence[fx.Node]) -> list[fx.Node]:
+        programs.append(Program(builder))
+        programs[-1].finish(builder, [builder.ids[node] for node in outputs])
+        return insert_call(programs[-1], builder, before, outputs)
+
+    own: Answers = {
+        "translate": translate_all,
+        "program": make_program,
+        "is_ours": lambda node: node.meta.get("epifuse_pure"),
+    }
+    run_pass("cut_for_inference", graph, answers={**ANSWERS, **own})
+    return programs

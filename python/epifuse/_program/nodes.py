@@ -1,17 +1,19 @@
 """What inference and training share: which nodes a program can hold, and its call in their place."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor, fx
 
+from epifuse._patterns.editing import insert
 from epifuse._patterns.effects import leaving_modes_on_error
 from epifuse._patterns.history import STAYS_IN_PYTHON
+from epifuse._patterns.passes import Answers
 from epifuse._patterns.spelling import example_of, has_inplace_flag, is_barrier, name_of, shares_memory
+from epifuse._patterns.symbols import is_symbolic, value_of
 from epifuse._program.builder import Builder
 from epifuse._program.rules import SPLITS, VIEWS
-from epifuse._program.symbols import is_symbolic, value_of
 
 
 def _gives_tensors(node: fx.Node) -> bool:
@@ -49,13 +51,12 @@ def is_view(node: fx.Node) -> bool:
     return splits(node) or (name_of(node) in VIEWS and shares_memory(node, node.args[0]))
 
 
-def views_seen_outside(nodes: Sequence[fx.Node], matters: Callable[[fx.Node], bool] = bool) -> set[fx.Node]:
-    """PyTorch must make these, so that autograd knows what they are views of."""
-    among, seen = set(nodes), set[fx.Node]()
-    for node in reversed(nodes):
-        if is_view(node) and any(user in seen or (user not in among and matters(node)) for user in node.users):
-            seen.add(node)
-    return seen | {node for node in nodes if splits(node) and node.args[0] in seen and name_of(node) not in SPLITS}
+ANSWERS: Answers = {  # to src/passes/cutting.hpp
+    "fits": fits,
+    "splits": splits,
+    "is_view": is_view,
+    "is_list": lambda node: isinstance(value_of(node), (tuple, list)),
+}
 
 
 def copier(graph: fx.Graph, made: dict[fx.Node, fx.Node]) -> Callable[[fx.Node], fx.Node]:
@@ -82,23 +83,15 @@ class Runnable(Protocol):
     def run(self, *arguments: Any) -> Sequence[Tensor]: ...
 
 
-def put_call(
-    program: Runnable, builder: Builder, before: fx.Node, results: Sequence[fx.Node], inside: Collection[fx.Node]
-) -> list[fx.Node]:
-    """Returns a node for each of `results`. It has taken that one's place, if that is `inside`, which is erased."""
+def insert_call(program: Runnable, builder: Builder, before: fx.Node, results: Sequence[fx.Node]) -> list[fx.Node]:
+    """Returns the call, and an item to take the place of each result."""
 
     def run_program(*arguments: Any) -> Sequence[Tensor]:
         return program.run(*arguments)
 
-    graph = before.graph
-    with graph.inserting_before(before):
-        call = graph.call_function(run_program, (*builder.symbols.nodes, *builder.inputs))
-        items = [graph.call_function(operator.getitem, (call, place)) for place in range(len(results))]
-    call.meta.update(epifuse_pure=True, program=program, example_value=tuple(map(value_of, results)))
+    call = insert(before, run_program, *builder.symbols.nodes, *builder.inputs, example=tuple(map(value_of, results)))
+    call.meta["program"] = program
+    items = [insert(before, operator.getitem, call, place) for place in range(len(results))]
     for item, node in zip(items, results, strict=True):
-        item.meta.update(node.meta)
-        if node in inside:
-            node.replace_all_uses_with(item, delete_user_cb=lambda user: user not in inside)
-    for node in sorted(inside, reverse=True):
-        graph.erase_node(node)
-    return items
+        item.meta = dict(node.meta)
+    return [call, *items]

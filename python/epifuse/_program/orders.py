@@ -16,9 +16,9 @@ from torch import Tensor
 from epifuse._compare import inexactness
 from epifuse._ops import operators, overrides
 from epifuse._ops.proofs import unobserved
+from epifuse._patterns.symbols import hint_of
 from epifuse._program.builder import ABSENT, Step
 from epifuse._program.native import Native
-from epifuse._program.symbols import hint_of
 
 SOFTMAXES = ("softmax", "log_softmax")
 SUMS = {"layer_norm", "rms_norm", "group_norm", "mean", "sum", *SOFTMAXES}

@@ -16,12 +16,12 @@ from epifuse._ops import autocast, routing
 from epifuse._ops.autograd import Gradients, apply, needs_definition, spread, through_definition
 from epifuse._ops.blas import tell_conditions
 from epifuse._patterns.history import is_resident
+from epifuse._patterns.symbols import value_of
 from epifuse._program.builder import ABSENT
 from epifuse._program.definition import ones_laid_out, with_kept_value
 from epifuse._program.gradients import ANSWERED, CARRIES, KEPT, READ, SEEDED, WANTED
 from epifuse._program.native import Native, array_of, hand_over, raise_problem
 from epifuse._program.span_calls import Calls
-from epifuse._program.symbols import value_of
 from epifuse._torch import clear_saved_tensors, is_graph_kept, set_grad_enabled, top_saved_hooks
 
 _DeriveChain = ctypes.CFUNCTYPE(

@@ -16,11 +16,11 @@ from epifuse._ops.multi_linear import multi_linear
 from epifuse._ops.routing import FLOATS, HALVES, strided_route
 from epifuse._patterns.effects import draws_at_random
 from epifuse._patterns.history import needs_gradient
-from epifuse._patterns.linears import match_linear
+from epifuse._patterns.spelling import name_of, read, surely_equal
+from epifuse._patterns.symbols import expression_of, value_of
 from epifuse._program import attention
 from epifuse._program.builder import Builder
 from epifuse._program.gradients import Chain
-from epifuse._program.symbols import expression_of, value_of
 from epifuse._torch import tree_leaves
 
 # PyTorch's own operators for a call. It takes the symbols, the inputs, and what was saved of its inputs and items.
@@ -44,8 +44,13 @@ class Product(NamedTuple):
 def product_of(node: fx.Node, builder: Builder) -> Product | None:
     """If a span can hold it."""
     arguments: Any = node.args
-    if linear := match_linear(node):
-        found = Product(linear.input, linear[1:], ())
+    if linear := read(node, "linear"):
+        found, shape = (
+            Product(linear["input"], [linear["weight"], linear["bias"]], ()),
+            value_of(linear["weight"]).shape,
+        )
+        if len(shape) != 2 or not (linear["bias"] is None or surely_equal(value_of(linear["bias"]).shape, shape[:1])):
+            return None
     elif node.target is multi_linear:
         found = Product(arguments[0], [*arguments[1], *arguments[2]], ())
     elif node.target is run_mlp and any(map(needs_gradient, (arguments[0], *arguments[2:6]))):
@@ -62,6 +67,14 @@ def product_of(node: fx.Node, builder: Builder) -> Product | None:
 def chain_of(node: fx.Node) -> Chain | None:
     program = node.meta.get("program")
     return program if isinstance(program, Chain) else None
+
+
+def saved_as_call(node: fx.Node, builder: Builder) -> list[fx.Node] | None:
+    """What a span that held it would save, and eager might not. None if no span can."""
+    product = product_of(node, builder)
+    if product and name_of(node) == "linear":
+        return [product.x] * needs_gradient(product.parameters[0])
+    return [] if product or chain_of(node) or attention.attention_of(node, builder) else None
 
 
 def draws(node: fx.Node) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from epifuse._patterns.embeddings import embedded
+from epifuse._patterns.runtime import embedded
 from epifuse._patterns.spelling import example_of, name_of, shares_memory
 from epifuse._program.nodes import splits
 from epifuse._program.orders import SUMS

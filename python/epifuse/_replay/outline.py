@@ -11,9 +11,9 @@ from torch import Tensor, fx
 from epifuse._patterns.effects import changes_mode, edited_by, leaving_modes_on_error
 from epifuse._patterns.history import RESIDENT, is_resident
 from epifuse._patterns.spelling import example_of, function_of, memories_in, memory_of, name_of, read
+from epifuse._patterns.symbols import is_symbolic, value_of
 from epifuse._program.nodes import copier, function_for_nodes, is_view, splits
 from epifuse._program.rules import RULES
-from epifuse._program.symbols import is_symbolic, value_of
 from epifuse._replay.alignment import BLOCK, minds_alignment
 from epifuse._replay.section import Section
 from epifuse._torch import tree_leaves

@@ -10,9 +10,9 @@ from epifuse._ops import routing
 from epifuse._patterns.effects import draws_at_random
 from epifuse._patterns.history import SHARES_TENSORS
 from epifuse._patterns.spelling import EDITING_OPERATORS, argument_of, name_of
+from epifuse._patterns.symbols import tensors_in, value_of
 from epifuse._program.calls import CALLS
 from epifuse._program.rules import RULES, SPLITS
-from epifuse._program.symbols import tensors_in, value_of
 from epifuse._torch import enter_autocast, exit_autocast, tree_leaves
 
 # Beside those that programs know. Others may hold a plan that a cache can drop, as FFTs do, or read pinned memory.

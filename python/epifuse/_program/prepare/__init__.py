@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torch import fx
 
+from epifuse._patterns.symbols import Symbols
 from epifuse._program.prepare import attention, casts, dropout, edits, products
-from epifuse._program.symbols import Symbols
 from epifuse._torch import is_erased, set_grad_enabled
 
 
@@ -17,17 +17,15 @@ def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
                 if not is_erased(node):
                     step(node)
 
-    casts.remove_idle_autocast(graph)
-    for_each_node(casts.remove_idle_cast)
+    casts.remove_idle_casts(graph)
     # An edit under no_grad leaves a tensor its history, and a copy would have none.
     if not (trains and graph.find_nodes(op="call_function", target=set_grad_enabled)):
         for_each_node(edits.copy_instead_of_editing)
-    for_each_node(products.as_real_product, casts.dissolve_region)
-    casts.cast_operands(graph)
+    for_each_node(products.as_real_product)
+    casts.spell_out_casts(graph, trains)
     if trains:
         for_each_node(functools.partial(dropout.split_dropout_mask, symbols))
     else:
         for_each_node(attention.spell_out_attention)
-        casts.cast_all_weights(graph)
         parts = (products.split_linear_bias, products.split_convolution_bias, products.as_batches)
         for_each_node(products.pack_sequence, *(functools.partial(step, symbols) for step in parts))

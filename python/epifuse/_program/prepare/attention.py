@@ -16,11 +16,11 @@ from epifuse._compare import inexactness
 from epifuse._ops import overrides
 from epifuse._ops.proofs import unobserved
 from epifuse._ops.routing import FLOATS
+from epifuse._patterns.editing import insert, replace
 from epifuse._patterns.spelling import read
+from epifuse._patterns.symbols import value_of
 from epifuse._program.definition import ones_laid_out
-from epifuse._program.prepare.editing import insert, replace
 from epifuse._program.rules.rows import safe_softmax
-from epifuse._program.symbols import value_of
 
 
 def _steps(apply: Callable[..., Any], query: Any, key: Any, value: Any, mask: Any, scale: float, dtype: Any) -> Any:

@@ -5,9 +5,9 @@ from torch import fx
 
 from epifuse._ops.dropout import draw_mask, draw_mask_for_new, dropped, has_eagers_masks, scale_of
 from epifuse._ops.mlp import run_mlp
+from epifuse._patterns.editing import insert, replace
 from epifuse._patterns.spelling import has_inplace_flag, name_of, read
-from epifuse._program.prepare.editing import insert, replace
-from epifuse._program.symbols import LARGE, Symbols, elements_of, value_of
+from epifuse._patterns.symbols import LARGE, Symbols, elements_of, value_of
 
 
 def split_dropout_mask(symbols: Symbols, node: fx.Node) -> None:

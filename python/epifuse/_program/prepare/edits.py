@@ -6,6 +6,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
+from epifuse._ops.convolution import depthwise
+from epifuse._ops.mlp import run_mlp, run_mlp_between
+from epifuse._ops.multi_linear import multi_linear
+from epifuse._patterns.editing import insert, replace
 from epifuse._patterns.history import needs_gradient
 from epifuse._patterns.spelling import (
     example_of,
@@ -13,10 +17,8 @@ from epifuse._patterns.spelling import (
     is_barrier,
     name_of,
 )
-from epifuse._program.prepare.casts import CAST_OPERANDS, CASTS
-from epifuse._program.prepare.editing import insert, replace
+from epifuse._patterns.symbols import value_of
 from epifuse._program.rules import FRESH, VIEWS, assigned, restrided
-from epifuse._program.symbols import value_of
 
 # Autocast leaves these alone, as it does everything that edits in place.
 _EDITS = {
@@ -27,6 +29,10 @@ _EDITS = {
     },
 }
 _FLAGGED = (F.relu, F.silu, F.leaky_relu, F.hardswish, F.hardsigmoid, F.mish, F.elu)
+_PRODUCTS = (
+    *("linear", "conv1d", "conv2d", "conv3d", "matmul", "bmm", "scaled_dot_product_attention"),
+    *(run_mlp, run_mlp_between, multi_linear, depthwise),
+)
 
 
 def _is_fresh(node: Any) -> bool:
@@ -34,9 +40,9 @@ def _is_fresh(node: Any) -> bool:
     if not isinstance(node, fx.Node):
         return False
     name, result, source = name_of(node), example_of(node), example_of(node.args[0] if node.args else None)
-    if name in CASTS:
+    if name in ("to", "float", "half", "bfloat16", "type_as"):
         return result is not None and source is not None and result.dtype != source.dtype
-    is_known = name in FRESH or name in CAST_OPERANDS or node.target in (*CAST_OPERANDS, assigned, restrided)
+    is_known = name in FRESH or (name or node.target) in (*_PRODUCTS, assigned, restrided)
     return is_known and not is_barrier(node) and not has_inplace_flag(node)
 
 

@@ -13,11 +13,11 @@ from epifuse._compare import inexactness
 from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.layout import contiguous
 from epifuse._ops.routing import AUTO, HALVES, strided_route
+from epifuse._patterns.editing import insert, replace
 from epifuse._patterns.history import as_saving_like
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
-from epifuse._program.prepare.editing import insert, replace
+from epifuse._patterns.symbols import Symbols, value_of
 from epifuse._program.rules import FRESH, complex_product, folded, restrided
-from epifuse._program.symbols import Symbols, value_of
 
 _ENOUGH_TO_TELL = 2**16  # results, for another order of sums to show in some
 

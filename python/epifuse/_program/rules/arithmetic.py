@@ -8,9 +8,9 @@ from torch import Tensor, fx
 
 from epifuse._ops.dropout import dropped
 from epifuse._ops.proofs import unobserved
+from epifuse._patterns.symbols import value_of
 from epifuse._program.builder import COMPUTED, Builder, need
 from epifuse._program.rules.table import Rule, rule_for
-from epifuse._program.symbols import value_of
 from epifuse._torch import outside_fake_mode
 
 

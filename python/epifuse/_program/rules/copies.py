@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._patterns.spelling import surely, surely_equal
+from epifuse._patterns.symbols import value_of
 from epifuse._program.builder import COMPUTED, Builder, need
 from epifuse._program.rules.table import Rule, axis_of, rank_of, rule_for, view_for
 from epifuse._program.rules.views import bounds_of, spelt_out
-from epifuse._program.symbols import value_of
 
 
 @view_for("contiguous")

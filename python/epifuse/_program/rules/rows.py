@@ -10,10 +10,10 @@ from torch import Tensor, fx
 
 from epifuse._ops.routing import FLOATS
 from epifuse._patterns.spelling import surely
+from epifuse._patterns.symbols import hint_of, value_of
 from epifuse._program import orders
 from epifuse._program.builder import Builder, Untranslatable, need
 from epifuse._program.rules.table import Rule, axis_of, rank_of, rule_for
-from epifuse._program.symbols import hint_of, value_of
 
 _LONGEST_ROW = 12000  # as in src/codegen/threads.cpp
 _LONGEST_SOFTMAX = 2048  # eager sums a longer row with many warps

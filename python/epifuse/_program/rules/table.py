@@ -10,8 +10,8 @@ from torch import fx
 
 from epifuse._patterns.history import TAKE_MODELS
 from epifuse._patterns.spelling import example_of, name_of
+from epifuse._patterns.symbols import value_of
 from epifuse._program.builder import COMPUTED, Builder, need
-from epifuse._program.symbols import value_of
 from epifuse._torch import tree_leaves
 
 Rule = Callable[..., int]

@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from epifuse._patterns.spelling import name_of, surely
+from epifuse._patterns.symbols import value_of
 from epifuse._program.builder import Builder, need
 from epifuse._program.rules.table import SPLITS, axis_of, rank_of, view_for
-from epifuse._program.symbols import value_of
 
 
 @view_for("reshape", "reshape_as", "unflatten")

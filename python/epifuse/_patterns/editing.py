@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from epifuse._program.symbols import value_of
+from epifuse._patterns.symbols import value_of
 
 
 def insert(before: fx.Node, target: Any, *args: Any, example: Any = None, **kwargs: Any) -> fx.Node:
