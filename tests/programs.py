@@ -1,5 +1,8 @@
 """Runs a function through the pipeline, and holds its generated kernels to eager."""
 
+import math
+
+import pytest
 import torch
 
 from epifuse._compare import layout_of
@@ -8,7 +11,19 @@ from epifuse._program import evaluating_on_the_cpu
 from epifuse._program.runner import left_to_pytorch
 from support import assert_exact, differentiate, runs
 
-CPU_LAYS_OUT_OTHERWISE = ("= rms_norm(", "= dropped(")
+CPU_LAYS_OUT_OTHERWISE = ("= rms_norm(", "= dropped(", "= batch_norm(")
+
+
+def seeds(count):
+    """The CPU's interpreter is slow."""
+    on_gpu = [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(count)]
+    return pytest.mark.parametrize(("where", "seed"), [*(("cpu", seed) for seed in range(count // 5)), *on_gpu])
+
+
+def with_extremes(x, choose):
+    for value in math.inf, -math.inf, math.nan, -0.0:
+        x[tuple(choose.randrange(size) for size in x.shape)] = value
+    return x
 
 
 class Generated:

@@ -2,6 +2,7 @@
 add_library(
   epifuse_codegen STATIC EXCLUDE_FROM_ALL
   ../passes/derive.cpp
+  ../passes/derive_norms.cpp
   ../passes/gradient_layouts.cpp
   ../ir/int.cpp
   ../ir/layout.cpp

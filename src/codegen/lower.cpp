@@ -55,7 +55,8 @@ int Lowering::work_out(int id, const Coordinates& at) {
   }
   switch (value.op) {
     case Op::constant:
-      return type == Type::int64 ? tape.integer(value.sizes[0]) : tape.constant(value.scalar, type);
+      if (value.sizes.empty()) return tape.constant(value.scalar, type);
+      return type == Type::int64 ? tape.integer(value.sizes[0]) : tape.argument(value.sizes[0]);  // a float's bits
     case Op::pointwise:
       return tape.round(pointwise(id, at), type);
     case Op::cat:
@@ -192,14 +193,19 @@ int Lowering::fold(int id, const Coordinates& at, const Fold& order) {
   });
 }
 
+// In whatever order is quickest.
+int Lowering::total_of(const std::vector<Stored>& row) {
+  int total = kAbsent;
+  for (const Stored& each : row) {
+    const int term = each.is_live == kAbsent ? each.value : tape.choose(each.is_live, each.value, tape.constant(0));
+    total = total == kAbsent ? term : tape.apply("add", {total, term});
+  }
+  return tape.team_sum(total);
+}
+
 int Lowering::row_total(int id, const Coordinates& at) {
   return across_row(id, at, [&](const std::vector<Stored>& row) {
-    int total = kAbsent;
-    for (const Stored& each : row) {
-      const int term = each.is_live == kAbsent ? each.value : tape.choose(each.is_live, each.value, tape.constant(0));
-      total = total == kAbsent ? term : tape.apply("add", {total, term});
-    }
-    return tape.apply("mul", {tape.team_sum(total), tape.constant(region_[id].scalar)});
+    return tape.apply("mul", {total_of(row), tape.constant(region_[id].scalar)});
   });
 }
 
@@ -255,6 +261,7 @@ int Lowering::softmax(int id, const Coordinates& at) {
     for (const Stored& each : std::span(row).subspan(1)) most = tape.apply("maximum", {most, each.value});
     most = tape.team_max(most);
     for (Stored& each : row) each.value = tape.apply("exp", {tape.apply("sub", {each.value, most})});
+    if (region_.is_backward) return maxima_.emplace(total_of(row), most).first->first;
     tape.store(kSharedRow, std::move(row));
     const auto length = static_cast<int>(value.layout.width());
     const int lanes = std::min(32, static_cast<int>(std::bit_ceil<unsigned>(length)));

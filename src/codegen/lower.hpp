@@ -39,6 +39,7 @@ class Lowering {
   int softmax(int id, const Coordinates& at);
   int row_sum(int id, const Coordinates& at);
   int row_total(int id, const Coordinates& at);
+  int total_of(const std::vector<Stored>& row);
   int fold(int id, const Coordinates& at, const Fold& order);
   // What `join` makes of the thread's part of the row at these coordinates of the value's input, once for each row.
   template <class Join>

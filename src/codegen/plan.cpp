@@ -328,7 +328,7 @@ class Planner {
 }  // namespace
 
 Plan plan(const Region& region) {
-  std::set<int> pinned;
+  std::set<int> pinned(region.stored.begin(), region.stored.end());
   for (int id = 0; id < std::ssize(region.values); ++id) {
     if (region[id].op == Op::group_moments) pinned.insert({id, region.owner(region[id].inputs[0])});
     if (region[id].op == Op::partial_sum) pinned.insert(id);

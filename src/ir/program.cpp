@@ -17,11 +17,11 @@ constexpr std::array kTypeNames = {"float32", "float16", "bfloat16",      "float
 
 // In the order of Op, as far as users of a program may name them.
 constexpr std::array kOpNames = {
-    "input",           "constant",   "call",       "item",       "reshape", "permute", "slice",       "select",
-    "unsqueeze",       "expand",     "contiguous", "copy",       "cat",     "pad",     "scatter",     "pointwise",
-    "complex_product", "layer_norm", "rms_norm",   "group_norm", "mean",    "sum",     "softmax",     "log_softmax",
-    "batch_norm",      "detach",     "folded",     "row_total",  "spread",  "summed",  "reshaped_as", "part",
-    "ordered_as",      "restrided",  "model"};
+    "input",           "constant",   "call",       "item",       "reshape",   "permute",      "slice",    "select",
+    "unsqueeze",       "expand",     "contiguous", "copy",       "cat",       "pad",          "scatter",  "pointwise",
+    "complex_product", "layer_norm", "rms_norm",   "group_norm", "mean",      "sum",          "softmax",  "log_softmax",
+    "batch_norm",      "detach",     "stored",     "folded",     "row_total", "spread",       "averaged", "summed",
+    "reshaped_as",     "part",       "ordered_as", "restrided",  "model",     "group_moments"};
 static_assert(kOpNames.size() == static_cast<std::size_t>(Op::view));
 
 class Stager {

@@ -50,26 +50,28 @@ enum class Op : std::uint8_t {
   complex_product,  // two tensors, with real and imaginary parts last; if anything, the second is conjugated
   layer_norm,       // x, weight and bias; ; eps
   rms_norm,         // x and weight; ; eps
-  group_norm,       // x, weight and bias; groups, and whether the statistics are rounded to the result's type; eps
+  group_norm,       // x, weight and bias; groups, whether statistics are rounded, batch, group's width, pixels; eps
   mean,             // x. Over the last axis, which stays
   sum,              //
   softmax,          // x; whether a row of -inf gives zeros. Over the last axis
   log_softmax,      // x
-  batch_norm,       // x, mean, variance, weight and bias; whether cuDNN would take it; eps. In eval
-  detach,           // x
-  folded,           // x: as it is if contiguous, and else reshaped to a matrix
+  batch_norm,  // x, mean, variance, weight and bias; whether cuDNN would take it, x's rank, whether they are x's; eps
+  detach,      // x
+  stored,      // x, which is read from memory, and not worked out again, wherever this is
+  folded,      // x: as it is if contiguous, and else reshaped to a matrix
   // Only derivatives have these. Of a `model` they read the layout alone.
-  row_total,    // x; whether it is a mean. In float32, and in whatever order is quickest
-  spread,       // one number for each row, and a model; whether it is divided by the width
-  summed,       // x, and a model that broadcasts to it; whether short axes are there at every length
-  reshaped_as,  // x, and a model with as many elements
-  part,         // x, and models that it is the concatenation of; the axis, and which of them
-  ordered_as,   // x and a model. A copy with the model's order of axes, unless x is as good as it is
-  restrided,    // x and a model. The same with the model's very strides
-  model,        // models; a Model, which says how its layout follows from theirs. It has no elements
+  row_total,      // x; whether it is a mean. In float32, and in whatever order is quickest
+  spread,         // one number for each row, and a model; whether it is divided by the width
+  averaged,       // sums, and a model of what was summed
+  summed,         // x, and a model that broadcasts to it; whether short axes are there at every length
+  reshaped_as,    // x, and a model with as many elements
+  part,           // x, and models that it is the concatenation of; the axis, and which of them
+  ordered_as,     // x and a model. A copy with the model's order of axes, unless x is as good as it is
+  restrided,      // x and a model. The same with the model's very strides
+  model,          // models; a Model, which says how its layout follows from theirs. It has no elements
+  group_moments,  // x; groups. The mean and variance of each
   // The planner makes these.
   view,
-  group_moments,
   partial_sum,  // x; an axis, and the turns: element i is the sum of i, i + n, i + 2n and so on, n being its own length
 };
 

@@ -116,8 +116,12 @@ int Region::place(Value value) {
   std::vector<Layout> operands;
   switch (value.op) {
     case Op::reshape:
+      require(Layout{.shape = sizes}.count() == x.count(), "an axis is longer than its operator allows");
       require(value.scalar == 0 || reshaped(x, sizes), "a view does not fit its input's strides");
       return reshape(first, sizes);
+    case Op::stored:
+      stored.push_back(owner(first));
+      [[fallthrough]];
     case Op::detach:
       return view(first, x);
     case Op::folded:
@@ -224,13 +228,17 @@ int Region::norm(Value value) {
   value.layout = dense_layout(value.layout.type, shape, row_major(static_cast<int>(shape.size())));
   if (value.op == Op::group_norm) {
     require(value.layout.count() > shape[0] * shape.at(1), "a group norm has one element for each channel");
-    const Layout moments = dense_layout(Type::float32, {shape[0], value.sizes[0], 2}, row_major(3));
-    value.inputs.push_back(add({Op::group_moments, moments, {value.inputs[0]}}));
+    value.inputs.push_back(group_moments(value.inputs[0], value.sizes[0]));
   }
   return add(std::move(value));
 }
 
-// Its one size comes to say whether the scale and shift are worked out first, as cuDNN's channels-last kernel does.
+int Region::group_moments(int id, Int groups) {
+  const Layout moments = dense_layout(Type::float32, {values[id].layout.shape[0], groups, 2}, row_major(3));
+  return add({Op::group_moments, moments, {packed(id, row_major(values[id].layout.rank()))}});
+}
+
+// Its first size comes to say whether the scale and shift are worked out first, as cuDNN's channels-last kernel does.
 int Region::batch_norm(Value value) {
   const Layout x = values[value.inputs[0]].layout;
   const bool is_cudnns = value.sizes[0] != 0, is_channels_last = looks_channels_last(x);

@@ -35,7 +35,7 @@ class Region {
   [[nodiscard]] int owner(int id) const { return values[id].op == Op::view ? values[id].inputs[0] : id; }
 
   std::vector<Value> values;
-  std::vector<int> outputs;
+  std::vector<int> outputs, stored;
   Ints classes;  // of its sums: whatever may make eager choose another kernel for one, though ours stays the same
   bool is_backward;
 
@@ -49,6 +49,7 @@ class Region {
   int concatenation(Value value);
   int padded(const Value& value);
   int norm(Value value);
+  int group_moments(int id, Int groups);
   int reduction(Value value);
   int batch_norm(Value value);
   void require_aligned(int id, Int elements) const;

@@ -55,6 +55,13 @@ int Region::place_backward(const Value& value) {
         first = pointwise({.op = Op::pointwise, .inputs = {first, share}, .row = row_named("mul")});
       }
       return add({Op::copy, layout_like(Type::float32, model), {first}});
+    case Op::averaged: {
+      const Int bits = Int::apply(Arithmetic::float_quotient, x.count(), model.count());
+      const int share = add({.op = Op::constant, .sizes = {bits}});
+      return pointwise({.op = Op::pointwise, .inputs = {first, share}, .row = row_named("mul")});
+    }
+    case Op::group_moments:
+      return group_moments(first, value.sizes[0]);
     case Op::summed:
       return summed(first, model, value.sizes[0] != 0);
     case Op::reshaped_as:

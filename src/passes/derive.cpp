@@ -1,237 +1,197 @@
 #include "passes/derive.hpp"
 
-#include <algorithm>
-#include <array>
 #include <limits>
-#include <map>
 #include <utility>
 
 #include "core/errors.hpp"
 #include "ir/pointwise.hpp"
+#include "passes/deriver.hpp"
 #include "passes/gradient_layouts.hpp"
 
 namespace epifuse::program {
 namespace {
 
-constexpr Size kZero{0, false}, kOne{1, false}, kEndless{std::numeric_limits<std::int32_t>::max(), false};
+constexpr Size kEndless{std::numeric_limits<std::int32_t>::max(), false};
 
 bool reads_elements(const Node& node, int operand) {
   const bool takes_models = node.op == Op::copy || (node.op >= Op::spread && node.op <= Op::restrided);
   return operand == 0 || !takes_models;
 }
 
-class Deriver {
- public:
-  Deriver(const Program& forward, std::span<int> roles) : forward_(forward), roles_(roles), copies_(roles.size()) {}
-
-  Program finish() {
-    std::map<int, int> seeds;
-    for (int id = 0; id < std::ssize(roles_); ++id) {
-      if (has(id, kSeeded)) seeds[id] = add("input", forward_.nodes[id].type, {});
-    }
-    for (int id = 0; id < std::ssize(roles_); ++id) repeat(id);
-    const auto count = static_cast<int>(program_.nodes.size());
-    gradients_.assign(count, kAbsent);
-    readers_.assign(count, 0);
-    for (int id = 0; id < count; ++id) {
-      if (node(id).op == Op::copy && !node(id).sizes.empty()) continue;  // a snapshot, which seldom has a gradient
-      for (const int input : node(id).inputs) ++readers_[input];
-    }
-    for (const auto& [id, seed] : seeds) {
-      ++readers_[copies_[id]];
-      if (carries_[copies_[id]]) give(copies_[id], seed);
-    }
-    for (int id = count - 1; id >= 0; --id) {
-      if (gradients_[id] != kAbsent) go_back(id);
-    }
-    const std::vector<int> models = add_gradient_layouts(program_, forward_, roles_, copies_, seeds);
-    std::vector<int> answers;
-    for (const int id : forward_.inputs) {
-      if (gradients_[copies_[id]] == kAbsent) continue;
-      answers.push_back(add("restrided", forward_.nodes[id].type, {gradients_[copies_[id]], models[id]}));
-      roles_[id] |= kAnswered;
-    }
-    note_reads(answers);
-    program_.finish(std::move(answers));
-    // PyTorch, should it have to stand in, needs them all.
-    if (!program_.stages.empty()) program_.stages[0].inputs = program_.inputs;
-    program_.is_backward = true;
-    return std::move(program_);
-  }
-
- private:
-  [[nodiscard]] bool has(int id, Role role) const { return (roles_[id] & role) != 0; }
-  [[nodiscard]] const Node& node(int id) const { return program_.nodes[id]; }
-
-  int add(Node made) {
-    const int id = program_.add(std::move(made));
-    bool carries = false;
-    for (int at = 0; at < std::ssize(node(id).inputs) && gradients_.empty(); ++at) {
-      carries = carries || (carries_[node(id).inputs[at]] && has_derivative(node(id), at));
-    }
-    carries_.push_back(carries);
-    return id;
-  }
-
-  int add(std::string_view name, Type type, std::vector<int> inputs, std::vector<Size> sizes = {}) {
-    return add({std::string(name), type, std::move(inputs), std::move(sizes)});
-  }
-
-  int constant(double value) { return add({"constant", Type::float32, {}, {}, {value}}); }
-
-  [[nodiscard]] Type arithmetic(int id) const { return node(id).type == Type::float64 ? Type::float64 : Type::float32; }
-
-  // The forward's node, with its sums in any order.
-  void repeat(int id) {
-    Node own = forward_.nodes[id];
-    require(can_be_derived(own), "%s has no derivative", own.name.c_str());
-    for (int& input : own.inputs) input = input == kAbsent ? kAbsent : copies_[input];
-    int copy = kAbsent;
-    if (own.op == Op::layer_norm || own.op == Op::rms_norm || own.op == Op::mean || own.op == Op::sum) {
-      const int wide = own.inputs.size() == 1 ? row_total(own.inputs[0], own.op == Op::mean) : norm(own);
-      copy = add("copy", own.type, {wide, wide});
-    } else {
-      copy = add(own);
-    }
-    if (has(id, kWanted)) carries_[copy] = true;
-    if (has(id, kKept)) {
-      const int kept = add("input", own.type, {});
-      carries_[kept] = carries_[copy];
-      stands_for_[kept] = std::exchange(copy, kept);
-    }
-    copies_[id] = copy;
-    if (carries_[copy]) roles_[id] |= kCarries;
-  }
-
-  int row_total(int x, bool averages) { return add("row_total", Type::float32, {x}, {averages ? kOne : kZero}); }
-
-  int norm(const Node& own) {
-    const auto apply = [&](std::string_view row, std::vector<int> operands) {
-      return add(row, Type::float32, std::move(operands));
-    };
-    int x = add("contiguous", node(own.inputs[0]).type, {own.inputs[0]}, {kZero, kZero});
-    if (own.op == Op::layer_norm) x = apply("sub", {x, row_total(x, true)});
-    const int variance = row_total(apply("square", {x}), true);
-    int y = apply("mul", {x, apply("rsqrt", {apply("add", {variance, constant(own.scalars[0])})})});
-    if (own.inputs[1] != kAbsent) y = apply("mul", {y, own.inputs[1]});
-    return own.op == Op::layer_norm && own.inputs[2] != kAbsent ? apply("add", {y, own.inputs[2]}) : y;
-  }
-
-  void give(int id, int gradient) {
-    gradients_[id] = gradients_[id] == kAbsent ? gradient : add("add", arithmetic(id), {gradients_[id], gradient});
-  }
-
-  int ordered_as(int id) { return add("ordered_as", node(id).type, {gradients_[id], id}); }
-
-  // An input, or the only use of one. Its gradient is written in this shape, so that sums of this shape can join it.
-  [[nodiscard]] bool is_whole_input(int id) const {
-    const Node& own = node(id);
-    if (own.op == Op::input) return !stands_for_.contains(id);
-    const bool is_view = own.op == Op::reshape || own.op == Op::permute || own.op == Op::unsqueeze;
-    return is_view && readers_[own.inputs[0]] == 1 && is_whole_input(own.inputs[0]);
-  }
-
-  void go_back(int id) {
-    if (const auto computed = stands_for_.find(id); computed != stands_for_.end())
-      give(computed->second, gradients_[id]);
-    const Node own = node(id);
-    const int gradient = own.op != Op::input && is_whole_input(id) ? ordered_as(id) : gradients_[id];
-    for (int at = 0; at < std::ssize(own.inputs); ++at) {
-      if (carries_[own.inputs[at]] && has_derivative(own, at))
-        give(own.inputs[at], gradient_of(own, at, gradient, arithmetic(id)));
-    }
-  }
-
-  int gradient_of(const Node& own, int at, int g, Type type) {
-    const int x = own.inputs[at];
-    const auto summed = [&](int whole) {
-      return add("summed", node(x).type, {whole, x}, {own.op == Op::expand ? kOne : kZero});
-    };
-    switch (own.op) {
-      case Op::reshape:
-      case Op::unsqueeze:
-        return add("reshaped_as", type, {g, x});
-      case Op::permute:
-        return add("permute", type, {g}, inverse_of(own.sizes));
-      case Op::slice:
-        return among_zeros(g, x, own.sizes[0].value, {own.sizes[1], own.sizes[2], own.sizes[3]});
-      case Op::select:
-        return among_zeros(add("unsqueeze", type, {g}, {own.sizes[0]}), x, own.sizes[0].value,
-                           {own.sizes[1], kEndless, kEndless});
-      case Op::cat: {
-        std::vector<int> inputs = own.inputs;
-        inputs.insert(inputs.begin(), g);
-        return add("part", type, inputs, {own.sizes[0], {at, false}});
-      }
-      case Op::scatter:
-        if (at == 0) return add("scatter", type, {g, constant(0)}, own.sizes);
-        for (std::int64_t axis = 0; 3 * axis < std::ssize(own.sizes); ++axis) {
-          const Size* bounds = &own.sizes[3 * axis];
-          g = add("slice", type, {g}, {{axis, false}, bounds[0], bounds[1], bounds[2]});
-        }
-        return summed(g);
-      case Op::pointwise:
-        return summed(through_row(own, at, g, type));
-      case Op::complex_product:
-        return summed(add("complex_product", type, {g, own.inputs[1 - at]}, {kOne}));
-      case Op::row_total:
-        return add("spread", type, {g, x}, own.sizes);
-      default:
-        return summed(g);
-    }
-  }
-
-  int through_row(const Node& own, int at, int g, Type type) {
-    const Row& row = gradient_row(own.row, at);
-    if (row.formula == "g") return g;
-    std::vector<int> operands;
-    for (const std::string_view name : {"a", "b", "c"}) {
-      int operand = row.mentions(name) ? own.inputs[operands.size()] : constant(0);
-      // As the forward saw it, since a formula may compare it.
-      if (node(operand).op != Op::constant && own.type != type && node(operand).type != own.type &&
-          node(operand).type != Type::boolean)
-        operand = add("copy", own.type, {operand, operand});
-      operands.push_back(operand);
-    }
-    operands.push_back(g);
-    return add(row.name, type, operands);
-  }
-
-  int among_zeros(int g, int model, std::int64_t axis, const std::vector<Size>& bounds) {
-    std::vector<Size> sizes;
-    for (std::int64_t before = 0; before < axis; ++before) sizes.insert(sizes.end(), {kZero, kEndless, kOne});
-    sizes.insert(sizes.end(), bounds.begin(), bounds.end());
-    return add("scatter", arithmetic(model), {add("copy", arithmetic(model), {constant(0), model}), g}, sizes);
-  }
-
-  void note_reads(const std::vector<int>& answers) {
-    std::vector<bool> is_read(program_.nodes.size());
-    for (const int id : answers) is_read[id] = true;
-    for (int id = static_cast<int>(is_read.size()) - 1; id >= 0; --id) {
-      for (int at = 0; is_read[id] && at < std::ssize(node(id).inputs); ++at) {
-        if (reads_elements(node(id), at)) is_read[node(id).inputs[at]] = true;
-      }
-    }
-    for (int id = 0; id < std::ssize(roles_); ++id) {
-      if (node(copies_[id]).op == Op::input && is_read[copies_[id]]) roles_[id] |= kRead;
-    }
-  }
-
-  const Program& forward_;
-  std::span<int> roles_;
-  Program program_;
-  std::vector<int> copies_;  // of the forward's nodes. All else is by the new program's
-  std::vector<bool> carries_;
-  std::vector<int> gradients_, readers_;
-  std::map<int, int> stands_for_;  // from a kept value to the node that would work it out
-};
-
 }  // namespace
 
-bool can_be_derived(const Node& node) {
-  constexpr std::array kWithNone = {Op::call, Op::pad, Op::group_norm, Op::softmax, Op::log_softmax, Op::batch_norm};
-  return std::ranges::count(kWithNone, node.op) == 0;
+Program Deriver::finish() {
+  std::map<int, int> seeds;
+  for (int id = 0; id < std::ssize(roles_); ++id) {
+    if (has(id, kSeeded)) seeds[id] = add("input", forward_.nodes[id].type, {});
+  }
+  for (int id = 0; id < std::ssize(roles_); ++id) repeat(id);
+  const auto count = static_cast<int>(program_.nodes.size());
+  gradients_.assign(count, kAbsent);
+  readers_.assign(count, 0);
+  for (int id = 0; id < count; ++id) {
+    if (node(id).op == Op::copy && !node(id).sizes.empty()) continue;  // a snapshot, which seldom has a gradient
+    for (const int input : node(id).inputs) ++readers_[input];
+  }
+  for (const auto& [id, seed] : seeds) {
+    ++readers_[copies_[id]];
+    if (carries_[copies_[id]]) give(copies_[id], seed);
+  }
+  for (int id = count - 1; id >= 0; --id) {
+    if (gradients_[id] != kAbsent) go_back(id);
+  }
+  const std::vector<int> models = add_gradient_layouts(program_, forward_, roles_, copies_, seeds);
+  std::vector<int> answers;
+  for (const int id : forward_.inputs) {
+    if (gradients_[copies_[id]] == kAbsent) continue;
+    answers.push_back(add("restrided", forward_.nodes[id].type, {gradients_[copies_[id]], models[id]}));
+    roles_[id] |= kAnswered;
+  }
+  note_reads(answers);
+  program_.finish(std::move(answers));
+  // PyTorch, should it have to stand in, needs them all.
+  if (!program_.stages.empty()) program_.stages[0].inputs = program_.inputs;
+  program_.is_backward = true;
+  return std::move(program_);
 }
+
+int Deriver::add(Node made) {
+  const int id = program_.add(std::move(made));
+  bool does = false;
+  for (int at = 0; at < std::ssize(node(id).inputs) && gradients_.empty(); ++at) {
+    does = does || (carries_[node(id).inputs[at]] && has_derivative(node(id), at));
+  }
+  carries_.push_back(does);
+  return id;
+}
+
+void Deriver::repeat(int id) {
+  Node own = forward_.nodes[id];
+  require(can_be_derived(own), "%s has no derivative", own.name.c_str());
+  for (int& input : own.inputs) input = input == kAbsent ? kAbsent : copies_[input];
+  int copy = kAbsent;
+  if (own.op == Op::layer_norm || own.op == Op::rms_norm || own.op == Op::mean || own.op == Op::sum) {
+    const int y = own.inputs.size() == 1 ? row_total(own.inputs[0], own.op == Op::mean) : row_norm(own);
+    copy = add("copy", own.type, {y, y});
+  } else if (own.op == Op::batch_norm || own.op == Op::group_norm) {
+    copy = own.op == Op::batch_norm ? batch_norm(own) : group_norm(own);
+  } else {
+    copy = add(own);
+  }
+  if (has(id, kWanted)) carries_[copy] = true;
+  if (has(id, kKept)) {
+    const int kept = add("input", own.type, {});
+    carries_[kept] = carries_[copy];
+    stands_for_[kept] = std::exchange(copy, kept);
+  }
+  copies_[id] = copy;
+  if (carries_[copy]) roles_[id] |= kCarries;
+}
+
+void Deriver::give(int id, int gradient) {
+  gradients_[id] = gradients_[id] == kAbsent ? gradient : add("add", arithmetic(id), {gradients_[id], gradient});
+}
+
+// An input, or the only use of one. Its gradient is written in this shape, so that sums of this shape can join it.
+bool Deriver::is_whole_input(int id) const {
+  const Node& own = node(id);
+  if (own.op == Op::input) return !stands_for_.contains(id);
+  const bool is_view = own.op == Op::reshape || own.op == Op::permute || own.op == Op::unsqueeze;
+  return is_view && readers_[own.inputs[0]] == 1 && is_whole_input(own.inputs[0]);
+}
+
+void Deriver::go_back(int id) {
+  if (const auto computed = stands_for_.find(id); computed != stands_for_.end()) give(computed->second, gradients_[id]);
+  if (const auto norm = norms_.find(id); norm != norms_.end()) return go_back_through(norm->second, gradients_[id]);
+  const Node own = node(id);
+  const bool is_ordered = own.op != Op::input && is_whole_input(id);
+  const int gradient = is_ordered ? add("ordered_as", own.type, {gradients_[id], id}) : gradients_[id];
+  for (int at = 0; at < std::ssize(own.inputs); ++at) {
+    if (carries_[own.inputs[at]] && has_derivative(own, at)) give(own.inputs[at], gradient_of(id, at, gradient));
+  }
+}
+
+int Deriver::gradient_of(int id, int at, int g) {
+  const Node own = node(id);
+  const Type type = arithmetic(id);
+  const int x = own.inputs[at];
+  const auto summed = [&](int whole) {
+    return add("summed", node(x).type, {whole, x}, {own.op == Op::expand ? kOne : kZero});
+  };
+  switch (own.op) {
+    case Op::reshape:
+    case Op::unsqueeze:
+      return add("reshaped_as", type, {g, x});
+    case Op::permute:
+      return add("permute", type, {g}, inverse_of(own.sizes));
+    case Op::slice:
+      return among_zeros(g, x, own.sizes[0].value, {own.sizes[1], own.sizes[2], own.sizes[3]});
+    case Op::select:
+      return among_zeros(add("unsqueeze", type, {g}, {own.sizes[0]}), x, own.sizes[0].value,
+                         {own.sizes[1], kEndless, kEndless});
+    case Op::cat: {
+      std::vector<int> inputs = own.inputs;
+      inputs.insert(inputs.begin(), g);
+      return add("part", type, inputs, {own.sizes[0], {at, false}});
+    }
+    case Op::scatter:
+      if (at == 0) return add("scatter", type, {g, constant(0)}, own.sizes);
+      for (std::int64_t axis = 0; 3 * axis < std::ssize(own.sizes); ++axis) {
+        const Size* bounds = &own.sizes[3 * axis];
+        g = add("slice", type, {g}, {{axis, false}, bounds[0], bounds[1], bounds[2]});
+      }
+      return summed(g);
+    case Op::pointwise:
+      return summed(through_row(own, at, g, type));
+    case Op::complex_product:
+      return summed(add("complex_product", type, {g, own.inputs[1 - at]}, {kOne}));
+    case Op::softmax:
+    case Op::log_softmax:
+      return through_softmax(id, g);
+    case Op::row_total:
+      return add("spread", type, {g, x}, own.sizes);
+    default:
+      return summed(g);
+  }
+}
+
+int Deriver::through_row(const Node& own, int at, int g, Type type) {
+  const Row& row = gradient_row(own.row, at);
+  if (row.formula == "g") return g;
+  std::vector<int> operands;
+  for (const std::string_view name : {"a", "b", "c"}) {
+    int operand = row.mentions(name) ? own.inputs[operands.size()] : constant(0);
+    // As the forward saw it, since a formula may compare it.
+    if (node(operand).op != Op::constant && own.type != type && node(operand).type != own.type &&
+        node(operand).type != Type::boolean)
+      operand = add("copy", own.type, {operand, operand});
+    operands.push_back(operand);
+  }
+  operands.push_back(g);
+  return add(row.name, type, operands);
+}
+
+int Deriver::among_zeros(int g, int model, std::int64_t axis, const std::vector<Size>& bounds) {
+  std::vector<Size> sizes;
+  for (std::int64_t before = 0; before < axis; ++before) sizes.insert(sizes.end(), {kZero, kEndless, kOne});
+  sizes.insert(sizes.end(), bounds.begin(), bounds.end());
+  return add("scatter", arithmetic(model), {add("copy", arithmetic(model), {constant(0), model}), g}, sizes);
+}
+
+void Deriver::note_reads(const std::vector<int>& answers) {
+  std::vector<bool> is_read(program_.nodes.size());
+  for (const int id : answers) is_read[id] = true;
+  for (int id = static_cast<int>(is_read.size()) - 1; id >= 0; --id) {
+    for (int at = 0; is_read[id] && at < std::ssize(node(id).inputs); ++at) {
+      if (reads_elements(node(id), at)) is_read[node(id).inputs[at]] = true;
+    }
+  }
+  for (int id = 0; id < std::ssize(roles_); ++id) {
+    if (node(copies_[id]).op == Op::input && is_read[copies_[id]]) roles_[id] |= kRead;
+  }
+}
+
+bool can_be_derived(const Node& node) { return node.op != Op::call && node.op != Op::pad; }
 
 bool has_derivative(const Node& node, int operand) {
   if (node.type > Type::float64 || node.op == Op::detach) return false;

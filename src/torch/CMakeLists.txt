@@ -13,6 +13,7 @@ add_library(
   calls.cpp
   concatenation.cpp
   contiguous.cpp
+  convolution_derivatives.cpp
   cross_entropy.cpp
   derivatives.cpp
   dropout.cpp

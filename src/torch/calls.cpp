@@ -38,7 +38,7 @@ Tensors pytorchs(Arguments& arguments) {
 }
 
 template <Text kName>
-constexpr auto kConvolution = pytorchs<kName, "", Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int>;
+constexpr auto kDirect = pytorchs<kName, "", Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int>;
 
 template <Text kName, Text kOverload>
 constexpr auto kTransposed = pytorchs<kName, kOverload, Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int, Sizes>;
@@ -67,11 +67,13 @@ Tensors linear_apart(Arguments& arguments) {
 }
 
 Tensors convolution_apart(Arguments& arguments) {
-  const Tensors given = arguments.next_few<Tensor>(3);
+  const Tensors given = arguments.next_few<Tensor>(2);
+  const auto bias = arguments.next<MaybeTensor>();
   const auto options = arguments.next_few<Sizes>(3);
-  return {eager::dispatch("aten::convolution", "", given[0], given[1], MaybeTensor(), options[0], options[1],
-                          options[2], false, Sizes(options[0].size()), arguments.next<Int>()),
-          given[2]};
+  Tensors results{eager::dispatch("aten::convolution", "", given[0], given[1], MaybeTensor(), options[0], options[1],
+                                  options[2], false, Sizes(options[0].size()), arguments.next<Int>())};
+  if (bias) results.push_back(*bias);
+  return results;
 }
 
 // Of one tap, on a channels-last image.
@@ -105,9 +107,9 @@ constexpr CallRow kCalls[] = {
     {"bmm", pytorchs<"aten::bmm", "", Tensor, Tensor>},
     {"attention", pytorchs<"aten::scaled_dot_product_attention", "", Tensor, Tensor, Tensor, MaybeTensor, double, bool,
                            MaybeDouble, bool>},
-    {"conv1d", kConvolution<"aten::conv1d">},
-    {"conv2d", kConvolution<"aten::conv2d">},
-    {"conv3d", kConvolution<"aten::conv3d">},
+    {"conv1d", kDirect<"aten::conv1d">},
+    {"conv2d", kDirect<"aten::conv2d">},
+    {"conv3d", kDirect<"aten::conv3d">},
     {"conv_transpose1d", kTransposed<"aten::conv_transpose1d", "">},
     {"conv_transpose2d", kTransposed<"aten::conv_transpose2d", "input">},
     {"conv_transpose3d", kTransposed<"aten::conv_transpose3d", "input">},

@@ -42,8 +42,11 @@ Tensor part(const Tensor& buffer, std::int64_t start, const Tensor& model) {
   return restrided(buffer, model.sizes(), model.strides(), start);
 }
 
-Tensor transposed(const Tensor& matrix) {
-  return as_matrix(matrix, {matrix.size(1), matrix.size(0)}, {matrix.stride(1), matrix.stride(0)});
+Tensor transposed(const Tensor& matrices) {
+  std::vector<std::int64_t> shape(matrices.sizes().begin(), matrices.sizes().end());
+  std::vector<std::int64_t> strides(matrices.strides().begin(), matrices.strides().end());
+  for (auto* each : {&shape, &strides}) std::swap(each->back(), each->at(each->size() - 2));
+  return restrided(matrices, shape, strides, 0);
 }
 
 Tensor rows(const Call& call, const Tensor& tensor) {

@@ -44,7 +44,7 @@ Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides, std::int64_t 
 Tensor alias(const Tensor& tensor);
 Tensor wanting_gradient(const Tensor& tensor);  // for an operator that chooses its kernel by that
 Tensor part(const Tensor& buffer, std::int64_t start, const Tensor& model);  // with the model's sizes and strides
-Tensor transposed(const Tensor& matrix);
+Tensor transposed(const Tensor& matrices);
 Tensor rows(const Call& call, const Tensor& tensor);
 
 // out = a * b, or out += a * b, for matrices of one dtype.

@@ -32,5 +32,8 @@ Tensors multi_linear_backward(const Tensors& grads, const Tensor& x, const Tenso
 
 // Of [B, C, T], with a contiguous result.
 Tensor depthwise(const Tensor& x, const Tensor& weight, const MaybeTensor& bias);
+// Bits 0 to 2 of `wanted` ask for the gradients of those three. That of x has its channels last.
+Tensors depthwise_backward(const Tensor& grad, const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                           std::int64_t wanted);
 
 }  // namespace epifuse::binding

@@ -85,11 +85,17 @@ void implement(Library& library) {
 EPIFUSE_IMPLEMENT(implement)
 
 Tensor depthwise(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
-  const auto swapped = [](const Tensor& of) {
-    return eager::restrided(of, {of.size(0), of.size(2), of.size(1)}, {of.stride(0), of.stride(2), of.stride(1)}, 0);
-  };
-  const Tensor result = std::get<0>(norm_conv1d(swapped(x), weight, bias, {}, {}, 0, 0, x.scalar_type()));
-  return Call(x).contiguous(swapped(result));
+  const Tensor result = std::get<0>(norm_conv1d(eager::transposed(x), weight, bias, {}, {}, 0, 0, x.scalar_type()));
+  return Call(x).contiguous(eager::transposed(result));
+}
+
+// With no norm there are no statistics, and x stands in for them.
+Tensors depthwise_backward(const Tensor& grad, const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                           std::int64_t wanted) {
+  Tensors results =
+      norm_conv1d_backward(eager::transposed(grad), {}, x, eager::transposed(x), weight, bias, {}, {}, 0, wanted);
+  if ((wanted & 1) != 0) results[0] = eager::transposed(results[0]);
+  return results;
 }
 
 }  // namespace epifuse::binding

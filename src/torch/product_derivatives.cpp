@@ -133,8 +133,36 @@ Tensors mlp_going_back(Arguments& arguments) {
   return results;
 }
 
+// Two batches of matrices, with no sizes.
+Tensors batches_forward(Arguments& arguments) {
+  arguments.next<Sizes>();
+  const Tensors given = arguments.next_few<Tensor>(2);
+  return {eager::dispatch("aten::bmm", "", given[0], given[1])};
+}
+
+void batches_roles(Places places) {
+  for (const std::size_t at : {0, 1}) {
+    if (!has(places.inputs[at], kWanted)) continue;
+    places.items[0] |= kCarries;
+    if (!has(places.items[0], kSeeded)) continue;
+    places.inputs[at] |= kAnswered;
+    places.inputs[1 - at] |= kRead;
+  }
+}
+
+Tensors batches_backward(Arguments& arguments) {
+  const Given given(arguments);
+  const Tensor grad = given.seeds[0].value();
+  const auto other = [&](std::size_t at) { return eager::transposed(given.inputs[1 - at].value()); };
+  Tensors answers;
+  if (given.answered[0] != 0) answers.push_back(eager::dispatch("aten::bmm", "", grad, other(0)));
+  if (given.answered[1] != 0) answers.push_back(eager::dispatch("aten::bmm", "", other(1), grad));
+  return answers;
+}
+
 }  // namespace
 
+const Differentiable kBatches{"batches", batches_forward, batches_roles, batches_backward};
 const Differentiable kLinears{"linears", linears_forward, linears_roles, linears_backward};
 const Differentiable kMlp{"mlp", mlp_forward, mlp_roles, mlp_going_back};
 

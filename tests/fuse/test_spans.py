@@ -33,6 +33,12 @@ def parts(s, x):
     return s.down(torch.cat([value.exp(), shift], -1))
 
 
+def written_out(s, x):
+    query, key = (each.view(2, -1, 2, x.shape[-1] // 2).transpose(1, 2) for each in (s.up(x), s.down(x)))
+    weights = F.dropout((query @ key.mT * 0.1).softmax(-1, dtype=torch.float32).to(key.dtype), 0.2)
+    return s.last((weights @ key).transpose(1, 2).reshape(x.shape))
+
+
 BLOCKS = {
     "norm first": lambda s, x: x + mlp(s, normed(s, x)),
     "norm last": lambda s, x: normed(s, x + F.dropout(mlp(s, x), 0.2)),
@@ -40,6 +46,7 @@ BLOCKS = {
     "one layer twice": lambda s, x: s.up(normed(s, s.up(x))),
     "views": lambda s, x: s.down(s.up(x).view(2, -1, x.shape[-1]).transpose(0, 1)).sin(),
     "parts": parts,
+    "attention written out": written_out,
     "an adapter": lambda s, x: normed(s, s.up(x) + s.last(s.down(x)) * 0.5),
 }
 
@@ -70,6 +77,39 @@ def test_a_block_is_one_node(device, name, autocast):
         return rounded([y, *found], x.dtype), [each is None or each.dtype for each in found]
 
     assert_as_eager(story, device, "generated", "generated_backward")
+
+
+CONVOLUTIONS = {
+    "1d": lambda: nn.Conv1d(8, 8, 3, padding="same", dilation=2),
+    "depthwise": lambda: nn.Conv1d(8, 8, 5, padding=2, groups=8),
+    "2d": lambda: nn.Conv2d(8, 16, (3, 1), stride=2, bias=False),
+    "channels-last": lambda: nn.Conv2d(8, 8, 3, groups=2).to(memory_format=torch.channels_last),
+    "3d": lambda: nn.Conv3d(8, 8, 2, padding=1),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("trains", "create_graph"), [(True, False), (False, False), (True, True)])
+def test_a_convolution_is_inside_the_node(device, name, dtype, trains, create_graph):
+    results = []
+
+    def forward(s, x):
+        return (s.conv(F.layer_norm(x, [8]).transpose(1, -1)) * 2).sin() + 1
+
+    def story(t):
+        block = t.block(forward, conv=CONVOLUTIONS[name]().requires_grad_(trains))
+        x = t.data(3, *[12] * (block.conv.weight.dim() - 2), 8, trains=True)
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            results.append(y := block(x))
+        assert_one_node(t, y)
+        found = gradients(y, block, x, create_graph=create_graph)
+        found += gradients(found[0] / 64, block, x) if create_graph else ()
+        return rounded([y, *found], torch.bfloat16), [each is None or each.dtype for each in found]
+
+    assert_as_eager(story, device, "generated")
+    if device == "cuda":
+        assert_exact(*results)
 
 
 @settings(max_examples=25)
@@ -108,7 +148,7 @@ def test_second_derivatives_after_an_unsaved_input_is_edited(device, name):
 def test_a_result_with_no_gradient_leaves_its_weights_none(device):
     def forward(s, x):
         h = normed(s, x)
-        return torch.matmul(s.up(h).tanh() * 2, s.down(h).sin().mT.contiguous())
+        return torch.einsum("bik,bkj->bij", s.up(h).tanh() * 2, s.down(h).sin().mT.contiguous())
 
     def story(t):
         block, x = t.block(forward), t.data(2, t.rows // 2, t.width, trains=True)

@@ -92,6 +92,12 @@ CONVOLUTIONS = {  # the block, its taps, its input's layout and its launches
         torch.contiguous_format,
         4,
     ),
+    "channels-last, no bias": (
+        lambda x, w, b: F.conv2d(F.batch_norm(x, b, b * b).relu_(), w, padding=1) + x,
+        3,
+        torch.contiguous_format,
+        3,
+    ),
     "a product": (lambda x, w, b: F.conv2d(x * 2, w, b) + x, 1, torch.channels_last, 2),
     "a product, no bias": (lambda x, w, b: F.conv2d(x * 2, w) + x, 1, torch.channels_last, 2),
 }

@@ -14,20 +14,8 @@ from epifuse._ops.routing import FLOATS
 from epifuse._program import evaluating_on_the_cpu
 from epifuse._program.builder import FLOAT8
 from epifuse.compiler import backend
-from programs import Generated, assert_like_eager
+from programs import Generated, assert_like_eager, seeds, with_extremes
 from support import assert_exact, every_float, misaligned, randn, runs
-
-
-def seeds(count):
-    """The CPU's interpreter is slow."""
-    on_gpu = [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(count)]
-    return pytest.mark.parametrize(("where", "seed"), [*(("cpu", seed) for seed in range(count // 5)), *on_gpu])
-
-
-def with_extremes(x, choose):
-    for value in math.inf, -math.inf, math.nan, -0.0:
-        x[tuple(choose.randrange(size) for size in x.shape)] = value
-    return x
 
 
 def anywhere(x, choose):

@@ -43,10 +43,14 @@ def adds_bias_after_rounding(x: Tensor, weight: Tensor, stride: Any, padding: An
     return is_known and _backend(x, weight, stride, padding, dilation, groups) == CUDNN
 
 
+def is_pytorchs_depthwise(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> bool:
+    return _backend(x, weight, stride, padding, dilation, weight.shape[0]) == NATIVE_DEPTHWISE
+
+
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.conv1d` on `[B, C, T]` with a group for each channel, odd taps and the padding that keeps T."""
     if not _is_usual(x, weight, bias):
-        return F.conv1d(x, weight, bias, *_options(weight))
+        return F.conv1d(x, weight, bias, *depthwise_options(weight))
     dtype = autocast.dtype_for(x)
     x, _, operands = autocast.operands_of(x, dtype, (weight, bias), True) if dtype else (x, (), (weight, bias))
     return _Depthwise.apply(operands, x, weight, bias) if needs_grad(x, weight, bias) else _forward(x, *operands)
@@ -58,11 +62,11 @@ def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def has_our_forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """For `depthwise`'s operands, all of one dtype."""
-    is_pytorchs_own = _is_usual(x, weight, bias) and _backend(x, weight, *_options(weight)) == NATIVE_DEPTHWISE
+    is_pytorchs_own = _is_usual(x, weight, bias) and is_pytorchs_depthwise(x, weight, *depthwise_options(weight)[:3])
     return is_pytorchs_own and _sums_as_we_do(x.device)
 
 
-def _options(weight: Tensor) -> tuple[int, int, int, int]:
+def depthwise_options(weight: Tensor) -> tuple[int, int, int, int]:
     return 1, weight.shape[2] // 2, 1, weight.shape[0]
 
 
@@ -80,19 +84,19 @@ def _sums_as_we_do(device: torch.device) -> bool:
         )
         with autocast.disabled(x):
             _verdicts[key] = not inexactness(
-                _in_our_kernel(x, weight, bias), F.conv1d(x, weight, bias, *_options(weight))
+                _in_our_kernel(x, weight, bias), F.conv1d(x, weight, bias, *depthwise_options(weight))
             )
     return _verdicts.get(key, False)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """cuDNN's order of sums changes with the shape, so where eager calls it, so do we."""
-    backend = _backend(x, weight, *_options(weight))
+    backend = _backend(x, weight, *depthwise_options(weight))
     if backend == NATIVE_DEPTHWISE and _sums_as_we_do(x.device):
         return _in_our_kernel(x, weight, bias)
     if backend != CUDNN or bias is None:
-        return F.conv1d(contiguous(x), weight, bias, *_options(weight)).detach()
-    product = F.conv1d(contiguous(x), weight, None, *_options(weight))
+        return F.conv1d(contiguous(x), weight, bias, *depthwise_options(weight)).detach()
+    product = F.conv1d(contiguous(x), weight, None, *depthwise_options(weight))
     return run_elementwise(product, None, bias, None, 1, form_of("identity"))
 
 
@@ -111,7 +115,7 @@ class _Depthwise(torch.autograd.Function):
         if needs_definition(grad):
 
             def definition(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-                return [F.conv1d(x, weight.to(x.dtype), autocast.cast(bias, x.dtype), *_options(weight))]
+                return [F.conv1d(x, weight.to(x.dtype), autocast.cast(bias, x.dtype), *depthwise_options(weight))]
 
             with autocast.disabled(grad):
                 return None, *through_definition(definition, (x, weight, bias), needed, [grad])

@@ -24,7 +24,7 @@ def _call(b: Builder, name: str, tensors: Sequence[Any], sizes: Sequence[Any] = 
     return b.add_call(name, [b.any_tensor(each) for each in tensors], sizes, scalars)
 
 
-def _for_each_axis(weight: fx.Node, *options: Any) -> list[list[Any]]:
+def for_each_axis(weight: fx.Node, *options: Any) -> list[list[Any]]:
     lists = [list(each) if isinstance(each, (tuple, list)) else [each] for each in options]
     return [each * (value_of(weight).dim() - 2) if len(each) == 1 else each for each in lists]
 
@@ -32,7 +32,7 @@ def _for_each_axis(weight: fx.Node, *options: Any) -> list[list[Any]]:
 def _convolution_apart(approves: Callable[..., bool], how: str = "bias apart") -> Rule:
     def rule(b: Builder, x: fx.Node, weight: fx.Node, bias: Any, *options: Any) -> int:
         need(len({x, weight, bias}) == 3 and not any(isinstance(each, fx.Node) for each in tree_leaves(options)))
-        call = _call(b, f"convolution, {how}", (x, weight, bias), [*_for_each_axis(weight, *options[:3]), options[3]])
+        call = _call(b, f"convolution, {how}", (x, weight, bias), [*for_each_axis(weight, *options[:3]), options[3]])
         b.approvers[call] = lambda x, weight, bias=None: approves(x, weight, bias, *options)
         return call
 
@@ -44,14 +44,14 @@ def _convolution(name: str) -> Rule:
         b,
         name,
         (input, weight, bias),
-        [*_for_each_axis(weight, stride, _in_numbers(padding, weight, dilation), dilation), groups],
+        [*for_each_axis(weight, stride, in_numbers(padding, weight, dilation), dilation), groups],
     )
 
 
-def _in_numbers(padding: Any, weight: fx.Node, dilation: Any) -> Any:
+def in_numbers(padding: Any, weight: fx.Node, dilation: Any) -> Any:
     if padding != "same":
         return 0 if padding == "valid" else padding
-    pairs = zip(value_of(weight).shape[2:], *_for_each_axis(weight, dilation), strict=True)
+    pairs = zip(value_of(weight).shape[2:], *for_each_axis(weight, dilation), strict=True)
     reaches = [(taps - 1) * step if isinstance(step, int) else None for taps, step in pairs]
     need(all(isinstance(each, int) and each % 2 == 0 for each in reaches))  # else eager pads one side first
     return [each // 2 for each in reaches if each is not None]
@@ -70,7 +70,7 @@ def _transposed_convolution(name: str) -> Rule:
         b,
         name,
         (input, weight, bias),
-        [*_for_each_axis(weight, stride, padding, output_padding), groups, *_for_each_axis(weight, dilation)],
+        [*for_each_axis(weight, stride, padding, output_padding), groups, *for_each_axis(weight, dilation)],
     )
 
 
@@ -164,7 +164,7 @@ CALLS: dict[Any, Rule] = {
     "gather": lambda b, input, dim, index: _call(b, "gather", (input, index), [dim, False]),
     products.linear_and_bias: lambda b, *operands: _call(b, "linear, bias apart", operands),
     products.convolution_and_bias: _convolution_apart(products.has_late_bias),
-    products.planar_convolution_and_bias: _convolution_apart(products.is_alike_channels_last),
+    products.planar_convolution: _convolution_apart(products.is_alike_channels_last),
     products.pointwise_convolution: _convolution_apart(products.is_a_product, "as a product"),
     depthwise: _depthwise,
     run_mlp: _mlp,

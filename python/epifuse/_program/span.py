@@ -38,7 +38,7 @@ class Replayer(Protocol):
 class Replayed(NamedTuple):
     function: Callable[..., Sequence[Tensor]]  # of the sizes, the route and the inputs
     copied: int  # how many of those inputs a replay must copy
-    has_attention: bool
+    calls_cudnn: bool
     repeats: bool  # whether two runs have the same bits
     generator: torch.Generator | None  # that it draws from
 
@@ -61,7 +61,7 @@ class Span(Native):
         self.lasting = [is_resident(x) or (value_of(x).is_leaf and value_of(x).requires_grad) for x in builder.inputs]
         self.symbols, self._sizes_of = len(builder.symbols.nodes), builder.symbols.function(list(builder.sizes))
         self.multiplies_on_gpu = bool(calls.products) and self.device.type == "cuda"
-        self.has_attention, self.keeps_state_on_host = bool(calls.attentions), calls.keeps_state_on_host
+        self.calls_cudnn, self.keeps_state_on_host = calls.may_call_cudnn, calls.keeps_state_on_host
         self.generator = torch.cuda.default_generators[self.device.index] if calls.draws else None
         self._has_half = any(step.dtype == torch.float16 for step in self.steps)
         self.apart: Callable[..., Sequence[Tensor]] | None = None  # the same, with a node for each call
@@ -145,10 +145,10 @@ class _Way(Native):
         self.replayer: Replayer | None = None
 
     def replay_with(self, span: Span, copied: int, is_backward: bool) -> None:
-        """Attention's backward adds in any order."""
+        """Going backward, attention and convolutions add in any order."""
         if span.make_replayer and not span.keeps_state_on_host:
-            repeats, generator = (not span.has_attention, None) if is_backward else (True, span.generator)
-            self.replayer = span.make_replayer(Replayed(self.run, copied, span.has_attention, repeats, generator))
+            repeats, generator = (not span.calls_cudnn, None) if is_backward else (True, span.generator)
+            self.replayer = span.make_replayer(Replayed(self.run, copied, span.calls_cudnn, repeats, generator))
 
     def replayed(self, inputs: list[Tensor], sizes: list[int], route: int) -> Sequence[Tensor] | None:
         return self.replayer.replayed([*sizes, route], inputs, sizes, route) if self.replayer else None

@@ -1,5 +1,6 @@
 """The calls that a span may hold. Their arguments are laid out as src/torch/derivatives.cpp reads them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -9,6 +10,7 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend
 
 from epifuse._ops import definitions
+from epifuse._ops.convolution import CONVOLUTIONS, depthwise, depthwise_options
 from epifuse._ops.dropout import draw_mask, draw_mask_for_new
 from epifuse._ops.form import Form, layers_of
 from epifuse._ops.mlp import on_saved_sums, run_mlp
@@ -19,8 +21,10 @@ from epifuse._patterns.history import needs_gradient
 from epifuse._patterns.spelling import name_of, read, surely_equal
 from epifuse._patterns.symbols import expression_of, value_of
 from epifuse._program import attention
-from epifuse._program.builder import Builder
+from epifuse._program.builder import Builder, Untranslatable
+from epifuse._program.calls import for_each_axis, in_numbers
 from epifuse._program.gradients import Chain
+from epifuse._program.native import library
 from epifuse._torch import tree_leaves
 
 # PyTorch's own operators for a call. It takes the symbols, the inputs, and what was saved of its inputs and items.
@@ -30,7 +34,8 @@ Definition = Callable[[Sequence[int], Sequence[Any], Sequence[Any]], Sequence[Te
 class Product(NamedTuple):
     x: fx.Node
     parameters: Sequence[Any]
-    forms: tuple[Form, ...]  # none for plain layers, whose weights come before their biases
+    forms: tuple[Form, ...] = ()  # none for plain layers, whose weights come before their biases
+    convolution: Sequence[Any] | None = None  # its options, of which `depthwise` has none
 
     @property
     def given(self) -> list[fx.Node]:
@@ -41,20 +46,43 @@ class Product(NamedTuple):
         return value_of(self.parameters[0]).dtype != value_of(self.x).dtype
 
 
+def _options_of_convolution(node: fx.Node) -> list[Any] | None:
+    """All its arguments, as `torch.convolution` takes them."""
+    name = str(name_of(node))
+    call = read(node, name) if name in ("conv1d", "conv2d", "conv3d") else None
+    if call is None or value_of(call["input"]).dim() != value_of(call["weight"]).dim():
+        return None
+    x, weight, bias, stride, padding, dilation, groups = call.values()
+    with contextlib.suppress(Untranslatable):
+        options = [*for_each_axis(weight, stride, in_numbers(padding, weight, dilation), dilation), groups]
+        if all(type(each) is int for each in tree_leaves(options)):
+            return [x, weight, bias, *options]
+    return None
+
+
+def _is_batch_product(node: fx.Node, builder: Builder) -> bool:
+    operands = [value_of(each) for each in (read(node, "bmm") or {}).values()]
+    return bool(operands) and all(builder.suits(x) and x.dtype == value_of(node).dtype in FLOATS for x in operands)
+
+
 def product_of(node: fx.Node, builder: Builder) -> Product | None:
     """If a span can hold it."""
     arguments: Any = node.args
     if linear := read(node, "linear"):
         found, shape = (
-            Product(linear["input"], [linear["weight"], linear["bias"]], ()),
+            Product(linear["input"], [linear["weight"], linear["bias"]]),
             value_of(linear["weight"]).shape,
         )
         if len(shape) != 2 or not (linear["bias"] is None or surely_equal(value_of(linear["bias"]).shape, shape[:1])):
             return None
     elif node.target is multi_linear:
-        found = Product(arguments[0], [*arguments[1], *arguments[2]], ())
+        found = Product(arguments[0], [*arguments[1], *arguments[2]])
     elif node.target is run_mlp and any(map(needs_gradient, (arguments[0], *arguments[2:6]))):
         found = Product(arguments[0], arguments[2:], arguments[1])
+    elif node.target is depthwise:
+        found = Product(arguments[0], arguments[1:], convolution=())
+    elif options := _options_of_convolution(node):
+        found = Product(options[0], options[1:3], convolution=options[3:])
     else:
         return None
     x, dtypes = value_of(found.x), {value_of(each).dtype for each in found.given}
@@ -74,7 +102,8 @@ def saved_as_call(node: fx.Node, builder: Builder) -> list[fx.Node] | None:
     product = product_of(node, builder)
     if product and name_of(node) == "linear":
         return [product.x] * needs_gradient(product.parameters[0])
-    return [] if product or chain_of(node) or attention.attention_of(node, builder) else None
+    is_call = product or chain_of(node) or _is_batch_product(node, builder) or attention.attention_of(node, builder)
+    return [] if is_call else None
 
 
 def draws(node: fx.Node) -> bool:
@@ -88,6 +117,25 @@ def _cast(dtype: torch.dtype, _: Any, weights: Sequence[Tensor], __: Any) -> lis
 def _linears(_: Any, inputs: Sequence[Any], __: Any) -> Sequence[Tensor]:
     middle = 1 + len(inputs) // 2
     return definitions.multi_linear(inputs[0], inputs[1:middle], inputs[middle:])
+
+
+def _batches(_: Any, inputs: Sequence[Any], __: Any) -> list[Tensor]:
+    return [torch.bmm(*inputs)]
+
+
+def _convolved(options: Sequence[Any], _: Any, inputs: Sequence[Any], __: Any) -> list[Tensor]:
+    return [CONVOLUTIONS[inputs[1].dim()](*inputs, *options or depthwise_options(inputs[1]))]
+
+
+def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """Nothing if it fails, since no error may pass through C++. The span then meets that again."""
+    with contextlib.suppress(Exception):
+        return [depthwise(x, weight, bias)]
+    return []
+
+
+library.define("depthwise(Tensor x, Tensor weight, Tensor? bias) -> Tensor[]")
+library.impl("depthwise", _depthwise, "CompositeImplicitAutograd")
 
 
 def _mlp(forms: Sequence[Form], _: Any, inputs: Sequence[Any], saved: Sequence[Any]) -> Sequence[Tensor]:
@@ -113,6 +161,9 @@ class Calls:
                 self._name(node, self._add_chain(chain, node))
             elif node in self.products:
                 self._name(node, self._add_product(self.products[node]))
+            elif _is_batch_product(node, builder):
+                operands = [builder.any_tensor(each) for each in (read(node, "bmm") or {}).values()]
+                self._name(node, self._add("batches", _batches, [value_of(node).dtype], operands))
             elif found := attention.attention_of(node, builder):
                 self._name(node, self._add_attention(found, value_of(node).dtype))
             elif node.target is draw_mask_for_new:
@@ -123,6 +174,10 @@ class Calls:
         return any(
             each.backend == SDPBackend.EFFICIENT_ATTENTION and each.options["dropout_p"] for each in self.attentions
         )
+
+    @property
+    def may_call_cudnn(self) -> bool:
+        return bool(self.attentions) or any(each.convolution is not None for each in self.products.values())
 
     def _add(self, name: str, definition: Definition, dtypes: Sequence[torch.dtype], *arguments: Any) -> int:
         call = self.builder.add_call(name, *arguments)
@@ -178,10 +233,13 @@ class Calls:
         return self._add("mask", define, [torch.bool], [0], [shape, dtype == torch.float32], [p])
 
     def _add_product(self, product: Product) -> int:
-        x, parameters, forms = product
+        x, parameters, forms, convolution = product
         inputs, dtype = [self.builder.any_tensor(each) for each in (x, *parameters)], value_of(x).dtype
         if product.has_casts:
             inputs = [self.casts.get(each, each) for each in inputs]
+        if convolution is not None:
+            name = "convolution" if convolution else "depthwise"
+            return self._add(name, functools.partial(_convolved, convolution), [dtype], inputs, convolution)
         weights = parameters[: 2 if forms else len(parameters) // 2]
         sizes = [strided_route([value_of(each) for each in weights]), product.has_casts]
         if not forms:

@@ -139,6 +139,6 @@ class Section:
 
 def section_for_span(way: Replayed) -> Section:
     """Most of what a span works out is saved, and so among its inputs or results."""
-    section = Section(way.function, 0, way.copied, calls_cudnn=way.has_attention, has_blocks=False)
+    section = Section(way.function, 0, way.copied, calls_cudnn=way.calls_cudnn, has_blocks=False)
     section.share, section.repeats, section.draws = 1 / 4, way.repeats, Draws(way.generator) if way.generator else None
     return section

@@ -42,7 +42,7 @@ def _is_fresh(node: Any) -> bool:
     name, result, source = name_of(node), example_of(node), example_of(node.args[0] if node.args else None)
     if name in ("to", "float", "half", "bfloat16", "type_as"):
         return result is not None and source is not None and result.dtype != source.dtype
-    is_known = name in FRESH or (name or node.target) in (*_PRODUCTS, assigned, restrided)
+    is_known = (name or node.target) in (*FRESH, *_PRODUCTS)
     return is_known and not is_barrier(node) and not has_inplace_flag(node)
 
 

@@ -14,7 +14,7 @@ from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.layout import contiguous
 from epifuse._ops.routing import AUTO, HALVES, strided_route
 from epifuse._patterns.editing import insert, replace
-from epifuse._patterns.history import as_saving_like
+from epifuse._patterns.history import as_saving_like, needs_gradient
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
 from epifuse._patterns.symbols import Symbols, value_of
 from epifuse._program.rules import FRESH, complex_product, folded, restrided
@@ -71,14 +71,17 @@ def has_late_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> boo
     )
 
 
-def planar_convolution_and_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    """For operands that we have made channels-last, and eager has not."""
-    planar = (contiguous(each.flatten(2)).view(each.shape) for each in (x, weight))
-    return convolution_and_bias(*planar, bias, *options)
-
-
 def pointwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
     return F.conv2d(x, weight, None, *options) if bias is None else convolution_and_bias(x, weight, bias, *options)
+
+
+def _planar(x: Tensor) -> Tensor:
+    return contiguous(x.flatten(2)).view(x.shape)
+
+
+def planar_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """For operands that we have made channels-last, and eager has not."""
+    return pointwise_convolution(_planar(x), _planar(weight), bias, *options)
 
 
 def _random_like(*tensors: Tensor) -> list[Tensor]:
@@ -90,11 +93,12 @@ def _are_surely_alike(actual: Tensor, expected: Tensor) -> bool:
     return actual.numel() >= _ENOUGH_TO_TELL and inexactness(actual, expected) is None
 
 
-def is_alike_channels_last(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> bool:
+def is_alike_channels_last(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> bool:
     """cuDNN mostly transposes planar operands for the very kernel that it runs on these. Only a trial can tell."""
     x, weight = _random_like(x, weight)
-    expected, shift = planar_convolution_and_bias(x, weight, bias, *options)
-    return shift is bias and _are_surely_alike(F.conv2d(x, weight, None, *options), expected)
+    planar = _planar(x), _planar(weight)
+    actual, expected = F.conv2d(x, weight, None, *options), F.conv2d(*planar, None, *options)
+    return has_late_bias(*planar, bias, *options) and _are_surely_alike(actual, expected)
 
 
 def is_a_product(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> bool:
@@ -118,12 +122,11 @@ def _has_one_tap(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation:
     return is_plain and x.dtype in HALVES and surely(x.stride(1) == 1)
 
 
-def _follows_group_norm(node: Any) -> bool:
-    """Its layout is one that Dynamo's example is sure of."""
-    name = name_of(node)
-    return name == "group_norm" or (
-        name in (*FRESH, "to") and len(node.all_input_nodes) == 1 and _follows_group_norm(node.args[0])
-    )
+def _follows_norm(node: Any) -> bool:
+    """A kernel of ours then writes it, in a layout that Dynamo's example is sure of."""
+    name = name_of(node) or getattr(node, "target", None)
+    is_unary = name is restrided or (name in (*FRESH, "to") and len(node.all_input_nodes) == 1)
+    return name in ("group_norm", "batch_norm") or (is_unary and _follows_norm(node.args[0]))
 
 
 def _is_planar(x: Tensor) -> bool:
@@ -153,14 +156,15 @@ def split_convolution_bias(symbols: Symbols, node: fx.Node) -> None:
     if x.dtype != y.dtype or not has_late_bias(x, weight, bias, *options):
         return
     function = pointwise_convolution if _has_one_tap(x, weight, *options) else convolution_and_bias
-    if bias is None:
-        if function is pointwise_convolution:
-            replace(node, insert(node, function, *call.values(), example=y))
-        return
-    transposes = _follows_group_norm(call["input"]) and call["groups"] == 1 and _is_planar(x) and _is_planar(weight)
+    transposes = _follows_norm(call["input"]) and call["groups"] == 1 and _is_planar(x) and _is_planar(weight)
     if transposes:
-        function = planar_convolution_and_bias
+        function = planar_convolution
         call |= {key: _as_channels_last(symbols, node, call[key]) for key in ("input", "weight")}
+    if bias is None:
+        if function is not convolution_and_bias:
+            product = insert(node, function, *call.values(), example=y)
+            replace(node, insert(node, "contiguous", product, example=y) if transposes else product)
+        return
     both = insert(node, function, *call.values(), example=(y, bias))
     product, shift = (insert(node, operator.getitem, both, place) for place in range(2))
     shift = insert(node, "reshape", insert(node, "to", shift, y.dtype), -1, *[1] * (y.dim() - 2))
@@ -178,9 +182,13 @@ def as_batches(symbols: Symbols, node: fx.Node) -> None:
     """Eager's own steps, so that a copy that it would make is written by the kernel before."""
     pair: Any = node.args if name_of(node) == "matmul" and not node.kwargs else ()
     examples: Any = [example_of(each) for each in pair]
-    if len(pair) != 2 or examples[0].dim() < 4 or not surely_equal(*(each.shape[:-2] for each in examples)):
+    if len(pair) != 2 or examples[0].dim() < 3 or not surely_equal(*(each.shape[:-2] for each in examples)):
         return
-    if all(surely(each.numel() > 0) and each.dtype == value_of(node).dtype for each in examples):
+    if not all(surely(each.numel() > 0) and each.dtype == value_of(node).dtype for each in examples):
+        return
+    if examples[0].dim() == 3:
+        replace(node, insert(node, "bmm", *pair, example=value_of(node)))
+    elif not (needs_gradient(node) and any(user.op == "output" for user in node.users)):  # eager's is no view
         product = insert(node, "bmm", *(insert(node, "flatten", each, 0, -3) for each in pair))
         batch = _sizes(symbols, examples[0].shape[:-2])
         replace(node, insert(node, "unflatten", product, 0, batch, example=value_of(node)))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from epifuse._ops.batch_norm import normalised
 from epifuse._ops.routing import FLOATS
 from epifuse._patterns.spelling import surely
 from epifuse._patterns.symbols import hint_of, value_of
@@ -26,10 +27,14 @@ def _is_row(x: fx.Node, multiple: int) -> bool:
     return example.dtype in FLOATS and isinstance(width, int) and 1 < width <= _LONGEST_ROW and width % multiple == 0
 
 
-def _is_dense(x: Tensor, order: Sequence[int]) -> bool:
+def is_dense(x: Tensor, order: Sequence[int]) -> bool:
     """Surely, with its axes in this order, outermost first."""
     steps = ((axis, math.prod(x.shape[inner] for inner in order[at + 1 :])) for at, axis in enumerate(order))
     return all(surely(x.shape[axis] == 1) or surely(x.stride(axis) == step) for axis, step in steps)
+
+
+def is_contiguous_or_channels_last(x: Tensor) -> bool:
+    return is_dense(x, range(x.dim())) or (x.dim() in (4, 5) and is_dense(x, (0, *range(2, x.dim()), 1)))
 
 
 def _is_eagers(order: orders.Order, x: fx.Node) -> bool:
@@ -43,23 +48,27 @@ def _is_eagers(order: orders.Order, x: fx.Node) -> bool:
         return True
 
 
-def _add_sum(b: Builder, candidates: list[orders.Order], x: fx.Node, parameters: list[Any]) -> int:
+def _add_sum(b: Builder, candidates: list[orders.Order], x: fx.Node, parameters: list[Any], *sizes: Any) -> int:
     """With the first order that is eager's. With none, PyTorch sums, and what lies round it is still fused."""
     inputs = [b.tensor(each) for each in (x, *parameters)]
     order = next((each for each in candidates if _is_eagers(each, x)), None)
     if order is None:
         raise Untranslatable
-    step = b.add(order.name, inputs, order.sizes, order.scalars)
+    step = b.add(order.name, inputs, [*order.sizes, *sizes], order.scalars)
     b.orders[step] = order
     return step
 
 
-def _norm(b: Builder, name: str, x: fx.Node, parameters: list[Any], eps: Any, sizes: tuple[int, ...] = ()) -> int:
+def _norm(b: Builder, name: str, x: fx.Node, parameters: list[Any], eps: Any, groups: int = 0) -> int:
     need(b.result.dtype in FLOATS and isinstance(eps, (int, float)))
     # Under autocast everything is widened, which changes no value.
     need(all(each is None or b.result.dtype in (value_of(each).dtype, torch.float32) for each in parameters))
-    order = orders.Order(name, b.result.dtype, tuple(each is not None for each in parameters), sizes, (eps,), eps)
-    return _add_sum(b, orders.group_norm_orders(order) if name == "group_norm" else [order], x, parameters)
+    order = orders.Order(name, b.result.dtype, tuple(each is not None for each in parameters), (), (eps,), eps)
+    if not groups:
+        return _add_sum(b, [order], x, parameters)
+    batch, channels, *pixels = b.result.shape
+    candidates = orders.group_norm_orders(order._replace(sizes=(groups,)))
+    return _add_sum(b, candidates, x, parameters, batch, channels // groups, math.prod(pixels))
 
 
 @rule_for("layer_norm")
@@ -82,7 +91,7 @@ def _group_norm(
     b: Builder, input: fx.Node, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
 ) -> int:
     need(rank_of(input) > 2 and isinstance(num_groups, int))
-    return _norm(b, "group_norm", input, [weight, bias], eps, (num_groups,))
+    return _norm(b, "group_norm", input, [weight, bias], eps, num_groups)
 
 
 def _short_sum(b: Builder, input: fx.Node, axis: int) -> int:
@@ -90,7 +99,7 @@ def _short_sum(b: Builder, input: fx.Node, axis: int) -> int:
     x = value_of(input)
     count, outer, inner = x.shape[axis], math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     need(x.dtype in FLOATS and isinstance(count, int) and 1 < count <= _MOST_TERMS and not b.result.requires_grad)
-    need(surely(inner > 1) and _is_dense(x, range(x.dim())))
+    need(surely(inner > 1) and is_dense(x, range(x.dim())))
     flat = b.add("reshape", [b.tensor(input)], [outer * count * inner], [True], x.dtype)  # which checks that
     whole = b.add("reshape", [flat], [outer, count, inner], dtype=x.dtype)
     terms = [b.add("select", [whole], [1, place], dtype=x.dtype) for place in range(count)]
@@ -155,7 +164,13 @@ def _batch_norm(
     need(training is False and isinstance(eps, float) and None not in parameters[:2] and x.dtype == b.result.dtype)
     dtypes = {value_of(each).dtype for each in parameters if each is not None}
     need(x.dtype in FLOATS and dtypes in ({x.dtype}, {torch.float32}))
-    need(_is_dense(x, range(x.dim())) or (x.dim() in (4, 5) and _is_dense(x, (0, *range(2, x.dim()), 1))))
+    need(is_contiguous_or_channels_last(x))
     suits_cudnn = x.is_cuda and x.dim() > 2 and x.dtype != torch.bfloat16 and dtypes == {torch.float32}
     is_cudnns = suits_cudnn and None not in parameters and torch.backends.cudnn.enabled
-    return b.add("batch_norm", [b.tensor(each) for each in (input, *parameters)], [is_cudnns], [eps])
+    return b.add("batch_norm", [b.tensor(each) for each in (input, *parameters)], [is_cudnns, x.dim(), False], [eps])
+
+
+@rule_for(normalised)
+def _normalised(b: Builder, x: fx.Node, mean: fx.Node, variance: fx.Node, weight: Any, bias: Any, eps: float) -> int:
+    inputs = [b.tensor(each) for each in (x, mean, variance, weight, bias)]
+    return b.add("batch_norm", inputs, [False, rank_of(x), True], [eps])

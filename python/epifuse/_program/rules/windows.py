@@ -1,0 +1,148 @@
+"""Rules for what slides a window over an image. Each tap is a slice, so they need no operator of their own."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from epifuse._ops.blas import is_verified_pytorch
+from epifuse._ops.convolution import is_pytorchs_depthwise
+from epifuse._ops.routing import FLOATS
+from epifuse._patterns.spelling import surely, surely_equal
+from epifuse._patterns.symbols import hint_of, value_of
+from epifuse._program.builder import Builder, need
+from epifuse._program.rules.rows import is_dense
+from epifuse._program.rules.table import rule_for
+
+_MOST_TAPS = 25
+_MOST_REPEATS, _LONGEST = 8, 2**18  # up to here, eager's float32 never takes a neighbouring pixel
+
+
+def _pair(option: Any) -> Sequence[int]:
+    given = option if isinstance(option, (tuple, list)) else [option]
+    need(len(given) in (1, 2) and all(type(each) is int for each in given))
+    return given[0], given[-1]
+
+
+def _taps(b: Builder, image: int, outside: float, size: Any, stride: Any, padding: Any, dilation: Any) -> Iterator[int]:
+    """What each place in the window sees, in eager's order."""
+    size, stride, padding, dilation = map(_pair, (size, stride, padding, dilation))
+    need(b.result.dim() == 4 and b.result.dtype in FLOATS and not b.result.requires_grad)
+    need(math.prod(size) <= _MOST_TAPS)
+    if any(padding):
+        image = b.add("pad", [image, b.constant(outside, b.result.dtype)], [padding[1]] * 2 + [padding[0]] * 2)
+    for place in itertools.product(*map(range, size)):
+        tap = image
+        for axis in range(2):
+            start = place[axis] * dilation[axis]
+            stop = start + (b.result.shape[2 + axis] - 1) * stride[axis] + 1
+            tap = b.add("slice", [tap], [2 + axis, start, stop, stride[axis]])
+        yield tap
+
+
+def _image(b: Builder, x: fx.Node, size: Any, stride: Any) -> int:
+    """Windows that overlap would each work it out again."""
+    need(value_of(x).dtype == b.result.dtype)
+    overlaps = any(width > step for width, step in zip(_pair(size), _pair(stride), strict=True))
+    return b.add("stored", [b.tensor(x)]) if overlaps else b.tensor(x)
+
+
+@rule_for("max_pool2d")
+def _max_pool(
+    b: Builder,
+    input: fx.Node,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: Any = False,
+    return_indices: Any = False,
+) -> int:
+    need(ceil_mode is False and math.prod(_pair(kernel_size)) > 1)
+    options = kernel_size, stride or kernel_size, padding, dilation
+    taps = _taps(b, _image(b, input, *options[:2]), -math.inf, *options)
+    return functools.reduce(lambda most, tap: b.add("first_largest", [most, tap]), taps)
+
+
+@rule_for("avg_pool2d")
+def _average_pool(
+    b: Builder,
+    input: fx.Node,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: Any = False,
+    count_include_pad: Any = True,
+    divisor_override: Any = None,
+) -> int:
+    need(ceil_mode is False and divisor_override is None and (count_include_pad is True or not any(_pair(padding))))
+    options, total = (kernel_size, stride or kernel_size, padding, 1), b.constant(0.0)
+    for tap in _taps(b, _image(b, input, *options[:2]), 0, *options):
+        total = b.add("add", [total, tap], dtype=torch.float32)
+    mean = b.add("div", [total, b.constant(math.prod(_pair(kernel_size)))], dtype=torch.float32)
+    return b.add("copy", [mean] * 2)
+
+
+def depthwise_2d(
+    b: Builder,
+    input: fx.Node,
+    weight: fx.Node,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> int:
+    """As PyTorch's own kernel, which starts from the bias and skips the padding. cuDNN's order is not known."""
+    x, w, dtype = value_of(input), value_of(weight), b.result.dtype
+    need(x.dim() == 4 and surely_equal((x.shape[1], *w.shape[:2]), (groups, groups, 1)) and surely(groups > 1))
+    need(dtype != torch.float16 and all(each is None or value_of(each).dtype == dtype for each in (weight, bias)))
+    need(is_dense(x, range(4)) and is_dense(w, range(4)))
+    options = tuple(w.shape[2:]), *map(_pair, (stride, padding, dilation))
+    # Another release may hand some sizes to cuDNN.
+    need(is_verified_pytorch() or all(type(size) is int for size in x.shape))
+    need(x.is_cpu or is_pytorchs_depthwise(x.new_empty([*map(hint_of, x.shape)]), w, *options[1:]))
+    image = b.add("reshape", [b.add("reshape", [_image(b, input, *options[:2])], [x.numel()], [True])], x.shape)
+    weights = b.add("reshape", [b.tensor(weight)], [groups, math.prod(options[0]), 1, 1])
+    total = b.constant(0.0) if bias is None else b.add("reshape", [b.tensor(bias)], [groups, 1, 1])
+    insides = _taps(b, b.add("copy", [b.constant(1.0), image]), 0, *options)
+    for place, (tap, inside) in enumerate(zip(_taps(b, image, 0, *options), insides, strict=True)):
+        more = b.add("addcmul", [total, b.add("select", [weights], [1, place]), tap], dtype=torch.float32)
+        total = b.add("where", [inside, more, total], dtype=torch.float32)
+    return b.add("contiguous", [b.add("copy", [total] * 2)], [False, False])
+
+
+@rule_for("interpolate")
+def _nearest(
+    b: Builder,
+    input: fx.Node,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: Any = "nearest",
+    align_corners: Any = None,
+    recompute_scale_factor: Any = None,
+    antialias: Any = False,
+) -> int:
+    """By whole factors, so that each pixel is repeated."""
+    x, rank = value_of(input), b.result.dim()
+    need(mode in ("nearest", "nearest-exact") and size is None and x.dtype in FLOATS and not b.result.requires_grad)
+    factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * (rank - 2)
+    need(all(type(each) in (int, float) and each in range(1, _MOST_REPEATS + 1) for each in factors))
+    is_planar = is_dense(x, range(rank))
+    need(is_planar != (rank > 3 and is_dense(x, (0, *range(2, rank), 1))))
+    order, repeats = range(rank) if is_planar else (0, *range(2, rank), 1), [1, 1, *map(int, factors)]
+    value = b.tensor(input)
+    for axis in range(2, rank):
+        value = b.add("slice", [value], [axis, 0, _LONGEST, 1], dtype=x.dtype)
+    value = b.add("permute", [value], order, dtype=x.dtype)
+    value = b.add("reshape", [value], [x.numel()], [True], x.dtype)  # which checks that order, and that none was cut
+    sizes = [(x.shape[axis], repeats[axis])[: 1 + (repeats[axis] > 1)] for axis in order]
+    value = b.add("reshape", [value], [size for each in sizes for size in (each[0], 1)[: len(each)]], dtype=x.dtype)
+    value = b.add("expand", [value], [size for each in sizes for size in each], dtype=x.dtype)
+    value = b.add("copy", [b.add("contiguous", [value], [False, True], dtype=x.dtype)] * 2)
+    value = b.add("reshape", [value], [b.result.shape[axis] for axis in order])
+    return b.add("permute", [value], [order.index(axis) for axis in range(rank)])

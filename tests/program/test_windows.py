@@ -1,0 +1,91 @@
+"""Pooling, upsampling and depthwise convolutions, over many shapes. On a GPU they have eager's bits."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from epifuse._ops.routing import FLOATS
+from programs import Generated, seeds, with_extremes
+from support import misaligned, randn
+
+
+def image(choose, where, dtype, *pixels, may_be_channels_last=True):
+    x = with_extremes(
+        randn(choose.randint(1, 3), choose.choice([2, 8, 11]), *pixels, device=where, dtype=dtype), choose
+    )
+    x[..., ::3] = x[..., ::3].sign() * 0  # ties between zeros of either sign
+    if may_be_channels_last and x.dim() > 3 and choose.random() < 0.4:
+        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    return misaligned(x, choose.randrange(8))
+
+
+def sides(choose, where):
+    return [choose.choice([9, 12, 16, *[33, 56] * (where == "cuda")]) for _ in range(2)]
+
+
+def window(choose):
+    size = choose.choice([2, 3, 5]), choose.choice([1, 2, 3, 5])
+    return size, (choose.randint(1, 3), choose.randint(1, 2)), tuple(choose.randint(0, each // 2) for each in size)
+
+
+def check(function, *inputs, launches):
+    generated = Generated(function)
+    generated.check(*inputs)
+    assert generated.launches <= launches
+    assert "call" not in generated.plan()
+
+
+@seeds(80)
+def test_pooling(where, seed):
+    choose = random.Random(seed)
+    pool, options = choose.choice([F.max_pool2d, F.avg_pool2d]), window(choose)
+    x = image(choose, where, choose.choice(FLOATS), *sides(choose, where))
+    check(lambda x: pool(x * 2, *options) * 3, x, launches=2)
+
+
+@seeds(80)
+def test_a_depthwise_convolution(where, seed):
+    choose = random.Random(seed)
+    (size, *options), dtype = window(choose), choose.choice([torch.float32, torch.bfloat16])
+    x = image(choose, where, dtype, *sides(choose, where), may_be_channels_last=False)
+    weight, bias = (randn(x.shape[1], *rest, device=where, dtype=dtype) for rest in ((1, *size), ()))
+    if where == "cuda":  # the CPU's kernel does not skip the padding
+        weight[0, 0, 0, 0] = math.inf
+    options += [choose.randint(1, 2), x.shape[1]]
+    parameters = [weight, bias][: choose.randint(1, 2)]
+    check(lambda x, w, b=None: F.conv2d(x.tanh(), w, b, *options) * 2, x, *parameters, launches=2)
+
+
+@seeds(60)
+def test_nearest_upsampling(where, seed):
+    choose = random.Random(seed)
+    pixels, mode = (
+        [choose.randint(2, 7) for _ in range(choose.randint(1, 3))],
+        choose.choice(["nearest", "nearest-exact"]),
+    )
+    factors = choose.choice([2.0, tuple(float(choose.randint(2, 8)) for _ in pixels)])
+    x = image(choose, where, choose.choice(FLOATS), *pixels)
+    check(lambda x: F.interpolate(x + 1, scale_factor=factors, mode=mode) * 2, x, launches=1)
+
+
+@pytest.mark.parametrize("factor", range(2, 9))
+def test_a_long_signal_is_upsampled_as_in_eager(device, factor):
+    x = randn(1, 2, 2**18 if device == "cuda" else 50, device=device)
+    check(lambda x: F.interpolate(x + 1, scale_factor=float(factor)) * 2, x, launches=1)
+
+
+def test_a_longer_one_is_left_to_pytorch(device):
+    generated = Generated(lambda x: F.interpolate(x + 1, scale_factor=3.0) * 2)
+    generated.check(randn(1, 2, 2**18 + 1, device=device), limits="an axis is longer")
+    assert generated.left
+
+
+@seeds(40)
+def test_a_mean_over_pixels(where, seed):
+    choose = random.Random(seed)
+    side, dtype = choose.choice([2, 7, 8, 28]), choose.choice(FLOATS)
+    pool = choose.choice([lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: x.mean((2, 3), keepdim=True)])
+    check(lambda x: pool(x * 2).sigmoid(), randn(3, 8, side, side, device=where, dtype=dtype), launches=1)
