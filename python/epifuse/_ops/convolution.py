@@ -53,7 +53,10 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.conv1d(x, weight, bias, *depthwise_options(weight))
     dtype = autocast.dtype_for(x)
     x, _, operands = autocast.operands_of(x, dtype, (weight, bias), True) if dtype else (x, (), (weight, bias))
-    return _Depthwise.apply(operands, x, weight, bias) if needs_grad(x, weight, bias) else _forward(x, *operands)
+    if not needs_grad(x, weight, bias):
+        return _forward(x, *operands)
+    # Eager saves the cast, and so lets the weight itself be edited.
+    return _Depthwise.apply(operands, x, weight if weight.dtype == x.dtype else weight.clone(), bias)
 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

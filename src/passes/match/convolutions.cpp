@@ -95,7 +95,7 @@ void rewrite_depthwise(Editor& editor, Node* node) {
   if (!is_float(node->dtype) || !is_depthwise(*call) || (!node->needs_gradient && node->dtype == "float16")) return;
   Node *x = with_eagers_gradient(editor, (*call)["input"].node(), node), *weight = (*call)["weight"].node();
   const Rewrite rewrite{"depthwise", std::to_string(weight->example->size(2).integer()) + " taps"};
-  const List saved{x->dtype == node->dtype ? x : nullptr, weight};
+  const List saved{x->dtype == node->dtype ? x : nullptr, weight->dtype == node->dtype ? weight : nullptr};
   editor.replace(rewrite, {node}, {"depthwise", {x, weight, (*call)["bias"]}, saved});
 }
 
