@@ -55,10 +55,10 @@ enum class Op : std::uint8_t {
   sum,              //
   softmax,          // x; whether a row of -inf gives zeros. Over the last axis
   log_softmax,      // x
-  batch_norm,  // x, mean, variance, weight and bias; whether cuDNN would take it, x's rank, whether they are x's; eps
-  detach,      // x
-  stored,      // x, which is read from memory, and not worked out again, wherever this is
-  folded,      // x: as it is if contiguous, and else reshaped to a matrix
+  batch_norm,       // x, mean, variance, weight and bias; whether cuDNN would take it, and x's rank; eps. In eval
+  detach,           // x
+  stored,           // x, which is read from memory, and not worked out again, wherever this is
+  folded,           // x: as it is if contiguous, and else reshaped to a matrix
   // Only derivatives have these. Of a `model` they read the layout alone.
   row_total,      // x; whether it is a mean. In float32, and in whatever order is quickest
   spread,         // one number for each row, and a model; whether it is divided by the width

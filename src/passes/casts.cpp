@@ -8,6 +8,7 @@ namespace {
 // The places of the operands that autocast casts, other than weights.
 std::vector<std::size_t> cast_places(Node* node) {
   if (is_named(node, {"linear", "conv1d", "conv2d", "conv3d", "run_mlp", "multi_linear", "depthwise"})) return {0};
+  if (node->name == "addmm") return {1};
   if (is_named(node, {"matmul", "bmm"})) return {0, 1};
   if (node->name == "scaled_dot_product_attention") return {0, 1, 2};
   return std::vector<std::size_t>(node->name == "run_mlp_between" ? 1 : 0, 2);

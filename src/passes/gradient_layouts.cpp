@@ -44,8 +44,6 @@ class Follower {
         return model(Model::expanded, {g, x});
       case Op::mean:
         return model(Model::pointwise, {model(Model::expanded, {g, x})});
-      case Op::batch_norm:
-        return at == 0 && own.sizes[2].value != 0 ? model(Model::suggested, {g}) : model(Model::contiguous, {x});
       case Op::expand:
       case Op::contiguous:
       case Op::copy:

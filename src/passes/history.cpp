@@ -40,16 +40,9 @@ bool Exposure::reaches(const Node* value, const Node* after) const {
 }
 
 bool Exposure::endangers(const Node* value, const Nodes& nodes, const Node* after) const {
-  if (!reaches(value, after)) return false;
-  Nodes behind = nodes;  // which a backward pass goes on to
-  for (std::size_t at = 0; at < behind.size(); ++at) {
-    if (std::ranges::count(graph_->about(behind[at], "saved_in_eager").list(), Value(value->memory())) > 0)
-      return false;
-    for (Node* input : behind[at]->inputs) {
-      if (behind[at]->needs_gradient && input->needs_gradient) add_once(behind, input);
-    }
-  }
-  return true;
+  return reaches(value, after) && std::ranges::none_of(nodes, [&](Node* node) {
+           return std::ranges::count(graph_->about(node, "saved_in_eager").list(), Value(value->memory())) > 0;
+         });
 }
 
 }  // namespace epifuse::graph

@@ -111,7 +111,7 @@ class Joiner {
     for (Node* node : run) {
       if (is_item(graph_, node)) continue;
       calls += is_call(node) ? 1 : 0;
-      const int of_call = node->name == "linear"                         ? 3
+      const int of_call = is_named(node, {"linear", "addmm"})            ? 3
                           : node->name == "scaled_dot_product_attention" ? 2
                                                                          : kLeastLaunches;
       cost += is_call(node) ? of_call : 1;

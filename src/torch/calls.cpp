@@ -38,10 +38,11 @@ Tensors pytorchs(Arguments& arguments) {
 }
 
 template <Text kName>
-constexpr auto kDirect = pytorchs<kName, "", Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int>;
+constexpr auto kDirectConvolution = pytorchs<kName, "", Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int>;
 
 template <Text kName, Text kOverload>
-constexpr auto kTransposed = pytorchs<kName, kOverload, Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int, Sizes>;
+constexpr auto kTransposedConvolution =
+    pytorchs<kName, kOverload, Tensor, Tensor, MaybeTensor, Sizes, Sizes, Sizes, Int, Sizes>;
 
 // After its parameters come the tensors that go before and after the result, and after their counts the forms.
 Tensors whole_mlp(Arguments& arguments) {
@@ -107,12 +108,12 @@ constexpr CallRow kCalls[] = {
     {"bmm", pytorchs<"aten::bmm", "", Tensor, Tensor>},
     {"attention", pytorchs<"aten::scaled_dot_product_attention", "", Tensor, Tensor, Tensor, MaybeTensor, double, bool,
                            MaybeDouble, bool>},
-    {"conv1d", kDirect<"aten::conv1d">},
-    {"conv2d", kDirect<"aten::conv2d">},
-    {"conv3d", kDirect<"aten::conv3d">},
-    {"conv_transpose1d", kTransposed<"aten::conv_transpose1d", "">},
-    {"conv_transpose2d", kTransposed<"aten::conv_transpose2d", "input">},
-    {"conv_transpose3d", kTransposed<"aten::conv_transpose3d", "input">},
+    {"conv1d", kDirectConvolution<"aten::conv1d">},
+    {"conv2d", kDirectConvolution<"aten::conv2d">},
+    {"conv3d", kDirectConvolution<"aten::conv3d">},
+    {"conv_transpose1d", kTransposedConvolution<"aten::conv_transpose1d", "">},
+    {"conv_transpose2d", kTransposedConvolution<"aten::conv_transpose2d", "input">},
+    {"conv_transpose3d", kTransposedConvolution<"aten::conv_transpose3d", "input">},
     {"batch_norm", pytorchs<"aten::batch_norm", "", Tensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, bool,
                             double, double, bool>},
     {"layer_norm", pytorchs<"aten::layer_norm", "", Tensor, Sizes, MaybeTensor, MaybeTensor, double, bool>},

@@ -105,8 +105,8 @@ Tensors mask_forward(Arguments& arguments) {
 constexpr Differentiable kChain{"chain", chain_forward, nullptr, chain_backward};
 constexpr Differentiable kCasts{"casts", casts_forward, casts_roles, casts_backward};
 constexpr Differentiable kMask{"mask", mask_forward, [](Places) {}, nullptr};
-constexpr std::array kDifferentiable = {&kChain,   &kCasts,     &kMask,        &kLinears,  &kMlp,
-                                        &kBatches, &kAttention, &kConvolution, &kDepthwise};
+constexpr std::array kDifferentiable = {&kChain, &kCasts,   &kMask,      &kLinears,     &kTransposed,
+                                        &kMlp,   &kBatches, &kAttention, &kConvolution, &kDepthwise};
 
 }  // namespace
 

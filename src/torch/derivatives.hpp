@@ -24,7 +24,7 @@ struct Differentiable {
   Tensors (*backward)(Arguments&);
 };
 
-extern const Differentiable kLinears, kMlp, kBatches, kAttention, kConvolution, kDepthwise;
+extern const Differentiable kLinears, kTransposed, kMlp, kBatches, kAttention, kConvolution, kDepthwise;
 
 // What every backward call's arguments start with.
 struct Given {

@@ -90,6 +90,25 @@ Tensors linears_backward(Arguments& arguments) {
   return results;
 }
 
+// `addmm`: one layer, on a matrix, whose weight and its gradient are stored transposed.
+Tensors transposed_forward(Arguments& arguments) {
+  arguments.next<Sizes>();
+  const Tensors given = arguments.next_few<Tensor>(3);
+  return {eager::linear(Call(given[0]), given[0], eager::transposed(given[1]), given[2])};
+}
+
+Tensors transposed_backward(Arguments& arguments) {
+  const Given given(arguments);
+  const Tensor grad = given.seeds[0].value(), x = on_device(given.inputs[0].value(), grad);
+  const bool wide = arguments.next<bool>() && arguments.from_end(kGivesWideProducts) != 0;
+  const Tensor weight = eager::transposed(on_device(given.inputs[1].value(), grad));
+  Tensors results = multi_linear_backward({grad}, x, {weight}, {given.answered[0], 0, given.answered[2]}, wide);
+  if (given.answered[0] != 0) lay_out_like(*given.inputs[0], true, results[0]);
+  if (given.answered[1] != 0)
+    results.insert(results.begin() + given.answered[0], eager::product(Call(x), eager::transposed(x), grad, wide));
+  return results;
+}
+
 // After the result come the sums that its backward reads.
 Tensors mlp_forward(Arguments& arguments) {
   const auto wanted = arguments.next<Sizes>();
@@ -164,6 +183,7 @@ Tensors batches_backward(Arguments& arguments) {
 
 const Differentiable kBatches{"batches", batches_forward, batches_roles, batches_backward};
 const Differentiable kLinears{"linears", linears_forward, linears_roles, linears_backward};
+const Differentiable kTransposed{"transposed layer", transposed_forward, linears_roles, transposed_backward};
 const Differentiable kMlp{"mlp", mlp_forward, mlp_roles, mlp_going_back};
 
 }  // namespace epifuse::binding

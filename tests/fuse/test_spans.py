@@ -47,6 +47,7 @@ BLOCKS = {
     "views": lambda s, x: s.down(s.up(x).view(2, -1, x.shape[-1]).transpose(0, 1)).sin(),
     "parts": parts,
     "attention written out": written_out,
+    "transposed weights": lambda s, x: F.dropout(torch.addmm(s.gain, normed(s, x), s.up.weight).view(2, -1), 0.2) * 2,
     "an adapter": lambda s, x: normed(s, s.up(x) + s.last(s.down(x)) * 0.5),
 }
 

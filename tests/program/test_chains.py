@@ -103,6 +103,15 @@ CONVOLUTIONS = {  # the block, its taps, its input's layout and its launches
 }
 
 
+def test_nothing_is_transposed_for_a_convolution_whose_first_trial_fails(device, monkeypatch):
+    monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
+    monkeypatch.setattr(products, "is_alike_channels_last", lambda *_: False)
+    generated = Generated(CONVOLUTIONS["channels-last"][0])
+    generated(*(randn(*shape, device=device, dtype=torch.bfloat16) for shape in ((2, 16, 8, 8), (16, 16, 3, 3), (16,))))
+    assert "call convolution, bias apart" in generated.plan()
+    assert "permute" not in generated.plan()
+
+
 @pytest.mark.parametrize("is_alike", [True, False])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_a_convolution_runs_in_another_form_if_a_trial_finds_the_same_bits(device, name, is_alike, monkeypatch):
@@ -110,6 +119,8 @@ def test_a_convolution_runs_in_another_form_if_a_trial_finds_the_same_bits(devic
     if device == "cpu":  # which has no cuDNN, and sums in another order for each layout
         monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
         monkeypatch.setattr(products, "_ENOUGH_TO_TELL", 0)
+    if not is_alike:  # as at a later size
+        monkeypatch.setattr(products, "_passes_a_trial", lambda *_: True)
     if device == "cpu" or not is_alike:
         monkeypatch.setattr(products, "inexactness", lambda *_: None if is_alike else "they differ")
     size, channels = (64, 128) if device == "cuda" else (5, 16)

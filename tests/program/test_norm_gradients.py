@@ -1,24 +1,19 @@
 """Softmax, group norm and batch norm in training, over random shapes and layouts."""
 
-import copy
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
-from epifuse._program.prepare import batch_norm
-from hazards import assert_as_eager
 from programs import Trained
-from support import assert_exact, randn
+from support import randn
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(batch_norm, "_LEAST", 0)
     monkeypatch.setattr("epifuse._program.training.LARGE", 0)
 
 
@@ -65,14 +60,13 @@ def test_group_norm(device, seed):
 
 
 @seeds(12)
-def test_batch_norm(device, seed):
+def test_a_frozen_batch_norm(device, seed):
     choose = random.Random(seed)
-    dtype, trains = torch.bfloat16 if device == "cuda" else choose.choice(DTYPES), seed % 3 > 0
-    x = image(choose, device, dtype, choose.choice([3, 8, 64]))
+    x = image(choose, device, choose.choice(DTYPES), choose.choice([3, 8, 64]))
     weight, bias, mean, variance = torch.rand(4, x.shape[1], device=device)
 
     def normed(x, residual, weight, bias):
-        return (F.batch_norm(x, mean.clone(), variance.clone(), weight, bias, trains) + residual).tanh()
+        return (F.batch_norm(x, mean, variance, weight, bias) + residual).tanh()
 
     trained = Trained(normed)
     trained.check(x, x.flip(0), weight, bias)
@@ -85,38 +79,3 @@ def test_a_new_size_compiles_nothing(device):
         trained.check(randn(3, 8, length, device=device), randn(8, device=device))
         sources.add(trained.programs[0].describe(source=True))
     assert len(sources) == 1
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.Conv2d(8, 8, 1)
-        self.norms = nn.ModuleList(nn.BatchNorm2d(8, momentum=0.3) for _ in range(2))
-
-    def forward(self, x):
-        y = self.norms[1](self.second(F.silu(self.norms[0](self.first(x)), inplace=True)))
-        y += x
-        return y.tanh_()
-
-
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels last"])
-@pytest.mark.parametrize("create_graph", [False, True])
-def test_a_residual_block_keeps_eagers_running_statistics(device, layout, create_graph):
-    states = []
-
-    def story(t):
-        block = t.fuse(Residual().to(device, memory_format=layout))
-        x = t.data(4, 8, 6, 6, dtype=torch.bfloat16).contiguous(memory_format=layout).requires_grad_()
-        for _ in range(2):
-            with torch.autocast(device, torch.bfloat16):
-                y = block(x)
-        states.append([y.detach(), *copy.deepcopy(block.state_dict()).values()])
-        leaves = x, block.first.weight, *block.norms.parameters()
-        grads = torch.autograd.grad(y, leaves, x.detach(), create_graph=create_graph)
-        grads += torch.autograd.grad(grads[0].float().square().sum(), x) if create_graph else ()
-        return [each.bfloat16() for each in (*states[-1], *grads)]
-
-    (report,) = assert_as_eager(story, device, "generated")
-    assert report.plan("").count("= batch_norm(") == 2
-    if device == "cuda":
-        assert_exact(*states)

@@ -23,7 +23,7 @@ from epifuse._torch import OpOverload, tree_leaves, version_of
 
 _RANDOM = ("rand", "dropout", "bernoulli", "normal", "uniform", "nomial", "poisson", "gumbel", "rrelu", "attention")
 _RANDOM_IN_PLACE = ("exponential_", "geometric_", "cauchy_")
-_EDIT_THEIR_STATE = ("batch_norm", "batch_norm_update_stats", "instance_norm", "embedding", "embedding_bag")
+_EDIT_THEIR_STATE = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 _REACH_FURTHER = ("backward", "register_hook", "retain_grad")
 
 

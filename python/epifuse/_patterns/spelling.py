@@ -48,10 +48,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
         **{"input": _NEEDED, "target": _NEEDED, "weight": None, "size_average": None, "ignore_index": -100},
         **{"reduce": None, "reduction": "mean", "label_smoothing": 0.0},
     },
-    "batch_norm": {
-        **dict.fromkeys(("input", "running_mean", "running_var"), _NEEDED),
-        **{"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5},
-    },
+    "addmm": dict.fromkeys(("input", "mat1", "mat2"), _NEEDED),
     "bmm": {"input": _NEEDED, "mat2": _NEEDED},
     "conv1d": _CONV,
     "conv2d": _CONV,
@@ -74,7 +71,6 @@ _PROPERTIES = {torch.ops.aten.mT: "mT", torch.ops.aten.numpy_T: "t"}  # as later
 _MAKE_NEW_TENSORS = ("linear", "conv1d", "conv2d", "conv3d", "add")
 _LIBRARIES = ("torch", "torch.functional", "torch.nn.functional", *C_LIBRARIES, "_operator", "builtins", "math")
 _WITH_EFFECTS = {
-    "batch_norm_update_stats",
     "embedding_bag",
     "instance_norm",
     "backward",

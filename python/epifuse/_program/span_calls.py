@@ -25,17 +25,20 @@ from epifuse._program.builder import Builder, Untranslatable
 from epifuse._program.calls import for_each_axis, in_numbers
 from epifuse._program.gradients import Chain
 from epifuse._program.native import library
+from epifuse._program.rules.rows import is_dense
 from epifuse._torch import tree_leaves
 
 # PyTorch's own operators for a call. It takes the symbols, the inputs, and what was saved of its inputs and items.
 Definition = Callable[[Sequence[int], Sequence[Any], Sequence[Any]], Sequence[Tensor]]
 
+_CONVOLUTIONS = ("convolution", "depthwise")
+
 
 class Product(NamedTuple):
+    name: str  # of its row
     x: fx.Node
-    parameters: Sequence[Any]
-    forms: tuple[Form, ...] = ()  # none for plain layers, whose weights come before their biases
-    convolution: Sequence[Any] | None = None  # its options, of which `depthwise` has none
+    parameters: Sequence[Any]  # of plain layers, the weights and then the biases
+    options: Sequence[Any] = ()  # an MLP's forms, or a convolution's
 
     @property
     def given(self) -> list[fx.Node]:
@@ -70,19 +73,23 @@ def product_of(node: fx.Node, builder: Builder) -> Product | None:
     arguments: Any = node.args
     if linear := read(node, "linear"):
         found, shape = (
-            Product(linear["input"], [linear["weight"], linear["bias"]]),
+            Product("linears", linear["input"], [linear["weight"], linear["bias"]]),
             value_of(linear["weight"]).shape,
         )
         if len(shape) != 2 or not (linear["bias"] is None or surely_equal(value_of(linear["bias"]).shape, shape[:1])):
             return None
     elif node.target is multi_linear:
-        found = Product(arguments[0], [*arguments[1], *arguments[2]])
+        found = Product("linears", arguments[0], [*arguments[1], *arguments[2]])
     elif node.target is run_mlp and any(map(needs_gradient, (arguments[0], *arguments[2:6]))):
-        found = Product(arguments[0], arguments[2:], arguments[1])
+        found = Product("mlp", arguments[0], arguments[2:], arguments[1])
     elif node.target is depthwise:
-        found = Product(arguments[0], arguments[1:], convolution=())
+        found = Product("depthwise", arguments[0], arguments[1:])
     elif options := _options_of_convolution(node):
-        found = Product(options[0], options[1:3], convolution=options[3:])
+        found = Product("convolution", options[0], options[1:3], options[3:])
+    elif (call := read(node, "addmm")) and is_dense(value_of(call["mat2"]), range(2)):
+        found = Product("transposed layer", call["mat1"], [call["mat2"], call["input"]])
+        if not surely_equal(value_of(call["input"]).shape, value_of(node).shape[1:]):
+            return None
     else:
         return None
     x, dtypes = value_of(found.x), {value_of(each).dtype for each in found.given}
@@ -117,6 +124,10 @@ def _cast(dtype: torch.dtype, _: Any, weights: Sequence[Tensor], __: Any) -> lis
 def _linears(_: Any, inputs: Sequence[Any], __: Any) -> Sequence[Tensor]:
     middle = 1 + len(inputs) // 2
     return definitions.multi_linear(inputs[0], inputs[1:middle], inputs[middle:])
+
+
+def _transposed_layer(_: Any, inputs: Sequence[Any], __: Any) -> list[Tensor]:
+    return [torch.addmm(inputs[2], *inputs[:2])]
 
 
 def _batches(_: Any, inputs: Sequence[Any], __: Any) -> list[Tensor]:
@@ -177,7 +188,7 @@ class Calls:
 
     @property
     def may_call_cudnn(self) -> bool:
-        return bool(self.attentions) or any(each.convolution is not None for each in self.products.values())
+        return bool(self.attentions) or any(each.name in _CONVOLUTIONS for each in self.products.values())
 
     def _add(self, name: str, definition: Definition, dtypes: Sequence[torch.dtype], *arguments: Any) -> int:
         call = self.builder.add_call(name, *arguments)
@@ -233,13 +244,14 @@ class Calls:
         return self._add("mask", define, [torch.bool], [0], [shape, dtype == torch.float32], [p])
 
     def _add_product(self, product: Product) -> int:
-        x, parameters, forms, convolution = product
+        name, x, parameters, forms = product
         inputs, dtype = [self.builder.any_tensor(each) for each in (x, *parameters)], value_of(x).dtype
         if product.has_casts:
             inputs = [self.casts.get(each, each) for each in inputs]
-        if convolution is not None:
-            name = "convolution" if convolution else "depthwise"
-            return self._add(name, functools.partial(_convolved, convolution), [dtype], inputs, convolution)
+        if name in _CONVOLUTIONS:
+            return self._add(name, functools.partial(_convolved, product.options), [dtype], inputs, product.options)
+        if name == "transposed layer":
+            return self._add(name, _transposed_layer, [dtype], inputs, [product.has_casts])
         weights = parameters[: 2 if forms else len(parameters) // 2]
         sizes = [strided_route([value_of(each) for each in weights]), product.has_casts]
         if not forms:

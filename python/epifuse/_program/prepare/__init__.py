@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import fx
 
 from epifuse._patterns.symbols import Symbols
-from epifuse._program.prepare import attention, batch_norm, casts, dropout, edits, means, products
+from epifuse._program.prepare import attention, casts, dropout, edits, means, products
 from epifuse._torch import is_erased, set_grad_enabled
 
 
@@ -18,8 +18,6 @@ def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
                     step(node)
 
     casts.remove_idle_casts(graph)
-    if trains:
-        for_each_node(batch_norm.split_statistics)
     # An edit under no_grad leaves a tensor its history, and a copy would have none.
     if not (trains and graph.find_nodes(op="call_function", target=set_grad_enabled)):
         for_each_node(edits.copy_instead_of_editing)

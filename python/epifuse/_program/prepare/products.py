@@ -1,5 +1,6 @@
 """Spells out the copies and biases round eager's products, so that the kernels beside them can take those."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Sequence
@@ -12,11 +13,12 @@ from torch import Tensor, fx
 from epifuse._compare import inexactness
 from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.layout import contiguous
+from epifuse._ops.proofs import unobserved
 from epifuse._ops.routing import AUTO, HALVES, strided_route
 from epifuse._patterns.editing import insert, replace
 from epifuse._patterns.history import as_saving_like, needs_gradient
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
-from epifuse._patterns.symbols import Symbols, value_of
+from epifuse._patterns.symbols import Symbols, hint_of, value_of
 from epifuse._program.rules import FRESH, complex_product, folded, restrided
 
 _ENOUGH_TO_TELL = 2**16  # results, for another order of sums to show in some
@@ -139,6 +141,17 @@ def _is_planar(x: Tensor) -> bool:
     )
 
 
+def _passes_a_trial(x: Tensor, weight: Tensor, *options: Any) -> bool:
+    """At the sizes that were captured. Wherever one fails later, the operands must be transposed back."""
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    with contextlib.suppress(torch.OutOfMemoryError), unobserved():
+        layout: Any = {"dtype": x.dtype, "device": x.device, "memory_format": torch.channels_last}
+        x, weight = (torch.empty([*map(hint_of, each.shape)], **layout) for each in (x, weight))
+        return is_alike_channels_last(x, weight, None, *options)
+    return False
+
+
 def _as_channels_last(symbols: Symbols, before: fx.Node, x: fx.Node) -> fx.Node:
     """By way of three axes, which makes for larger tiles."""
     rows = insert(before, "contiguous", insert(before, "transpose", insert(before, "flatten", x, 2), 1, 2))
@@ -156,8 +169,8 @@ def split_convolution_bias(symbols: Symbols, node: fx.Node) -> None:
     if x.dtype != y.dtype or not has_late_bias(x, weight, bias, *options):
         return
     function = pointwise_convolution if _has_one_tap(x, weight, *options) else convolution_and_bias
-    transposes = _follows_norm(call["input"]) and call["groups"] == 1 and _is_planar(x) and _is_planar(weight)
-    if transposes:
+    suits = _follows_norm(call["input"]) and call["groups"] == 1 and _is_planar(x) and _is_planar(weight)
+    if transposes := suits and _passes_a_trial(x, weight, *options):
         function = planar_convolution
         call |= {key: _as_channels_last(symbols, node, call[key]) for key in ("input", "weight")}
     if bias is None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from epifuse._ops.batch_norm import normalised
 from epifuse._ops.routing import FLOATS
 from epifuse._patterns.spelling import surely
 from epifuse._patterns.symbols import hint_of, value_of
@@ -31,10 +30,6 @@ def is_dense(x: Tensor, order: Sequence[int]) -> bool:
     """Surely, with its axes in this order, outermost first."""
     steps = ((axis, math.prod(x.shape[inner] for inner in order[at + 1 :])) for at, axis in enumerate(order))
     return all(surely(x.shape[axis] == 1) or surely(x.stride(axis) == step) for axis, step in steps)
-
-
-def is_contiguous_or_channels_last(x: Tensor) -> bool:
-    return is_dense(x, range(x.dim())) or (x.dim() in (4, 5) and is_dense(x, (0, *range(2, x.dim()), 1)))
 
 
 def _is_eagers(order: orders.Order, x: fx.Node) -> bool:
@@ -164,13 +159,7 @@ def _batch_norm(
     need(training is False and isinstance(eps, float) and None not in parameters[:2] and x.dtype == b.result.dtype)
     dtypes = {value_of(each).dtype for each in parameters if each is not None}
     need(x.dtype in FLOATS and dtypes in ({x.dtype}, {torch.float32}))
-    need(is_contiguous_or_channels_last(x))
+    need(is_dense(x, range(x.dim())) or (x.dim() in (4, 5) and is_dense(x, (0, *range(2, x.dim()), 1))))
     suits_cudnn = x.is_cuda and x.dim() > 2 and x.dtype != torch.bfloat16 and dtypes == {torch.float32}
     is_cudnns = suits_cudnn and None not in parameters and torch.backends.cudnn.enabled
-    return b.add("batch_norm", [b.tensor(each) for each in (input, *parameters)], [is_cudnns, x.dim(), False], [eps])
-
-
-@rule_for(normalised)
-def _normalised(b: Builder, x: fx.Node, mean: fx.Node, variance: fx.Node, weight: Any, bias: Any, eps: float) -> int:
-    inputs = [b.tensor(each) for each in (x, mean, variance, weight, bias)]
-    return b.add("batch_norm", inputs, [False, rank_of(x), True], [eps])
+    return b.add("batch_norm", [b.tensor(each) for each in (input, *parameters)], [is_cudnns, x.dim()], [eps])
