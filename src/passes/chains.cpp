@@ -159,7 +159,7 @@ bool Chainer::replace(const Nodes& nodes, const Nodes& views, Node* before, int 
     return x->elements() >= most_elements(outputs + kept) && !(readers[x] = later_readers(x, era, ends)).empty();
   });
   Nodes results = in_order(outputs + kept + snapshots);
-  std::ranges::stable_sort(results, {}, [&](const Node* node) { return chain.id_of(node); });
+  std::ranges::sort(results, {}, [&](const Node* node) { return std::pair(chain.id_of(node), node->place); });
   const Nodes made = graph_.make(before, "chain", {chain.builder, results, kept, passed, endangered, snapshots});
   for (const Node* x : chain.inputs) {
     int& turn = turns_of_reading_[{made[0], x}] = -1;

@@ -18,14 +18,14 @@ Node* transposed(const Value& value) {
   return order == List{0, 2, 1} ? node.first().node() : nullptr;
 }
 
-const Value& single(const Value& option) { return option.as<List>() != nullptr ? option.at(0) : option; }
+Value single(const Value& option) { return option.as<List>() != nullptr ? option.at(0) : option; }
 
 bool is_depthwise(const Arguments& call) {
   const Example* weight = example_of(call["weight"]);
   if (weight == nullptr || weight->size(0) != call["groups"] || weight->size(1) != 1) return false;
   const auto* taps = weight->size(2).as<std::int64_t>();
   if (taps == nullptr || *taps % 2 == 0 || *taps > conv::kMaxTaps) return false;
-  const Value& padding = single(call["padding"]);
+  const Value padding = single(call["padding"]);
   return (padding == *taps / 2 || padding == "same") && single(call["stride"]) == 1 && single(call["dilation"]) == 1;
 }
 
@@ -119,7 +119,7 @@ void rewrite_norm(Editor& editor, Node* node) {
   const auto casts_it = [&](Node* user) {
     return read(user, "linear") && (*user->given)["input"] == node && user->dtype != node->dtype;
   };
-  if (!norm || !node->example->is_cuda() || node->users.empty() || !std::ranges::all_of(node->users, casts_it)) return;
+  if (!norm || !node->example || !node->example->is_cuda() || node->users.empty() || !std::ranges::all_of(node->users, casts_it)) return;
   const Rewrite rewrite{"norm_conv1d", "layer norm alone", false};
   const List saved{norm->input, norm->weight, norm->bias};
   if (editor.allows(rewrite, {node}))
