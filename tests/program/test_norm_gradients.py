@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hazards import assert_as_eager
 from programs import Trained
 from support import randn
 
@@ -42,6 +43,25 @@ def test_softmax(device, seed):
     trained = Trained(attend)
     trained.check(x, bias)
     assert trained.launches == 1
+
+
+@pytest.mark.parametrize("function", [F.softmax, F.log_softmax])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_softmax_whose_result_is_saved_in_place_of_its_terms(device, function, create_graph):
+    def story(t):
+        block = t.block(lambda s, x, y: (function(x, -1) * 3 + y).tanh())
+        x, y = (t.data(trains=True) for _ in range(2))
+        grads = torch.autograd.grad(block(x * 1, y * 1), (x, y), x.detach(), create_graph=create_graph)
+        return grads, torch.autograd.grad(grads[0], x, y.detach()) if create_graph else ()
+
+    assert_as_eager(story, device, "generated" if create_graph else "generated_backward")
+
+
+def test_a_softmax_saves_no_more_than_its_result(device):
+    x, y = randn(2, 8, 8, device=device)
+    trained = Trained(lambda x, y: (x * 2 + y).softmax(-1).clone().sin())
+    trained.check(x, y)
+    assert trained.saved_bytes == x.nbytes
 
 
 @seeds(12)

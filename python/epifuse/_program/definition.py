@@ -27,6 +27,26 @@ def with_kept_value(kept: Tensor | None, worked_out: Tensor) -> Tensor:
     return worked_out if kept is None else _Kept.apply(kept.detach(), worked_out)
 
 
+class _KeptSoftmax(torch.autograd.Function):
+    """Its derivative reads its result, which PyTorch's own would work out from a stand-in."""
+
+    @staticmethod
+    def forward(ctx: Any, kept: Tensor, x: Tensor, is_log: bool) -> Tensor:
+        ctx.save_for_backward(y := kept.view_as(kept))
+        ctx.is_log, ctx.dtype = is_log, x.dtype
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        g, y = grad.float().contiguous(), ctx.saved_tensors[0].float()
+        answer = g - y.exp() * g.sum(-1, keepdim=True) if ctx.is_log else (g - (g * y).sum(-1, keepdim=True)) * y
+        return None, answer.to(ctx.dtype), None
+
+
+def _with_kept_softmax(kept: Tensor | None, worked_out: Tensor, x: Tensor, is_log: bool) -> Tensor:
+    return worked_out if kept is None else _KeptSoftmax.apply(kept.detach(), x, is_log)
+
+
 def ones_laid_out(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     count = span_of(torch.empty_strided(shape, strides, device="meta"))
     return torch.ones(count, dtype=dtype, device=device).as_strided(shape, strides)
@@ -58,7 +78,12 @@ def eager_graph(
             restore_mode(made[node])
             made[node].meta = {}
             if id_ in kept and builder.origins[id_] is node:
-                made[node] = graph.call_function(with_kept_value, (given[id_], made[node]))
+                pair, name = (given[id_], made[node]), builder.steps[id_].name
+                if name in ("softmax", "log_softmax"):
+                    softmax = *pair, made[node].all_input_nodes[0], name == "log_softmax"
+                    made[node] = graph.call_function(_with_kept_softmax, softmax)
+                else:
+                    made[node] = graph.call_function(with_kept_value, pair)
         return made[node]
 
     call = builder.origins[nodes[0]] if builder.steps[nodes[0]].name.startswith("call") else None

@@ -119,7 +119,9 @@ void rewrite_norm(Editor& editor, Node* node) {
   const auto casts_it = [&](Node* user) {
     return read(user, "linear") && (*user->given)["input"] == node && user->dtype != node->dtype;
   };
-  if (!norm || !node->example || !node->example->is_cuda() || node->users.empty() || !std::ranges::all_of(node->users, casts_it)) return;
+  if (!norm || !node->example || !node->example->is_cuda() || node->users.empty() ||
+      !std::ranges::all_of(node->users, casts_it))
+    return;
   const Rewrite rewrite{"norm_conv1d", "layer norm alone", false};
   const List saved{norm->input, norm->weight, norm->bias};
   if (editor.allows(rewrite, {node}))
