@@ -31,6 +31,8 @@ Tensor Autocast::cast(const char* name, const Tensor& tensor) {
   model.dtype = dtype_;
   Tensor result = shared_ ? eager::part(*shared_, used_, tensor) : call_.empty(model);
   if (shared_) used_ += room_for(tensor);
+  // The strides of short axes tell a convolution whether a weight of one tap is channels-last.
+  if (!shared_ && tensor.dim() > 3) result = eager::part(result, 0, tensor);
   casts_.jobs[casts_.size++] = {static_cast<const float*>(model.data), result.data_ptr(), count(model)};
   return result;
 }

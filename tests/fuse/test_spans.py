@@ -85,6 +85,7 @@ CONVOLUTIONS = {
     "depthwise": lambda: nn.Conv1d(8, 8, 5, padding=2, groups=8),
     "2d": lambda: nn.Conv2d(8, 16, (3, 1), stride=2, bias=False),
     "channels-last": lambda: nn.Conv2d(8, 8, 3, groups=2).to(memory_format=torch.channels_last),
+    "one tap, channels-last": lambda: nn.Conv2d(8, 8, 1).to(memory_format=torch.channels_last),
     "3d": lambda: nn.Conv3d(8, 8, 2, padding=1),
 }
 

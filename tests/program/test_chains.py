@@ -103,6 +103,12 @@ CONVOLUTIONS = {  # the block, its taps, its input's layout and its launches
 }
 
 
+def test_a_cast_weight_of_one_tap_stays_channels_last(device):
+    layer = torch.nn.Conv2d(16, 16, 1, device=device).to(memory_format=torch.channels_last)
+    with torch.autocast(device, torch.bfloat16):
+        Generated(lambda x: layer(x * 2).sin() * 2).check(randn(2, 16, 8, 8, device=device), coarsest=torch.bfloat16)
+
+
 def test_nothing_is_transposed_for_a_convolution_whose_first_trial_fails(device, monkeypatch):
     monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
     monkeypatch.setattr(products, "is_alike_channels_last", lambda *_: False)
