@@ -16,6 +16,7 @@ from epifuse._program.calls import CALLS
 from epifuse._program.nodes import ANSWERS, insert_call
 from epifuse._program.prepare.casts import is_outside_autocast
 from epifuse._program.rules import FRESH, SPLITS, VIEWS, has_tensor_for_size, translate
+from epifuse._program.rules.table import Rule
 from epifuse._program.rules.windows import depthwise_2d
 from epifuse._program.runner import Program
 from epifuse._torch import tree_leaves
@@ -33,8 +34,9 @@ def _is_seen_with_history(node: fx.Node) -> bool:
 
 
 def _translate(builder: Builder, node: fx.Node) -> int:
-    is_convolution = name_of(node) == "conv2d"
-    return depthwise_2d(builder, *node.args, **node.kwargs) if is_convolution else translate(builder, node)
+    """A convolution is no entry of `RULES`, whose other readers take those for mere arithmetic."""
+    depthwise: Rule = depthwise_2d
+    return depthwise(builder, *node.args, **node.kwargs) if name_of(node) == "conv2d" else translate(builder, node)
 
 
 class _Translation:
