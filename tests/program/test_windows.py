@@ -8,8 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from epifuse._ops.routing import FLOATS
+from epifuse._program.rules import windows
 from programs import Generated, seeds, with_extremes
 from support import misaligned, randn
+
+
+@pytest.fixture
+def at_any_width(monkeypatch):
+    monkeypatch.setattr(windows, "_LEAST_WIDTH", 0)
 
 
 def image(choose, where, dtype, *pixels, may_be_channels_last=True):
@@ -39,7 +45,7 @@ def check(function, *inputs, launches):
 
 
 @seeds(80)
-def test_pooling(where, seed):
+def test_pooling(where, seed, at_any_width):
     choose = random.Random(seed)
     pool, options = choose.choice([F.max_pool2d, F.avg_pool2d]), window(choose)
     x = image(choose, where, choose.choice(FLOATS), *sides(choose, where))
@@ -47,7 +53,7 @@ def test_pooling(where, seed):
 
 
 @seeds(80)
-def test_a_depthwise_convolution(where, seed):
+def test_a_depthwise_convolution(where, seed, at_any_width):
     choose = random.Random(seed)
     (size, *options), dtype = window(choose), choose.choice([torch.float32, torch.bfloat16])
     x = image(choose, where, dtype, *sides(choose, where), may_be_channels_last=False)
@@ -57,6 +63,13 @@ def test_a_depthwise_convolution(where, seed):
     options += [choose.randint(1, 2), x.shape[1]]
     parameters = [weight, bias][: choose.randint(1, 2)]
     check(lambda x, w, b=None: F.conv2d(x.tanh(), w, b, *options) * 2, x, *parameters, launches=2)
+
+
+@pytest.mark.parametrize(("width", "is_ours"), [(7, False), (14, True)])
+def test_a_narrow_image_stays_with_pytorch(device, width, is_ours):
+    generated = Generated(lambda x, w: F.conv2d(x.tanh() * 2, w, padding=1, groups=4).sin() * 2)
+    generated.check(randn(2, 4, width, width, device=device), randn(4, 1, 3, 3, device=device))
+    assert ("call" not in generated.plan()) == is_ours
 
 
 @seeds(60)

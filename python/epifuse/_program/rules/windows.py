@@ -19,6 +19,7 @@ from epifuse._program.rules.rows import is_dense
 from epifuse._program.rules.table import rule_for
 
 _MOST_TAPS = 25
+_LEAST_WIDTH = 14  # of the result. At 7 our kernel is slower than PyTorch's, and takes seconds to compile
 _MOST_REPEATS, _LONGEST = 8, 2**18  # up to here, eager's float32 never takes a neighbouring pixel
 
 
@@ -32,7 +33,7 @@ def _taps(b: Builder, image: int, outside: float, size: Any, stride: Any, paddin
     """What each place in the window sees, in eager's order."""
     size, stride, padding, dilation = map(_pair, (size, stride, padding, dilation))
     need(b.result.dim() == 4 and b.result.dtype in FLOATS and not b.result.requires_grad)
-    need(math.prod(size) <= _MOST_TAPS)
+    need(math.prod(size) <= _MOST_TAPS and hint_of(b.result.shape[3]) >= _LEAST_WIDTH)
     if any(padding):
         image = b.add("pad", [image, b.constant(outside, b.result.dtype)], [padding[1]] * 2 + [padding[0]] * 2)
     for place in itertools.product(*map(range, size)):
