@@ -53,6 +53,11 @@ def nodes_behind(y):
     return nodes
 
 
+def assert_one_node(t, y):
+    names = [node.name() for node in nodes_behind(y) if "AccumulateGrad" not in node.name()]
+    assert not t.fuses or names == ["_SpanFunctionBackward"]
+
+
 def outcome_of(step):
     """Its result, or the type of its error."""
     try:

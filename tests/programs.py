@@ -127,6 +127,8 @@ def assert_like_eager(actual, expected, dtypes):
         assert actual.stride() == expected.stride()
         return assert_exact(actual, expected)
     assert layout_of(actual) == layout_of(expected)
+    if not expected.is_floating_point():
+        return assert_exact(actual, expected)
     ulps = max(1e-4, *(4 * torch.finfo(each).eps for each in dtypes if each.is_floating_point))
     size = max(1, expected.nan_to_num(0, 0, 0).abs().max().item()) if expected.numel() else 1
     torch.testing.assert_close(actual, expected, rtol=0, atol=ulps * size, equal_nan=True)

@@ -99,7 +99,7 @@ def plannings() -> int:
 
 def replays() -> int:
     """How often a recording has been played in this process."""
-    return library.epifuse_replays()
+    return library.epifuse_replays() if library else 0
 
 
 @contextlib.contextmanager

@@ -120,6 +120,7 @@ def saved_by(node: Any) -> Iterator[Any]:
 
 # CUDA
 sums_in_half = _find("torch._C:_get_cublas_allow_fp16_accumulation")
+copy_each = _find("torch:_foreach_copy_")
 select_convolution = _find("torch._C:_select_conv_backend")
 CUDNN = int(_find("torch._C:_ConvBackend.Cudnn", -1))
 NATIVE_DEPTHWISE = int(_find("torch._C:_ConvBackend.CudaDepthwise2d", -1))

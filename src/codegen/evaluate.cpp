@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "codegen/kernel.hpp"
@@ -19,6 +20,13 @@ using Code = Instruction::Code;
 // Every value has a double's place. An integer keeps its own bits there.
 double held(std::int64_t integer) { return std::bit_cast<double>(integer); }
 std::int64_t integer_in(double value) { return std::bit_cast<std::int64_t>(value); }
+
+// What is out of range becomes the least integer, as on x86.
+template <class Whole>
+Whole truncated(double x) {
+  constexpr Whole kLeast = std::numeric_limits<Whole>::min();
+  return std::abs(x) < -static_cast<double>(kLeast) ? static_cast<Whole>(x) : kLeast;
+}
 
 float widen_e4m3(unsigned bits) {
   if ((bits & 0x7fU) == 0x7fU) return std::nanf("");
@@ -54,6 +62,8 @@ void write(void* data, Type type, std::int64_t at, double value) {
   if (type == Type::float16) static_cast<Half*>(data)[at] = narrow<Half>(single);
   if (type == Type::bfloat16) static_cast<BFloat*>(data)[at] = narrow<BFloat>(single);
   if (type == Type::float64) static_cast<double*>(data)[at] = value;
+  if (type == Type::int32) static_cast<std::int32_t*>(data)[at] = static_cast<std::int32_t>(integer_in(value));
+  if (type == Type::int64) static_cast<std::int64_t*>(data)[at] = integer_in(value);
   if (type == Type::boolean) static_cast<bool*>(data)[at] = value != 0;
 }
 
@@ -137,7 +147,20 @@ class Evaluator {
 
   double step(const Instruction& each, int lane) {
     const auto operand = [&](std::size_t at) { return at < each.operands.size() ? value(each.operands[at], lane) : 0; };
+    const auto is_integer = [&](std::size_t at) {
+      return at < each.operands.size() && is_whole(kernel_.tape[each.operands[at]].type);
+    };
+    const auto integer = [&](std::size_t at) {
+      return is_integer(at) ? integer_in(operand(at)) : truncated<std::int64_t>(operand(at));
+    };
     switch (each.code) {
+      case Code::position:
+        return held(each.index.at(atoms_[lane]));
+      case Code::pick:
+        require(integer(0) >= 0 && integer(0) < each.number, "an index is out of range");
+        atoms_[lane][each.index.terms[0].atom] = integer(0);
+        kernel_.indices.evaluate(atoms_[lane]);
+        return 0;
       case Code::load: {
         const Access& access = kernel_.accesses[each.access];
         return read(memory(access), kernel_.type_of(access), address(access, lane, each.number) + each.number);
@@ -156,14 +179,18 @@ class Evaluator {
         if (integer_in(operand(0)) < integer_in(operand(1))) return -1;
         return integer_in(operand(0)) > integer_in(operand(1)) ? 1 : 0;
       case Code::apply:
+        if (is_whole(each.type)) return held(kRows[each.number].in_whole(integer(0), integer(1), integer(2), 0));
         if (each.in_double) return kRows[each.number].in_double(operand(0), operand(1), operand(2), operand(3));
         return kRows[each.number].in_float(operand(0), operand(1), operand(2), operand(3));
       case Code::round:
-        if (kernel_.tape[each.operands[0]].type != Type::int64) return rounded(operand(0), each.type);
+        if (each.type == Type::int64) return held(integer(0));
+        if (each.type == Type::int32)
+          return held(is_integer(0) ? static_cast<std::int32_t>(integer(0)) : truncated<std::int32_t>(operand(0)));
+        if (!is_integer(0)) return rounded(operand(0), each.type);
         if (each.type == Type::float64) return static_cast<double>(integer_in(operand(0)));
         return rounded(static_cast<float>(integer_in(operand(0))), each.type);
       case Code::argument:
-        return std::bit_cast<float>(static_cast<std::uint32_t>(each.number));
+        return is_whole(each.type) ? held(each.number) : std::bit_cast<float>(static_cast<std::uint32_t>(each.number));
       case Code::mean:
         return means_[each.operands[0]];
       default:

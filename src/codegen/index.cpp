@@ -63,6 +63,11 @@ Index Indices::given(Int count, bool varies) {
   return count == 1 && atoms.size() <= kBlock ? Index{} : Index::just(static_cast<int>(atoms.size()) - 1);
 }
 
+Index Indices::picked(Int count) {
+  atoms.push_back({Atom::Kind::picked, {}, count, count - 1, true});
+  return Index::just(static_cast<int>(atoms.size()) - 1);
+}
+
 Index Indices::atom(Atom::Kind kind, const Index& of, Int number) {
   const auto [entry, is_new] = known_.try_emplace({kind, number, of}, static_cast<int>(atoms.size()));
   if (is_new)

@@ -39,7 +39,7 @@ using Coordinates = std::vector<Index>;
 
 // What no sum can express. It takes values from 0 to `most`.
 struct Atom {
-  enum class Kind : std::uint8_t { given, quotient, remainder, clamped };
+  enum class Kind : std::uint8_t { given, picked, quotient, remainder, clamped };
 
   Kind kind;
   Index of;
@@ -59,6 +59,8 @@ struct Division {
 class Indices {
  public:
   Index given(Int count, bool varies = false);
+  // One that the kernel reads from memory.
+  Index picked(Int count);
   Division divide(const Index& x, Int divisor);
 
   // x, clamped to [0, count) by a step that is there at every length, so that the source does not change with it.
@@ -76,7 +78,7 @@ class Indices {
   [[nodiscard]] Int most(const Index& x) const;
   [[nodiscard]] bool varies(const Index& x) const;
 
-  // Fills in the atoms that follow from the given ones.
+  // Fills in the atoms that follow from the given and picked ones.
   void evaluate(Ints& values) const;
 
   std::vector<Atom> atoms;

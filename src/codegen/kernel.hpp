@@ -28,7 +28,9 @@ struct Access {
 struct Instruction {
   enum class Code : std::uint8_t {
     constant,       // an integer's value is `number`
-    argument,       // a float that the source does not hold, whose bits are `number`
+    argument,       // that the source does not hold: an integer, or a float whose bits are `number`
+    position,       // the index, as an integer
+    pick,           // makes its operand the atom in `index`. The kernel fails unless that is in [0, number)
     load,           // element `number` of the access
     below,          // whether index < number
     compare,        // two integers: -1, 0 or 1
@@ -44,7 +46,7 @@ struct Instruction {
   };
 
   Code code;
-  Type type = Type::float32;  // that holds the value exactly. All but float64 and int64 are in a float
+  Type type = Type::float32;  // that holds the value exactly. All but float64, int32 and int64 are in a float
   std::vector<int> operands;
   Int number = 0;
   double constant = 0;

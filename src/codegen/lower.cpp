@@ -56,7 +56,12 @@ int Lowering::work_out(int id, const Coordinates& at) {
   switch (value.op) {
     case Op::constant:
       if (value.sizes.empty()) return tape.constant(value.scalar, type);
-      return type == Type::int64 ? tape.integer(value.sizes[0]) : tape.argument(value.sizes[0]);  // a float's bits
+      if (type != Type::int64) return tape.argument(value.sizes[0]);  // a float's bits
+      return value.scalar != 0 ? length(value.sizes[0]) : tape.integer(value.sizes[0]);
+    case Op::arange:
+      return tape.position(at[0]);
+    case Op::gather:
+      return gather(value, at);
     case Op::pointwise:
       return tape.round(pointwise(id, at), type);
     case Op::cat:
@@ -85,6 +90,11 @@ int Lowering::work_out(int id, const Coordinates& at) {
   }
 }
 
+int Lowering::length(Int number) {
+  using Limits = std::numeric_limits<std::int32_t>;
+  return number >= Limits::min() && number <= Limits::max() ? tape.argument(number, Type::int32) : tape.integer(number);
+}
+
 // A constant keeps its own type, since eager does not round Python's numbers to a 16-bit result's.
 int Lowering::pointwise(int id, const Coordinates& at) {
   const Value& value = region_[id];
@@ -96,7 +106,8 @@ int Lowering::pointwise(int id, const Coordinates& at) {
     operands.push_back(type == Type::boolean || region_[input].op == Op::constant ? given : tape.round(given, type));
     in_double = in_double || (type == Type::boolean && tape.is_double(given));
   }
-  if (tape.is_integer(operands[0])) operands = {tape.compare(operands[0], operands[1]), tape.constant(0)};
+  if (type == Type::boolean && tape.is_integer(operands[0]))
+    operands = {tape.compare(operands[0], operands[1]), tape.constant(0)};
   return tape.apply(value.row, std::move(operands), in_double);
 }
 
@@ -142,6 +153,17 @@ int Lowering::scatter(int id, const Coordinates& at) {
     result = wanted ? tape.choose(test, result, old) : tape.choose(test, old, result);
   }
   return result;
+}
+
+int Lowering::gather(const Value& value, Coordinates at) {
+  const Int axis = value.sizes[0], count = region_[value.inputs[0]].layout.shape[axis];
+  int index = value_at(value.inputs[1], at);
+  if (value.sizes[1] != 0) {
+    const int is_negative = tape.apply("lt", {tape.compare(index, tape.integer(0)), tape.constant(0)});
+    index = tape.choose(is_negative, tape.apply("whole_add", {index, length(count)}), index);
+  }
+  at[axis] = tape.pick(index, count);
+  return value_at(value.inputs[0], at);
 }
 
 int Lowering::complex_product(int id, Coordinates at) {

@@ -29,9 +29,11 @@ class Lowering {
  private:
   int work_out(int id, const Coordinates& at);
   int operand(int id, int input, const Coordinates& at) { return value_at(input, input_at(id, input, at)); }
+  int length(Int number);
   int pointwise(int id, const Coordinates& at);
   int concatenation(const Value& value, const Coordinates& at);
   int scatter(int id, const Coordinates& at);
+  int gather(const Value& value, Coordinates at);
   int complex_product(int id, Coordinates at);
   int row_norm(int id, const Coordinates& at);
   int group_norm(const Value& value, const Coordinates& at);

@@ -57,7 +57,7 @@ class Planner {
     if (x.count() != reader.layout.count()) return false;
     if (reader.op == Op::view) return is_dense(reader.layout, memory_order(reader.layout));
     if (reader.op == Op::batch_norm) return input == reader.inputs[0];
-    return reader.op != Op::cat && reader.op != Op::scatter;
+    return reader.op != Op::cat && reader.op != Op::scatter && reader.op != Op::gather;
   }
 
   void absorb(Path& path, std::set<int>& seen, std::vector<Path>& stored) {
@@ -239,7 +239,7 @@ class Planner {
 
   void store(Lowering& lowering, int root, std::vector<Stored> stores) const {
     const Type type = region_[root].layout.type;
-    require(type <= Type::float64 || type == Type::boolean, "it would write integers");
+    require(type <= Type::int64 || type == Type::boolean, "it would write bytes");
     lowering.tape.store(lowering.tape.buffer({homes_[root], type, kAlignment, true}), std::move(stores));
   }
 

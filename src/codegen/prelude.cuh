@@ -136,6 +136,11 @@ struct int32 {
   static EPIFUSE_INLINE long long read(const C& chunk, int at) {
     return static_cast<int>(chunk.words[at]);
   }
+  template <class T>
+  static EPIFUSE_INLINE long long round(T x) {
+    return static_cast<int>(x);
+  }
+  static EPIFUSE_INLINE unsigned pack(const long long* values, int word) { return values[word]; }
 };
 
 struct int64 {
@@ -144,7 +149,18 @@ struct int64 {
   static EPIFUSE_INLINE long long read(const C& chunk, int at) {
     return 1ULL * chunk.words[2 * at + 1] << 32 | chunk.words[2 * at];
   }
+  template <class T>
+  static EPIFUSE_INLINE long long round(T x) {
+    return static_cast<long long>(x);
+  }
+  static EPIFUSE_INLINE unsigned pack(const long long* values, int word) { return values[word / 2] >> 32 * (word % 2); }
 };
+
+EPIFUSE_INLINE unsigned picked(long long index, unsigned count, bool& are_all_in_range) {
+  const bool is_in_range = static_cast<unsigned long long>(index) < count;
+  are_all_in_range &= is_in_range;
+  return is_in_range ? index : 0;
+}
 
 EPIFUSE_INLINE float compare(long long a, long long b) { return a < b ? -1.F : a > b ? 1.F : 0.F; }
 

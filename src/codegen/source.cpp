@@ -19,7 +19,7 @@ constexpr std::string_view kPrelude =
 std::string type_name(Type type) { return type == Type::boolean ? "boolean" : name_of(type); }
 
 const char* holder_name(Type type) {
-  if (type == Type::int64) return "long long";
+  if (is_whole(type)) return "long long";
   return type == Type::float64 ? "double" : "float";
 }
 
@@ -33,6 +33,7 @@ std::string name_for(const Kernel& kernel) {
     std::string_view part;
     if (each.code == Code::apply) part = kRows[each.number].name;
     if (each.code == Code::fold) part = kFolds[static_cast<int>(each.fold.kind)];
+    if (each.code == Code::pick) part = "gather";
     if (each.code == Code::team_sum || each.code == Code::accumulate) part = "sum";
     if (!part.empty() && held.size() < kMostNamed && std::ranges::find(held, part) == held.end()) held.push_back(part);
   }
@@ -52,10 +53,13 @@ class Printer {
     if (kernel_.shared_floats > 0) {
       body_ << "  __shared__ __align__(16) float rows[" << kernel_.teams << "][" << kernel_.shared_floats << "];\n";
     }
+    const bool picks = std::ranges::count(kernel_.tape, Code::pick, &Instruction::code) > 0;
+    if (picks) body_ << "  bool is_every_index_in_range = true;\n";
     if (kernel_.turns > 1) open_loop();
     start_loads(0);
     for (int id = 0; id < std::ssize(kernel_.tape); ++id) instruction(id);
     if (kernel_.turns > 1) body_ << "  }\n";
+    if (picks) body_ << "  assert(is_every_index_in_range);\n";  // last, since no load is lifted over a branch
 
     std::ostringstream text;
     text << kPrelude << '\n';
@@ -131,12 +135,20 @@ class Printer {
     return x.constant == 0 ? sums_[x.terms] : sums_[x.terms] + " + " + number(x.constant);
   }
 
+  [[nodiscard]] bool awaits_a_pick(const Index& x) const {
+    return std::ranges::any_of(x.terms, [&](const Term& term) {
+      const Atom& made = kernel_.indices.atoms[term.atom];
+      return made.kind == Atom::Kind::picked ? !atoms_.contains(term.atom) : awaits_a_pick(made.of);
+    });
+  }
+
   // A division is a branch, over which the compiler would not lift a load, so all up to the next fold go first.
   void start_loads(int first) {
     for (int id = first; id < std::ssize(kernel_.tape) && kernel_.tape[id].code != Code::fold; ++id) {
       const int place = kernel_.tape[id].access;
-      if (kernel_.tape[id].code != Code::load || !loaded_.insert(place).second) continue;
+      if (kernel_.tape[id].code != Code::load) continue;
       const Access& access = kernel_.accesses[place];
+      if (awaits_a_pick(access.address) || !loaded_.insert(place).second) continue;
       const std::string address = index(access.address);
       body_ << "  const auto a" << place << " = load<" << type_name(kernel_.type_of(access)) << ", " << access.count
             << ">(p" << access.buffer << ", " << address << ");\n";
@@ -164,6 +176,12 @@ class Printer {
     start_loads(id + 1);
   }
 
+  void pick(int id, const Instruction& each) {
+    atoms_[each.index.terms[0].atom] = define("picked(v" + std::to_string(each.operands[0]) + ", " +
+                                              number(each.number) + ", is_every_index_in_range)");
+    start_loads(id + 1);
+  }
+
   void group_moments(const Instruction& each) {
     const Access& x = kernel_.accesses[each.access];
     const std::string offset = number(x.address.constant);
@@ -179,7 +197,9 @@ class Printer {
         if (each.type == Type::int64) return std::to_string(static_cast<std::uint64_t>(each.number)) + "ULL";
         return "__longlong_as_double(" + std::to_string(std::bit_cast<std::uint64_t>(each.constant)) + "ULL)";
       case Code::argument:
-        return "__uint_as_float(" + number(each.number) + ")";
+        return (is_whole(each.type) ? "static_cast<int>(" : "__uint_as_float(") + number(each.number) + ")";
+      case Code::position:
+        return index(each.index);
       case Code::load:
         return type_name(kernel_.type_of(kernel_.accesses[each.access])) + "::read(a" + std::to_string(each.access) +
                ", " + std::to_string(std::int64_t{each.number}) + ")";
@@ -191,8 +211,7 @@ class Printer {
         return "compare(" + operands + ")";
       case Code::apply:
         use_row(each.number);
-        return std::string(kRows[each.number].name) + (each.in_double ? "_of<double>(" : "_of<float>(") + operands +
-               ")";
+        return std::string(kRows[each.number].name) + "_of<" + holder_name(each.type) + ">(" + operands + ")";
       case Code::round:
         return type_name(each.type) + "::round(" + operands + ")";
       case Code::team_sum:
@@ -214,6 +233,8 @@ class Printer {
     const Instruction& each = kernel_.tape[id];
     if (each.code == Code::store) {
       store(each);
+    } else if (each.code == Code::pick) {
+      pick(id, each);
     } else if (each.code == Code::group_moments) {
       group_moments(each);
     } else {

@@ -14,8 +14,6 @@ using Code = Instruction::Code;
 
 constexpr std::size_t kMostInstructions = 12000;
 
-Type holder_of(Type type) { return type == Type::int32 ? Type::int64 : type; }
-
 }  // namespace
 
 int Tape::append(Instruction instruction) {
@@ -45,12 +43,19 @@ int Tape::constant(double value, Type type) {
 
 int Tape::integer(Int value) { return once({.code = Code::constant, .type = Type::int64, .number = value}); }
 
-int Tape::argument(Int bits) { return once({.code = Code::argument, .number = bits}); }
+int Tape::argument(Int bits, Type type) { return once({.code = Code::argument, .type = type, .number = bits}); }
+
+int Tape::position(const Index& x) { return once({.code = Code::position, .type = Type::int32, .index = x}); }
+
+Index Tape::pick(int integer, Int count) {
+  Instruction& made = kernel_.tape[once({.code = Code::pick, .operands = {integer}, .number = count})];
+  if (made.index.terms.empty()) made.index = kernel_.indices.picked(count);
+  return made.index;
+}
 
 // Until join_loads, `access` is the buffer and `index` the address.
 int Tape::load(int buffer, const Index& address) {
-  return once(
-      {.code = Code::load, .type = holder_of(kernel_.buffers[buffer].type), .access = buffer, .index = address});
+  return once({.code = Code::load, .type = kernel_.buffers[buffer].type, .access = buffer, .index = address});
 }
 
 int Tape::below(const Index& x, Int limit) {
@@ -67,7 +72,9 @@ int Tape::compare(int integer, int other) { return once({.code = Code::compare, 
 
 int Tape::apply(int row, std::vector<int> operands, bool in_double) {
   return once({.code = Code::apply,
-               .type = in_double ? Type::float64 : Type::float32,
+               .type = kRows[row].in_whole != nullptr ? Type::int64
+                       : in_double                    ? Type::float64
+                                                      : Type::float32,
                .operands = std::move(operands),
                .number = row,
                .in_double = in_double});
@@ -83,6 +90,7 @@ std::optional<bool> Tape::truth(int condition) const {
 }
 
 int Tape::choose(int condition, int yes, int no) {
+  if (is_integer(yes)) return apply("whole_where", {condition, yes, no});
   const Type type = kernel_.tape[yes].type;
   return once({.code = Code::apply,
                .type = type == kernel_.tape[no].type || is_double(yes) ? type : Type::float32,
@@ -94,9 +102,9 @@ int Tape::choose(int condition, int yes, int no) {
 int Tape::round(int value, Type type) {
   const Instruction& made = kernel_.tape[value];
   const bool fits_any_float = made.type >= Type::uint8;
-  if (made.type == holder_of(type) || (type == Type::float32 && made.type < Type::float64)) return value;
-  if (fits_any_float && type < Type::float64) return value;
-  if (made.code == Code::constant) return constant(made.constant, type);
+  if (made.type == type || (made.type == Type::int32 && type == Type::int64)) return value;
+  if ((type == Type::float32 && made.type < Type::float64) || (fits_any_float && type < Type::float64)) return value;
+  if (made.code == Code::constant && !is_whole(made.type) && !is_whole(type)) return constant(made.constant, type);
   return once({.code = Code::round, .type = type, .operands = {value}});
 }
 

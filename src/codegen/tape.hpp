@@ -18,7 +18,9 @@ class Tape {
   int buffer(const Buffer& wanted);
   int constant(double value, Type type = Type::float32);
   int integer(Int value);
-  int argument(Int bits);
+  int argument(Int bits, Type type = Type::float32);
+  int position(const Index& x);
+  Index pick(int integer, Int count);
   int load(int buffer, const Index& address);
   int below(const Index& x, Int limit);
   int compare(int integer, int other);
@@ -35,7 +37,7 @@ class Tape {
   void join_loads();
 
   [[nodiscard]] bool is_double(int value) const { return kernel_.tape[value].type == Type::float64; }
-  [[nodiscard]] bool is_integer(int value) const { return kernel_.tape[value].type == Type::int64; }
+  [[nodiscard]] bool is_integer(int value) const { return is_whole(kernel_.tape[value].type); }
   [[nodiscard]] std::optional<bool> truth(int condition) const;
 
  private:

@@ -7,6 +7,7 @@
 #include <array>
 #include <cctype>
 #include <cmath>
+#include <cstdint>
 #include <string_view>
 
 // The name; its operands; how many of them, from the first, have a say in the result's layout; the formula; and the
@@ -76,7 +77,22 @@
   ROW(where, 3, 3, a != 0 ? b : c, 0, a != 0 ? g : 0, a != 0 ? 0 : g)                                                  \
   ROW(masked_fill, 3, 3, a != 0 ? b : c, 0, a != 0 ? g : 0, a != 0 ? 0 : g)
 
-// A line of the table is four rows: the operator, and the gradients of a, b and c, which take all of a, b, c and g.
+// The same for integers, which wrap round and have no gradient. T has 64 bits, and a divisor is positive.
+#define EPIFUSE_WHOLE(ROW)                                                                                             \
+  ROW(whole_add, 2, 2, T(0ULL + a + b))                                                                                \
+  ROW(whole_sub, 2, 2, T(0ULL + a - b))                                                                                \
+  ROW(whole_mul, 2, 2, T(1ULL * a * b))                                                                                \
+  ROW(whole_neg, 1, 1, T(0ULL - a))                                                                                    \
+  ROW(whole_abs, 1, 1, a < 0 ? T(0ULL - a) : a)                                                                        \
+  ROW(whole_floordiv, 2, 1, a / b - T(a % b < 0))                                                                      \
+  ROW(whole_mod, 2, 1, a % b + b * T(a % b < 0))                                                                       \
+  ROW(whole_maximum, 2, 2, a > b ? a : b)                                                                              \
+  ROW(whole_minimum, 2, 2, a < b ? a : b)                                                                              \
+  ROW(whole_clamp_min, 2, 1, a > b ? a : b)                                                                            \
+  ROW(whole_clamp_max, 2, 1, a < b ? a : b)                                                                            \
+  ROW(whole_where, 3, 3, a != 0 ? b : c)
+
+// A line of the first table is four rows: the operator, and the gradients of a, b and c, which take all of a, b, c and g.
 #define EPIFUSE_FOUR_ROWS(ONE, name, operands, shaping, formula, of_a, of_b, of_c, ...) \
   ONE(name, operands, shaping, formula) ONE(name##_da, 4, 4, of_a) ONE(name##_db, 4, 4, of_b) ONE(name##_dc, 4, 4, of_c)
 // clang-format on
@@ -100,6 +116,7 @@ T rsqrt(T x) {
   }
 #define EPIFUSE_FORMULAS(...) EPIFUSE_FOUR_ROWS(EPIFUSE_FORMULA, __VA_ARGS__, 0, 0, 0, 0)
 EPIFUSE_POINTWISE(EPIFUSE_FORMULAS)
+EPIFUSE_WHOLE(EPIFUSE_FORMULA)
 
 }  // namespace formulas
 
@@ -109,6 +126,7 @@ struct Row {
   std::string_view formula;
   float (*in_float)(float, float, float, float);
   double (*in_double)(double, double, double, double);
+  std::int64_t (*in_whole)(std::int64_t, std::int64_t, std::int64_t, std::int64_t) = nullptr;
 
   [[nodiscard]] bool mentions(std::string_view word) const {
     const auto is_in_word = [&](std::size_t at) {
@@ -132,7 +150,9 @@ struct Row {
 #define EPIFUSE_ROW(name, operands, shaping, formula) \
   Row{#name, operands, shaping, #formula, formulas::name##_of<float>, formulas::name##_of<double>},
 #define EPIFUSE_ROWS(...) EPIFUSE_FOUR_ROWS(EPIFUSE_ROW, __VA_ARGS__, 0, 0, 0, 0)
-inline constexpr std::array kRows = {EPIFUSE_POINTWISE(EPIFUSE_ROWS)};
+#define EPIFUSE_WHOLE_ROW(name, operands, shaping, formula) \
+  Row{#name, operands, shaping, #formula, nullptr, nullptr, formulas::name##_of<std::int64_t>},
+inline constexpr std::array kRows = {EPIFUSE_POINTWISE(EPIFUSE_ROWS) EPIFUSE_WHOLE(EPIFUSE_WHOLE_ROW)};
 
 constexpr const Row& gradient_row(int row, int operand) { return kRows[row + 1 + operand]; }
 

@@ -16,13 +16,51 @@ constexpr std::array kTypeNames = {"float32", "float16", "bfloat16",      "float
                                    "uint8",   "bool",    "float8_e4m3fn", "float8_e5m2", "other"};
 
 // In the order of Op, as far as users of a program may name them.
-constexpr std::array kOpNames = {
-    "input",           "constant",   "call",       "item",       "reshape",   "permute",      "slice",    "select",
-    "unsqueeze",       "expand",     "contiguous", "copy",       "cat",       "pad",          "scatter",  "pointwise",
-    "complex_product", "layer_norm", "rms_norm",   "group_norm", "mean",      "sum",          "softmax",  "log_softmax",
-    "batch_norm",      "detach",     "stored",     "folded",     "row_total", "spread",       "averaged", "summed",
-    "reshaped_as",     "part",       "ordered_as", "restrided",  "model",     "group_moments"};
+constexpr std::array kOpNames = {"input",
+                                 "constant",
+                                 "arange",
+                                 "call",
+                                 "item",
+                                 "reshape",
+                                 "permute",
+                                 "slice",
+                                 "select",
+                                 "unsqueeze",
+                                 "expand",
+                                 "contiguous",
+                                 "copy",
+                                 "cat",
+                                 "pad",
+                                 "scatter",
+                                 "gather",
+                                 "pointwise",
+                                 "complex_product",
+                                 "layer_norm",
+                                 "rms_norm",
+                                 "group_norm",
+                                 "mean",
+                                 "sum",
+                                 "softmax",
+                                 "log_softmax",
+                                 "batch_norm",
+                                 "detach",
+                                 "stored",
+                                 "folded",
+                                 "row_total",
+                                 "spread",
+                                 "averaged",
+                                 "summed",
+                                 "reshaped_as",
+                                 "part",
+                                 "ordered_as",
+                                 "restrided",
+                                 "model",
+                                 "group_moments"};
 static_assert(kOpNames.size() == static_cast<std::size_t>(Op::view));
+
+std::string text_of(const Size& size) {
+  return std::string(size.is_place ? "n" : "").append(std::to_string(size.value));
+}
 
 class Stager {
  public:
@@ -141,7 +179,7 @@ std::string describe(const Program& program, const Stage& stage) {
       text << "none";
     } else if (program.nodes[id].op == Op::constant) {
       const Node& constant = program.nodes[id];
-      constant.scalars.empty() ? text << constant.sizes[0].value : text << constant.scalars[0];
+      constant.sizes.empty() ? text << constant.scalars[0] : text << text_of(constant.sizes[0]);
     } else {
       text << 'v' << id;
     }
@@ -160,7 +198,7 @@ std::string describe(const Program& program, const Stage& stage) {
       operand(input);
     }
     for (const Size& size : stage.is_call ? std::vector<Size>{} : node.sizes) {
-      text << std::exchange(gap, ", ") << (size.is_place ? "n" : "") << size.value;
+      text << std::exchange(gap, ", ") << text_of(size);
     }
     text << ")\n";
   }

@@ -10,7 +10,7 @@
 
 namespace epifuse::program {
 
-// Kernels write the first four and boolean, and read all but `other`.
+// Kernels write the first six and boolean, and read all but `other`.
 enum class Type : std::uint8_t {
   float32,
   float16,
@@ -28,11 +28,13 @@ enum class Type : std::uint8_t {
 const char* name_of(Type type);
 Type type_named(std::string_view name);
 int size_of(Type type);
+inline bool is_whole(Type type) { return type == Type::int32 || type == Type::int64; }
 
 // After each: its inputs; its sizes; its scalar.
 enum class Op : std::uint8_t {
   input,
-  constant,         // ; the value of an int64; that of any other
+  constant,         // ; the value of an int64; that of any other, or whether the int64 changes between calls
+  arange,           // ; the length
   call,             // into PyTorch or our GEMM. Its results are the items that follow it
   item,             //
   reshape,          // x; the shape; whether it must not copy. A view where eager's is
@@ -46,16 +48,17 @@ enum class Op : std::uint8_t {
   cat,              // the parts; axis, and whether it may be channels-last
   pad,              // x and a constant; for each axis from the last, how many come before and after
   scatter,          // x and the values of a slice of it; start, stop and step for each axis, up to some
+  gather,           // x, and indices of its rank, whose shape it takes; axis, and whether they may count from the end
   pointwise,        // the operands of a row of pointwise.hpp
   complex_product,  // two tensors, with real and imaginary parts last; if anything, the second is conjugated
   layer_norm,       // x, weight and bias; ; eps
   rms_norm,         // x and weight; ; eps
   group_norm,       // x, weight and bias; groups, whether statistics are rounded, batch, group's width, pixels; eps
-  mean,             // x. Over the last axis, which stays
+  mean,             // x; if anything, it is over the second of three axes, and else over the last. That axis stays
   sum,              //
   softmax,          // x; whether a row of -inf gives zeros. Over the last axis
   log_softmax,      // x
-  batch_norm,       // x, mean, variance, weight and bias; whether cuDNN would take it, and x's rank; eps. In eval
+  batch_norm,       // x, mean, variance, weight, bias; whether it is cuDNN's, x's rank, whether those two are x's; eps
   detach,           // x
   stored,           // x, which is read from memory, and not worked out again, wherever this is
   folded,           // x: as it is if contiguous, and else reshaped to a matrix

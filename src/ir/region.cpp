@@ -108,6 +108,7 @@ int Region::pointwise(Value value) {
 
 int Region::place(Value value) {
   if (value.op == Op::constant) return add(std::move(value));
+  if (value.op == Op::arange) return add({Op::arange, dense_layout(Type::int64, value.sizes, row_major(1))});
   if (value.op >= Op::row_total) return place_backward(value);
   const int first = value.inputs.at(0);
   const Layout x = values[first].layout;
@@ -145,6 +146,9 @@ int Region::place(Value value) {
     case Op::scatter:
       value.layout = layout_like(type, x);
       break;
+    case Op::gather:
+      value.layout = dense_layout(type, values[value.inputs[1]].layout.shape, row_major(x.rank()));
+      break;
     case Op::pointwise:
       return pointwise(std::move(value));
     case Op::complex_product:
@@ -157,7 +161,7 @@ int Region::place(Value value) {
       return padded(value);
     case Op::mean:
     case Op::sum:
-      return reduction(std::move(value));
+      return sizes.empty() ? reduction(std::move(value)) : down_columns(value);
     case Op::batch_norm:
       return batch_norm(std::move(value));
     default:
@@ -268,6 +272,48 @@ int Region::reduction(Value value) {
   shape.back() = 1;
   value.layout = dense_layout(value.layout.type, shape, row_major(x.rank()));
   return add(std::move(value));
+}
+
+// The axis is dealt out to one thread or several, as PyTorch's Reduce.cuh does, and each deals its terms to four sums.
+int Region::down_columns(const Value& value) {
+  constexpr std::int64_t kSums = 4, kMostInline = 16, kMostThreads = 16;
+  int terms = value.inputs[0];
+  const Layout x = values[terms].layout;
+  const Int length = x.shape[1], columns = x.count() / length, bytes = size_of(x.type);
+  require(is_dense(x, row_major(3)) && x.width() > 1, "it sums over a tensor with gaps");
+  require(x.count() * bytes < std::int64_t{1} << 31, "it sums over 2 GiB");
+  const Int vector = gcd(gcd(x.width(), 4), gcd(x.offset, values[owner(terms)].alignment / bytes));
+  const auto power = [](Int most) { return 1 << (bit_width(most) - 1); };
+  const Int height = std::min(power(length), 512 / vector / power(std::min<Int>(columns / vector, 32)));
+  const Int threads = length >= std::min<Int>(16 * height, 256) ? height : Int(1), ways = kSums * threads;
+  require(threads <= kMostThreads && ceil_div(length, threads) < 256, "it sums a few long columns");
+  classify(terms, length);
+  classes.push_back(threads);
+
+  const auto apply = [&](std::string_view row, int a, int b) {
+    return pointwise({.op = Op::pointwise, .inputs = {a, b}, .row = row_named(row)});
+  };
+  if (length > kMostInline) {
+    const Layout sums = dense_layout(Type::float32, {x.shape[0], ways, x.width()}, row_major(3));
+    terms = add({Op::partial_sum, sums, {terms}, {1, ceil_div(length, ways)}});
+  }
+  const Layout left = values[terms].layout;
+  const int zero = add({.op = Op::constant});
+  std::vector<int> totals(threads, zero);
+  for (Int way = 0; way < std::min(ways, length); ++way) {
+    int sum = zero;
+    for (Int at = way; at < left.shape[1]; at += ways)
+      sum = apply("add", sum, view(terms, sliced(left, 1, {at, 1, 1})));
+    totals[way % threads] = way < threads ? sum : apply("add", totals[way % threads], sum);
+  }
+  for (Int offset = threads / 2; offset > 0; offset /= 2) {
+    for (Int at = 0; at < offset; ++at) totals[at] = apply("add", totals[at], totals[at + offset]);
+  }
+  if (value.op == Op::mean) {
+    const int share = add({.op = Op::constant, .sizes = {Int::apply(Arithmetic::float_quotient, columns, x.count())}});
+    totals[0] = apply("mul", totals[0], share);
+  }
+  return add({Op::copy, dense_layout(value.layout.type, {x.shape[0], 1, x.width()}, row_major(3)), {totals[0]}});
 }
 
 }  // namespace epifuse::program

@@ -51,6 +51,7 @@ class Region {
   int norm(Value value);
   int group_moments(int id, Int groups);
   int reduction(Value value);
+  int down_columns(const Value& value);
   int batch_norm(Value value);
   void require_aligned(int id, Int elements) const;
   void classify(int id, Int length);

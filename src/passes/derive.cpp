@@ -191,7 +191,10 @@ void Deriver::note_reads(const std::vector<int>& answers) {
   }
 }
 
-bool can_be_derived(const Node& node) { return node.op != Op::call && node.op != Op::pad; }
+bool can_be_derived(const Node& node) {
+  if (node.op == Op::mean || node.op == Op::sum) return node.sizes.empty();
+  return node.op != Op::call && node.op != Op::pad && node.op != Op::gather && node.op != Op::arange;
+}
 
 bool has_derivative(const Node& node, int operand) {
   if (node.type > Type::float64 || node.op == Op::detach) return false;

@@ -22,7 +22,8 @@ int Deriver::batch_norm(const Node& own) {
   };
   const int x = own.inputs[0], mean = along_channels(1), variance = along_channels(2);
   const int gain = along_channels(3), shift = along_channels(4);
-  return channel_norm(own, {x, own.inputs[3], own.inputs[4], gain, shift, mean, false, x}, mean, variance);
+  return channel_norm(own, {x, own.inputs[3], own.inputs[4], gain, shift, mean, own.sizes[2].value != 0, x}, mean,
+                      variance);
 }
 
 // In four axes: the batch, the groups, their channels and the pixels.

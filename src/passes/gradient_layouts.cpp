@@ -44,6 +44,8 @@ class Follower {
         return model(Model::expanded, {g, x});
       case Op::mean:
         return model(Model::pointwise, {model(Model::expanded, {g, x})});
+      case Op::batch_norm:
+        return model(at == 0 && own.sizes[2].value != 0 ? Model::preserved : Model::contiguous, {x});
       case Op::expand:
       case Op::contiguous:
       case Op::copy:

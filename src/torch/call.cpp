@@ -76,9 +76,11 @@ DType dtype_of(const char* name, ScalarType type) {
   return static_cast<DType>(place);
 }
 
-Call::Call(const Tensor& first) {
-  if (first.is_cuda()) {
-    context_.device = first.get_device_index();
+Call::Call(const Tensor& first) : Call(device_of(first)) {}
+
+Call::Call(int device) {
+  if (device != kCpu) {
+    context_.device = device;
     guard_.emplace(context_.device);
     context_.stream = current_stream(context_.device);
   } else {

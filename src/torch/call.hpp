@@ -56,6 +56,7 @@ class Call {
  public:
   // Makes the tensor's device current.
   explicit Call(const Tensor& first);
+  explicit Call(int device);
 
   // Refuses a tensor on another device.
   [[nodiscard]] View view(const char* name, const Tensor& tensor) const;

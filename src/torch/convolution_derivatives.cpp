@@ -1,4 +1,4 @@
-// The convolutions of a span. Their inputs are x, the weight and the bias.
+// The convolutions of a span. Their inputs start with x, the weight and the bias.
 #include "torch/derivatives.hpp"
 #include "torch/eager.hpp"
 #include "torch/linears.hpp"
@@ -70,15 +70,57 @@ void depthwise_roles(Places places) {
   if (has(places.inputs[2], kAnswered)) places.inputs[2] |= kRead;
 }
 
+Int bits_of(const Sizes& flags) {
+  Int bits = 0;
+  for (std::size_t at = 0; at < flags.size(); ++at) bits |= flags[at] << at;
+  return bits;
+}
+
 Tensors depthwise_going_back(Arguments& arguments) {
   const Given given(arguments);
-  const Int wanted = given.answered[0] | given.answered[1] << 1 | given.answered[2] << 2;
   return depthwise_backward(given.seeds[0].value(), given.inputs[0].value(), given.inputs[1].value(), given.inputs[2],
-                            wanted);
+                            bits_of(given.answered));
+}
+
+// After the result and the statistics it passes x on, so that backward's kernel adds a residual's gradient.
+Tensors normed_forward(Arguments& arguments) {
+  arguments.next<Sizes>();
+  return NormedConvolution(arguments).run(arguments.next_few<MaybeTensor>(NormedConvolution::kInputs));
+}
+
+void normed_roles(Places places) {
+  if (has(places.inputs[0], kWanted)) places.items[2] |= kCarries;
+  if (has(places.inputs[0], kWanted) && has(places.items[2], kSeeded)) places.inputs[0] |= kAnswered;
+  if (std::ranges::none_of(places.inputs, [](int each) { return has(each, kWanted); })) return;
+  places.items[0] |= kCarries;
+  if (!has(places.items[0], kSeeded)) return;
+  places.items[1] |= kRead;
+  for (int& each : places.inputs) each |= kRead | (has(each, kWanted) ? kAnswered : 0);
+}
+
+Tensors normed_backward(Arguments& arguments) {
+  const Given given(arguments);
+  if (!given.seeds[0]) return {given.seeds[2].value()};
+  const MaybeTensors& inputs = given.inputs;
+  return norm_conv1d_backward(*given.seeds[0], given.seeds[2], given.items[1].value(), inputs[0].value(),
+                              inputs[1].value(), inputs[2], inputs[3], inputs[4], arguments.next<Int>(),
+                              bits_of(given.answered));
 }
 
 }  // namespace
 
+NormedConvolution::NormedConvolution(Arguments& arguments)
+    : norm(arguments.next<Int>()),
+      dtype(std::array{ScalarType::Float, ScalarType::Half, ScalarType::BFloat16}.at(arguments.next<Int>())),
+      eps(arguments.scalars().back()) {}
+
+Tensors NormedConvolution::run(std::span<const MaybeTensor> inputs) const {
+  const auto [y, statistics] =
+      norm_conv1d(inputs[0].value(), inputs[1].value(), inputs[2], inputs[3], inputs[4], norm, eps, dtype);
+  return {y, statistics};
+}
+
+const Differentiable kNormedConvolution{"normed convolution", normed_forward, normed_roles, normed_backward};
 const Differentiable kConvolution{"convolution", convolution_forward, convolution_roles, convolution_backward};
 const Differentiable kDepthwise{"depthwise", depthwise_forward, depthwise_roles, depthwise_going_back};
 

@@ -1,5 +1,5 @@
 // The calls that a span may hold, each with its derivative. src/passes/span.hpp says how their arguments lie, and
-// python/epifuse/_program/span_calls.py lays out the rest.
+// python/epifuse/_program/span_calls.py and span_products.py lay out the rest.
 #pragma once
 
 #include "passes/derive.hpp"
@@ -24,7 +24,8 @@ struct Differentiable {
   Tensors (*backward)(Arguments&);
 };
 
-extern const Differentiable kLinears, kTransposed, kMlp, kBatches, kAttention, kConvolution, kDepthwise;
+extern const Differentiable kLinears, kTransposed, kMlp, kMlpAfterConvolution, kBatches, kAttention, kConvolution,
+    kDepthwise, kNormedConvolution;
 
 // What every backward call's arguments start with.
 struct Given {
@@ -46,6 +47,21 @@ inline Tensors those_there(std::span<const MaybeTensor> tensors) {
   }
   return there;
 }
+
+// The options of a norm and the depthwise convolution after it.
+struct NormedConvolution {
+  static constexpr std::size_t kInputs = 5;  // x, the weight and bias, and the norm's
+
+  // Its eps is the call's last scalar.
+  explicit NormedConvolution(Arguments& arguments);
+
+  // The result, and the norm's statistics.
+  [[nodiscard]] Tensors run(std::span<const MaybeTensor> inputs) const;
+
+  Int norm;
+  ScalarType dtype;
+  double eps;
+};
 
 // Finds a row of a span's forward or backward program.
 const CallRow* span_row(std::string_view name);

@@ -30,6 +30,17 @@ Tensors mlp_backward(const Tensor& grad, const Tensors& saved, const Tensor& x,
 Tensors multi_linear_backward(const Tensors& grads, const Tensor& x, const Tensors& weights,
                               const std::vector<std::int64_t>& needed, bool wide);
 
+// The result, and the statistics that backward needs. Without a norm they have no columns.
+std::tuple<Tensor, Tensor> norm_conv1d(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                                       const MaybeTensor& norm_weight, const MaybeTensor& norm_bias, std::int64_t norm,
+                                       double eps, ScalarType dtype);
+
+// Bits 0 to 4 of `wanted` ask for the gradients of x, weight, bias, norm_weight and norm_bias.
+Tensors norm_conv1d_backward(const Tensor& grad, const MaybeTensor& grad_residual, const Tensor& statistics,
+                             const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                             const MaybeTensor& norm_weight, const MaybeTensor& norm_bias, std::int64_t norm,
+                             std::int64_t wanted);
+
 // Of [B, C, T], with a contiguous result.
 Tensor depthwise(const Tensor& x, const Tensor& weight, const MaybeTensor& bias);
 // Bits 0 to 2 of `wanted` ask for the gradients of those three. That of x has its channels last.

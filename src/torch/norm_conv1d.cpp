@@ -26,7 +26,8 @@ NormConv1d describe(const Call& call, const Tensor& x, const Tensor& weight, con
           .norm = static_cast<Norm>(norm)};
 }
 
-// The result, and the statistics that backward needs. Without a norm they have no columns.
+}  // namespace
+
 std::tuple<Tensor, Tensor> norm_conv1d(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
                                        const MaybeTensor& norm_weight, const MaybeTensor& norm_bias, std::int64_t norm,
                                        double eps, ScalarType dtype) {
@@ -44,7 +45,6 @@ std::tuple<Tensor, Tensor> norm_conv1d(const Tensor& x, const Tensor& weight, co
   return {out, statistics};
 }
 
-// Bits 0 to 4 of `wanted` ask for the gradients of x, weight, bias, norm_weight and norm_bias.
 Tensors norm_conv1d_backward(const Tensor& grad, const MaybeTensor& grad_residual, const Tensor& statistics,
                              const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
                              const MaybeTensor& norm_weight, const MaybeTensor& norm_bias, std::int64_t norm,
@@ -73,6 +73,8 @@ Tensors norm_conv1d_backward(const Tensor& grad, const MaybeTensor& grad_residua
   call.run_with_workspace(operation);
   return results;
 }
+
+namespace {
 
 template <class Library>
 void implement(Library& library) {

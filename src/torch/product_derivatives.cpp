@@ -23,7 +23,7 @@ Tensor on_device(const Tensor& operand, const Tensor& other) {
 
 // Eager multiplies a strided batch in one product only if the weight needs a gradient, which a cast of ours lacks.
 MaybeTensors parameters_for(const Tensor& x, const Sizes& wanted, Arguments& arguments) {
-  MaybeTensors parameters = arguments.next_few<MaybeTensor>(arguments.inputs_left());
+  MaybeTensors parameters = arguments.next_few<MaybeTensor>(wanted.size() - 1);
   const bool is_batched = Input(Call(x), x).is_batched;
   for (std::size_t at = 0; is_batched && at < parameters.size(); ++at) {
     if (MaybeTensor& each = parameters[at]; each && wanted[1 + at] != 0) each = eager::wanting_gradient(*each);
@@ -110,14 +110,16 @@ Tensors transposed_backward(Arguments& arguments) {
 }
 
 // After the result come the sums that its backward reads.
-Tensors mlp_forward(Arguments& arguments) {
-  const auto wanted = arguments.next<Sizes>();
+Tensors run_mlp(Arguments& arguments, const Sizes& wanted) {
   const auto x = arguments.next<Tensor>();
   const MaybeTensors parameters = parameters_for(x, wanted, arguments);
   const Int route = arguments.route();
   arguments.next<bool>();
-  return mlp_saving(x, parameters, arguments.next<Sizes>(), arguments.scalars(), route);
+  const auto forms = arguments.next<Sizes>();
+  return mlp_saving(x, parameters, forms, arguments.next_few<double>(forms.size()), route);
 }
+
+Tensors mlp_forward(Arguments& arguments) { return run_mlp(arguments, arguments.next<Sizes>()); }
 
 void mlp_roles(Places places) {
   const auto is_wanted = [](int roles) { return has(roles, kWanted); };
@@ -134,8 +136,7 @@ void mlp_roles(Places places) {
   for (int& each : places.inputs) each |= is_wanted(each) ? kAnswered : 0;
 }
 
-Tensors mlp_going_back(Arguments& arguments) {
-  const Given given(arguments);
+Tensors mlp_answers(Arguments& arguments, const Given& given) {
   const Tensor grad = given.seeds[0].value(), x = given.inputs[0].value();
   MaybeTensors parameters(given.inputs.begin() + 1, given.inputs.end());
   for (std::size_t at = 0; at < parameters.size(); ++at) {
@@ -145,11 +146,41 @@ Tensors mlp_going_back(Arguments& arguments) {
   }
   arguments.next<Int>();
   const bool wide = arguments.next<bool>() && arguments.from_end(kGivesWideProducts) != 0;
-  Tensors results = mlp_backward(grad, those_there(given.items), on_device(x, grad), parameters,
-                                 arguments.next<Sizes>(), arguments.scalars(), arguments.forced_route(), given.answered,
+  const auto forms = arguments.next<Sizes>();
+  Tensors results = mlp_backward(grad, those_there(given.items), on_device(x, grad), parameters, forms,
+                                 arguments.next_few<double>(forms.size()), arguments.forced_route(), given.answered,
                                  wide, arguments.from_end(kSpends) != 0);
   if (given.answered[0] != 0) lay_out_like(x, given.answered[1] != 0, results[0]);
   return results;
+}
+
+Tensors mlp_going_back(Arguments& arguments) { return mlp_answers(arguments, Given(arguments)); }
+
+// Its x takes less time to make again than the memory is worth. So the inputs of that convolution follow its own, and
+// the convolution's sizes come first.
+
+Tensors mlp_after_forward(Arguments& arguments) {
+  auto wanted = arguments.next<Sizes>();
+  wanted.resize(wanted.size() - NormedConvolution::kInputs);
+  [[maybe_unused]] const NormedConvolution source(arguments);
+  return run_mlp(arguments, wanted);
+}
+
+void mlp_after_roles(Places places) {
+  mlp_roles({places.inputs.first(places.inputs.size() - NormedConvolution::kInputs), places.items});
+  if (!has(places.inputs[0], kRead)) return;
+  places.inputs[0] &= ~kRead;
+  for (int& each : places.inputs.last(NormedConvolution::kInputs)) each |= kRead;
+}
+
+Tensors mlp_after_backward(Arguments& arguments) {
+  Given given(arguments);
+  const NormedConvolution source(arguments);
+  const std::size_t count = given.inputs.size() - NormedConvolution::kInputs;
+  if (given.inputs[count]) given.inputs[0] = source.run(std::span(given.inputs).subspan(count))[0];
+  given.inputs.resize(count);
+  given.answered.resize(count);
+  return mlp_answers(arguments, given);
 }
 
 // Two batches of matrices, with no sizes.
@@ -184,6 +215,8 @@ Tensors batches_backward(Arguments& arguments) {
 const Differentiable kBatches{"batches", batches_forward, batches_roles, batches_backward};
 const Differentiable kLinears{"linears", linears_forward, linears_roles, linears_backward};
 const Differentiable kTransposed{"transposed layer", transposed_forward, linears_roles, transposed_backward};
+const Differentiable kMlpAfterConvolution{"mlp after a convolution", mlp_after_forward, mlp_after_roles,
+                                          mlp_after_backward};
 const Differentiable kMlp{"mlp", mlp_forward, mlp_roles, mlp_going_back};
 
 }  // namespace epifuse::binding

@@ -51,7 +51,11 @@ EPIFUSE_EXPORT std::int64_t epifuse_compilations() { return compilations; }
 
 EPIFUSE_EXPORT std::int64_t epifuse_plannings() { return runtime::plannings; }
 
-EPIFUSE_EXPORT Runner* epifuse_program_new() { return new Runner; }
+EPIFUSE_EXPORT Runner* epifuse_program_new(int home) {
+  auto* runner = new Runner;
+  runner->home = home;
+  return runner;
+}
 
 EPIFUSE_EXPORT void epifuse_program_delete(Runner* runner) { delete runner; }
 

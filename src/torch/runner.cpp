@@ -83,6 +83,8 @@ void Runner::finish(std::vector<int> outputs) {
     calls_.push_back(stage.is_call ? call_row(program.nodes[stage.nodes[0]].name) : nullptr);
 }
 
+int Runner::device_for(const Tensors& inputs) const { return inputs.empty() ? home : device_of(inputs[0]); }
+
 std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors& inputs, const Sizes& sizes) {
   runtime::Facts facts = facts_of(inputs);
   facts.add_sizes(program, program.stages[stage], sizes);
@@ -93,8 +95,7 @@ std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors
 
   auto prepared = std::make_shared<Prepared>();
   try {
-    require(!inputs.empty(), "it has no input");
-    const int device = device_of(inputs[0]);
+    const int device = device_for(inputs);
     for (const Tensor& tensor : inputs) {
       const bool is_layout_alone = program.is_backward && !tensor.is_cuda() && !tensor.is_cpu();
       require(is_layout_alone || device_of(tensor) == device, "its inputs are on different devices");
@@ -119,7 +120,7 @@ Tensors Runner::launch(const Prepared& prepared, Tensors buffers) const {
     return std::span(std::exchange(next, next + count), count);
   };
   std::optional<Call> call;
-  if (!plan.kernels.empty()) call.emplace(buffers[0]);
+  if (!plan.kernels.empty()) call.emplace(device_for(buffers));
   while (buffers.size() < plan.buffers.size()) {
     const Layout& layout = plan.buffers[buffers.size()];
     const auto shape = take(layout.rank()), strides = take(layout.rank());
@@ -161,7 +162,7 @@ Tensors Runner::run_unproved(int stage, const Tensors& inputs, const Sizes& size
   const auto prepared = prepare(stage, inputs, sizes);
   require(prepared->refusal.empty(), "%s", prepared->refusal.c_str());
   Verdict& verdict = *prepared->verdict;
-  if (const int device = device_of(inputs[0]); device != kCpu) {
+  if (const int device = device_for(inputs); device != kCpu) {
     Loading loading;
     start_loading(*prepared->schedule, device, loading);
     std::vector<void*> functions(loading.size());
@@ -265,7 +266,7 @@ void Runner::compile_side_by_side(const Tensors& inputs, const Sizes& sizes, std
     // A call that only Python knows may draw at random, or do anything else.
     if (program.stages[at].is_call) return calls_[at] ? run_stage(at, std::move(given), sizes, route) : Tensors();
     if (const auto prepared = prepare(at, given, sizes); prepared->refusal.empty())
-      start_loading(*prepared->schedule, device_of(given[0]), loading);
+      start_loading(*prepared->schedule, device_for(given), loading);
     if (--left == 0) return {};
     return in_python(at, given, sizes, {});
   });

@@ -36,6 +36,7 @@ class Runner {
   int compile_for(int capability);
 
   program::Program program;
+  int home = kCpu;             // the device of a stage that has no input
   bool has_definition = true;  // in Python, for each stage. If not, a failure is the caller's to meet
 
  private:
@@ -60,6 +61,7 @@ class Runner {
     std::map<Sizes, bool> approvals;
   };
 
+  [[nodiscard]] int device_for(const Tensors& inputs) const;
   std::shared_ptr<const Prepared> prepare(int stage, const Tensors& inputs, const Sizes& sizes);
   std::string obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Sizes& sizes);
   std::string prove(int stage, const Tensors& inputs, const Sizes& sizes);

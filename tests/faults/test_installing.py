@@ -20,6 +20,10 @@ epifuse.fuse(model)
 assert torch.equal(epifuse.activate(x, "silu"), torch.nn.functional.silu(x))
 assert torch.equal(model(x), expected)
 epifuse.timestep_embedding(x, 8)
+deep = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.SiLU()) for _ in range(8)])
+expected = deep(x)
+epifuse.fuse(deep)
+assert all(torch.equal(deep(x), expected) for _ in range(20))
 from epifuse._cli import main
 main(["info"])
 """

@@ -14,14 +14,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from epifuse._fuse import graphs
 from epifuse._program import span
 from epifuse._program.native import hand_over
-from hazards import assert_as_eager, mlp, nodes_behind, outcome_of
+from hazards import assert_as_eager, assert_one_node, mlp, nodes_behind, outcome_of
 from models import ATTENTION_CASES, Attending
 from support import assert_exact
-
-
-def assert_one_node(t, y):
-    names = [node.name() for node in nodes_behind(y) if "AccumulateGrad" not in node.name()]
-    assert not t.fuses or names == ["_SpanFunctionBackward"]
 
 
 def normed(s, x):
@@ -271,5 +266,19 @@ def test_attention_takes_the_backend_that_is_chosen_now(device, monkeypatch):
             y = block(x)
         assert any("Softmax" in node.name() for node in nodes_behind(y))
         return rounded([y, *gradients(y * x.detach(), block, x)], torch.bfloat16)
+
+    assert_as_eager(story, device, "generated")
+
+
+@pytest.mark.parametrize("padding", [None, 1, -1])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_embeddings_are_inside_the_node(device, padding, create_graph):
+    def story(t):
+        tables = {name: nn.Embedding(9, t.width, padding) for name in ("words", "places")}
+        block = t.block(lambda s, tokens: mlp(s, normed(s, s.words(tokens) + s.places(tokens[:1]))), **tables)
+        y = block(torch.randint(9, (4, t.rows // 4), device=device))
+        assert_one_node(t, y)
+        found = [each for each in gradients(y, block, create_graph=create_graph) if each is not None]
+        return y, found, gradients(found[-1] / t.rows, block) if create_graph else ()
 
     assert_as_eager(story, device, "generated")

@@ -94,11 +94,3 @@ def test_a_longer_one_is_left_to_pytorch(device):
     generated = Generated(lambda x: F.interpolate(x + 1, scale_factor=3.0) * 2)
     generated.check(randn(1, 2, 2**18 + 1, device=device), limits="an axis is longer")
     assert generated.left
-
-
-@seeds(40)
-def test_a_mean_over_pixels(where, seed):
-    choose = random.Random(seed)
-    side, dtype = choose.choice([2, 7, 8, 28]), choose.choice(FLOATS)
-    pool = choose.choice([lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: x.mean((2, 3), keepdim=True)])
-    check(lambda x: pool(x * 2).sigmoid(), randn(3, 8, side, side, device=where, dtype=dtype), launches=1)

@@ -1,5 +1,6 @@
 """A norm over channels, then a depthwise convolution along time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from epifuse._ops.autograd import (
 from epifuse._ops.operators import call
 from epifuse._ops.routing import FLOATS, is_native, is_watched, needs_grad
 
-_NORMS = (None, "layer", "rms")
+NORMS = (None, "layer", "rms")
 MAX_TAPS = 31
 
 
@@ -56,7 +57,7 @@ def run_norm_conv1d(
         is_native(x, *parameters)
         and x.is_cuda
         and not is_watched()
-        and _suits_the_kernel(x, parameters, norm, cast_to is not None)
+        and suits_the_kernel(x, parameters, norm, cast_to is not None)
     )
     if not has_kernel:
         _check(x, *parameters, norm, cast_to is not None)
@@ -64,7 +65,7 @@ def run_norm_conv1d(
 
     dtype = cast_to or x.dtype
     fits = x.dtype in (dtype, torch.float32)
-    arguments = (x if fits else x.float(), *parameters, _NORMS.index(norm), eps, dtype)
+    arguments = (x if fits else x.float(), *parameters, NORMS.index(norm), eps, dtype)
     if not needs_grad(x, *parameters):
         return call(operators.norm_conv1d, *arguments)[0], x
     if with_residual and fits and x.requires_grad and not torch.compiler.is_dynamo_compiling():
@@ -72,10 +73,10 @@ def run_norm_conv1d(
     return apply(_NormConv1d, *arguments, False)[0], x
 
 
-def _suits_the_kernel(x: Tensor, parameters: tuple[Any, ...], norm: str | None, any_float: bool) -> bool:
+def suits_the_kernel(x: Tensor, parameters: Sequence[Any], norm: str | None, any_float: bool) -> bool:
     """The operator checks the shapes."""
     weight, bias = parameters[:2]
-    if norm not in _NORMS or weight is None or weight.ndim != 3 or weight.shape[2] > MAX_TAPS:
+    if norm not in NORMS or weight is None or weight.ndim != 3 or weight.shape[2] > MAX_TAPS:
         return False
     for parameter in parameters:
         if parameter is not None and parameter.dtype not in FLOATS:
@@ -92,7 +93,7 @@ def _check(
     norm: str | None,
     any_float: bool,
 ) -> None:
-    if norm not in _NORMS:
+    if norm not in NORMS:
         raise ValueError(f"norm is {norm!r}, but must be None, 'layer' or 'rms'")
     if norm is None and not (norm_weight is None and norm_bias is None):
         raise ValueError("norm_weight or norm_bias is given, but norm is None")
@@ -126,7 +127,7 @@ class _NormConv1d(torch.autograd.Function):
         if needs_definition(grad, grad_residual):
 
             def definition(*operands: Any) -> list[Tensor]:
-                y = definitions.norm_conv1d(*operands, norm=_NORMS[ctx.norm], eps=ctx.eps, dtype=ctx.dtype)  # type: ignore[misc]
+                y = definitions.norm_conv1d(*operands, norm=NORMS[ctx.norm], eps=ctx.eps, dtype=ctx.dtype)  # type: ignore[misc]
                 return [y, operands[0]]
 
             with autocast.disabled(grad):

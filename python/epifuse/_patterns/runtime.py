@@ -86,9 +86,12 @@ def normed_convolution(
     eps: float | None,
     with_residual: bool,
 ) -> tuple[Tensor, Tensor]:
-    if eps is None:  # F.rms_norm's default
-        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    return run_norm_conv1d(x, weight, bias, norm_weight, norm_bias, norm, eps, with_residual)
+    return run_norm_conv1d(x, weight, bias, norm_weight, norm_bias, norm, eps_for(x, eps), with_residual)
+
+
+def eps_for(x: Tensor, eps: float | None) -> float:
+    """None is `F.rms_norm`'s default."""
+    return torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
 
 
 def mlp_after_convolution(convolution: Sequence[Any], y: Tensor, forms: tuple[Form, ...], *parameters: Any) -> Tensor:

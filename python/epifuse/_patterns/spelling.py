@@ -48,6 +48,14 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
         **{"input": _NEEDED, "target": _NEEDED, "weight": None, "size_average": None, "ignore_index": -100},
         **{"reduce": None, "reduction": "mean", "label_smoothing": 0.0},
     },
+    "batch_norm": {
+        **dict.fromkeys(("input", "running_mean", "running_var"), _NEEDED),
+        **{"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5},
+    },
+    "embedding": {
+        **{"input": _NEEDED, "weight": _NEEDED, "padding_idx": None, "max_norm": None, "norm_type": 2.0},
+        **{"scale_grad_by_freq": False, "sparse": False},
+    },
     "addmm": dict.fromkeys(("input", "mat1", "mat2"), _NEEDED),
     "bmm": {"input": _NEEDED, "mat2": _NEEDED},
     "conv1d": _CONV,
@@ -63,7 +71,10 @@ _SYNONYMS = {
     "concat": "cat",
     "concatenate": "cat",
     "special_expit": "sigmoid",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
     "_grouped_mm": "grouped_mm",  # with an underscore, a name counts as one that may do anything
+    **{spelt: name for name in ("and", "or") for spelt in (f"{name}_", f"__{name}__", f"bitwise_{name}")},
     "_scaled_mm": "scaled_mm",
     **{f"__{name}__": name for name in ("lt", "le", "gt", "ge", "eq", "ne", "add", "sub", "mul", "neg", "invert")},
 }

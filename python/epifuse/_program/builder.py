@@ -13,7 +13,9 @@ ABSENT = -1
 FREE = ("input", "constant", "reshape", "permute", "slice", "select", "unsqueeze", "expand", "detach")  # of launches
 COMPUTED = (*FLOATS, torch.float64)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-READABLE = (*COMPUTED, *FLOAT8, torch.bool, torch.uint8, torch.int32, torch.int64)
+WHOLE = (torch.int32, torch.int64)
+WRITABLE = (*COMPUTED, *WHOLE, torch.bool)
+READABLE = (*WRITABLE, *FLOAT8, torch.uint8)
 
 
 class Untranslatable(Exception):
@@ -97,12 +99,19 @@ class Builder:
 
     def constant(self, number: Any, dtype: torch.dtype | None = None) -> int:
         """By default in float32, as PyTorch's kernels take Python's numbers."""
+        if (dtype or self.result.dtype) in WHOLE:
+            return self.integer(number, dtype or self.result.dtype)
         need(isinstance(number, float) or (isinstance(number, int) and abs(number) <= 2**53))  # it goes as a double
         arithmetic = torch.float64 if self.result.dtype == torch.float64 else torch.float32
         return self.add("constant", scalars=[number], dtype=dtype or arithmetic)
 
-    def integer(self, number: int) -> int:
-        return self.add("constant", sizes=[number], dtype=torch.int64)
+    def integer(self, number: Any, dtype: torch.dtype = torch.int64) -> int:
+        """What eager makes of a number that the dtype cannot hold is its own affair."""
+        limits, number = torch.iinfo(dtype), value_of(number)
+        need(isinstance(number, (int, torch.SymInt)))
+        is_fixed = isinstance(expression_of(number), int)
+        need(limits.min <= expression_of(number) <= limits.max if is_fixed else dtype == torch.int64)
+        return self.add("constant", sizes=[number], scalars=[not is_fixed], dtype=torch.int64)
 
     def operand(self, given: Any, dtype: torch.dtype | None = None) -> int:
-        return self.tensor(given) if isinstance(given, fx.Node) else self.constant(given, dtype)
+        return self.tensor(given) if isinstance(value_of(given), Tensor) else self.constant(given, dtype)

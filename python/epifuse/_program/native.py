@@ -47,8 +47,9 @@ def hand_over(inputs: list[Tensor]) -> None:
 class Native:
     """Owns a runner."""
 
-    def __init__(self) -> None:
-        self.address = _native.library.epifuse_program_new()
+    def __init__(self, home: torch.device | None = None) -> None:
+        """`home` is for the stages that have no input."""
+        self.address = _native.library.epifuse_program_new(home.index if home and home.type == "cuda" else -1)
         self.handle = ctypes.c_void_p(self.address)
         weakref.finalize(self, _native.library.epifuse_program_delete, self.handle)
 

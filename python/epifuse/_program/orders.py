@@ -6,12 +6,12 @@ A stage's own proof cannot. A decoding step has one row, and another order chang
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from epifuse._compare import inexactness
 from epifuse._ops import operators, overrides
@@ -21,7 +21,7 @@ from epifuse._program.builder import ABSENT, Step
 from epifuse._program.native import Native
 
 SOFTMAXES = ("softmax", "log_softmax")
-SUMS = {"layer_norm", "rms_norm", "group_norm", "mean", "sum", *SOFTMAXES}
+SUMS = {"layer_norm", "rms_norm", "group_norm", "mean", "sum", "adaptive_avg_pool2d", *SOFTMAXES}
 _MOST_VALUES = 2**22  # at once, so that a small card has room
 _ROWS, _MOST_CALLS = 4096, 256
 _CHANCES = 2**22  # distinct results, of which about 200 lie within a float's last bit of a tie
@@ -38,13 +38,23 @@ class Order(NamedTuple):
     scalars: tuple[float, ...] = ()  # as our kernel takes them
     eps: float = 0  # as eager does
 
+    @property
+    def is_down_columns(self) -> bool:
+        """Over the second of three axes."""
+        return self.name in ("mean", "sum") and bool(self.sizes)
+
     def in_eager(self, x: Tensor, parameters: Sequence[Tensor | None]) -> Tensor:
         if self.name in ("mean", "sum"):
-            return getattr(x, self.name)(-1, keepdim=True, dtype=self.dtype)
+            return getattr(x, self.name)(1 if self.is_down_columns else -1, keepdim=True, dtype=self.dtype)
         if self.name in SOFTMAXES:
             return getattr(x, self.name)(-1, dtype=self.dtype)
         over = self.sizes[0] if self.name == "group_norm" else x.shape[-1:]
         return getattr(F, self.name)(x, over, *parameters, eps=self.eps)
+
+
+class Terms(NamedTuple):
+    source: fx.Node
+    shape_of: Callable[[Tensor], Sequence[Any]] = Tensor.size  # in which the source's value is summed
 
 
 class _Alone(Native):
@@ -112,6 +122,9 @@ def _smaller(order: Order, shape: Sequence[int]) -> list[int]:
             channels * max(1, min(order.sizes[0], _MOST_VALUES // (channels * math.prod(shape[2:])))),
             *shape[2:],
         ]
+    if order.is_down_columns:
+        inner = min(shape[2], _MOST_VALUES // shape[1] // 16 * 16 + shape[2] % 16)
+        return [max(1, _MOST_VALUES // (shape[1] * inner)), shape[1], inner]
     return [_MOST_VALUES // shape[-1], shape[-1]]
 
 
@@ -120,7 +133,7 @@ def _difference(
     order: Order, given: tuple[int, ...], dtype: torch.dtype, is_channels_last: bool, device: torch.device, *key: object
 ) -> str | None:
     generator, shape = torch.Generator(device).manual_seed(0), _smaller(order, given)
-    count, channels, width = math.prod(shape), shape[-1], shape[-1]
+    count, channels, width = math.prod(shape), shape[-1], shape[1 if order.is_down_columns else -1]
     if order.name == "group_norm":
         groups = order.sizes[0] * shape[1] // given[1]
         order, channels, width = (
@@ -134,7 +147,9 @@ def _difference(
     bias = _uneven([channels], generator).mul_(torch.arange(channels, device=device) % 4 == 3).to(dtype)
     parameters = [each if has else None for each, has in zip((weight, bias), order.has_parameters, strict=False)]
     rows = _hard_rows(order, calls * count // width, width, next(iter(parameters), None), generator)
-    inputs = [each.view(shape).clone() for each in rows.to(dtype).view(calls, count)]
+    if order.is_down_columns:
+        rows = rows.view(-1, shape[2], width).mT
+    inputs = [each.view(shape).clone() for each in rows.to(dtype).reshape(calls, count)]
     if is_channels_last:
         inputs = [each.movedim(1, -1).contiguous().movedim(-1, 1) for each in inputs]
     alone, present = _Alone(order, dtype), [each for each in parameters if each is not None]

@@ -1,7 +1,7 @@
 """Compares a stage's generated kernels with eager's operators, before anything relies on them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -60,18 +60,20 @@ def verdict(compare: Callable[[torch.Generator], str], device: torch.device) -> 
         return str(error).removeprefix("epifuse: ")
 
 
-def prove_exact(ours: Stage, eager: Stage, inputs: Sequence[Tensor], sums: bool) -> str:
-    """Nothing if they agree, and else how they differ."""
+def prove_exact(
+    ours: Stage, eager: Stage, inputs: Sequence[Tensor], device: torch.device, sums: bool, indices: Collection[int]
+) -> str:
+    """Nothing if they agree, and else how they differ. The inputs at `indices` stay: others might be out of range."""
 
     def compare(generator: torch.Generator) -> str:
         problem = _difference(ours(inputs), eager(inputs))
-        trials = math.ceil(_ENOUGH_VALUES / max(each.numel() for each in inputs)) if sums else 1
-        for _ in range(min(trials, _MOST_TRIALS) if inputs[0].is_cuda and not problem else 0):
-            hard = [_hard(each, generator) for each in inputs]
+        trials = math.ceil(_ENOUGH_VALUES / max((each.numel() for each in inputs), default=1)) if sums else 1
+        for _ in range(min(trials, _MOST_TRIALS) if device.type == "cuda" and not problem else 0):
+            hard = [x if place in indices else _hard(x, generator) for place, x in enumerate(inputs)]
             problem = problem or _difference(ours(hard), eager(hard))
         return f"it does not have eager's bits: {problem}" if problem else ""
 
-    return verdict(compare, inputs[0].device)
+    return verdict(compare, device)
 
 
 def _gradient_difference(actual: Tensor, expected: Tensor) -> str | None:

@@ -16,7 +16,7 @@ from epifuse._ops import failures, routing
 from epifuse._ops.blas import tell_conditions
 from epifuse._patterns.spelling import function_of
 from epifuse._program import orders, proof
-from epifuse._program.builder import Builder
+from epifuse._program.builder import Builder, Step
 from epifuse._program.definition import eager_graph
 from epifuse._program.native import STAGE, Native, library
 from epifuse._torch import CUDNN_SETTINGS, without_dispatch_modes
@@ -33,9 +33,18 @@ class _Left(threading.local):
 left_to_pytorch = _Left()
 
 
+def _places_of_indices(steps: Sequence[Step], nodes: Sequence[int], inputs: Sequence[int]) -> set[int]:
+    """Among a stage's inputs, of those that decide what is gathered."""
+    deciding: set[int] = set()
+    for id_ in reversed(nodes):
+        if id_ in deciding or steps[id_].name == "gather":
+            deciding.update(steps[id_].inputs[id_ not in deciding :])
+    return {place for place, id_ in enumerate(inputs) if id_ in deciding}
+
+
 class Runner(Native, abc.ABC):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, home: torch.device | None = None) -> None:
+        super().__init__(home)
         self.last_reason = ""  # why a stage was last left to PyTorch
         _by_address[self.address] = self
 
@@ -50,8 +59,9 @@ class Program(Runner):
     """Once finished, it takes the graph's symbols and then the builder's inputs, and returns the outputs' values."""
 
     def __init__(self, builder: Builder) -> None:
-        super().__init__()
+        super().__init__(builder.device)
         self.add(builder.steps)
+        self._device = builder.device
         self.symbols, self.sizes_of = len(builder.symbols.nodes), builder.symbols.function(list(builder.sizes))
         self._has_half = any(step.dtype == torch.float16 for step in builder.steps)
         self._has_gemm = builder.device.type == "cuda" and any(step.name in _GEMMS for step in builder.steps)
@@ -65,9 +75,10 @@ class Program(Runner):
         self._sums = {}  # for each stage that has any: their orders, and a graph that gives what they sum
         for at, (nodes, inputs, _) in enumerate(stages):
             if any(builder.steps[each].name in (*orders.SUMS, "batch_norm") for each in nodes):
-                sums = [each for each in nodes if each in builder.orders]
-                terms = eager_graph(builder, nodes, inputs, [builder.steps[each].inputs[0] for each in sums])
-                self._sums[at] = [builder.orders[each] for each in sums], terms
+                sums = [builder.orders[each] for each in nodes if each in builder.orders]
+                sources = eager_graph(builder, nodes, inputs, [builder.ids[terms.source] for _, terms in sums])
+                self._sums[at] = [(order, terms.shape_of) for order, terms in sums], sources
+        self._indices = [_places_of_indices(builder.steps, nodes, inputs) for nodes, inputs, _ in stages]
         self._approvers = {
             at: builder.approvers[ids[0]] for at, (ids, *_) in enumerate(stages) if ids[0] in builder.approvers
         }
@@ -93,20 +104,19 @@ class Program(Runner):
         return self._functions[stage](*sizes[: self.symbols], *inputs)
 
     def prove(self, ours: proof.Stage, stage: int, inputs: Sequence[Tensor], sizes: Sequence[int]) -> str:
-        device = inputs[0].device
+        device = inputs[0].device if inputs else self._device
         if stage in self._approvers:
             return proof.verdict(lambda _: "" if self._approvers[stage](*inputs) else "no", device)
-        problem = proof.prove_exact(
-            ours, functools.partial(self.eager, stage, sizes=sizes), inputs, stage in self._sums
-        )
+        eager = functools.partial(self.eager, stage, sizes=sizes)
+        problem = proof.prove_exact(ours, eager, inputs, device, stage in self._sums, self._indices[stage])
         if problem or stage not in self._sums or device.type != "cuda":
             return problem
         return proof.verdict(lambda _: self._other_order(stage, inputs, sizes), device)
 
     def _other_order(self, stage: int, inputs: Sequence[Tensor], sizes: Sequence[int]) -> str:
         sums, graph = self._sums[stage]
-        terms = function_of(graph)(*sizes[: self.symbols], *inputs)
-        problems = (orders.difference(order, x.shape, x) for order, x in zip(sums, terms, strict=True))
+        pairs = zip(sums, function_of(graph)(*sizes[: self.symbols], *inputs), strict=True)
+        problems = (orders.difference(order, shape_of(x), x) for (order, shape_of), x in pairs)
         return next((f"it does not have eager's bits: {each}" for each in problems if each), "")
 
     def backward_reasons(self) -> list[str]:

@@ -22,7 +22,7 @@ from epifuse._program.definition import ones_laid_out, with_kept_value
 from epifuse._program.gradients import ANSWERED, CARRIES, KEPT, READ, SEEDED, WANTED
 from epifuse._program.native import Native, array_of, hand_over, raise_problem
 from epifuse._program.span_calls import Calls
-from epifuse._torch import clear_saved_tensors, is_graph_kept, set_grad_enabled, top_saved_hooks
+from epifuse._torch import clear_saved_tensors, copy_each, is_graph_kept, set_grad_enabled, top_saved_hooks
 
 _DeriveChain = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int), ctypes.POINTER(ctypes.c_int64)
@@ -55,6 +55,7 @@ class Span(Native):
         self.add(builder.steps)
         self.steps, self.device, self.make_replayer = builder.steps, builder.device, make_replayer
         self.definitions, self.chains, self.casts = calls.definitions, calls.chains, calls.casts
+        self.stores = calls.stores
         self.outputs, self.count = [builder.ids[node] for node in outputs], len(builder.inputs)
         self.copied = sum(not is_resident(node) for node in builder.inputs)
         # Holding these costs no memory.
@@ -93,6 +94,8 @@ class Span(Native):
             if self.generator and state is not None:
                 self.generator.set_state(state)
             return self.apart(*arguments)
+        if plan.stored:  # as in eager, their versions stay
+            copy_each([inputs[place].data for place in self.stores], [values[place] for place in plan.stored])
         if not plan.trains:
             return [values[place] for place in plan.results]
         return apply(_SpanFunction, (self, plan, sizes, state), values, *inputs)[: len(self.outputs)]
@@ -164,13 +167,16 @@ class _Plan:
 
     def __init__(self, span: Span, wanted: Sequence[bool]) -> None:
         self.dtype = autocast.dtype_on(span.device.type)
-        asked = [WANTED * any(wanted[id_ : id_ + 1]) | KEPT * (id_ in span.outputs) for id_ in range(len(span.steps))]
+        given, stored = {*span.outputs, *span.stores.values()}, [*span.stores.values()]
+        asked = [WANTED * any(wanted[id_ : id_ + 1]) | KEPT * (id_ in given) for id_ in range(len(span.steps))]
         self.forward = _Way(span, asked, self.dtype, is_backward=False)
         self.forward.replay_with(span, span.copied, is_backward=False)
         roles, inputs, results = self.forward.roles, range(span.count), [*map(span.source_of, span.outputs)]
-        items = [id_ for id_ in range(span.count, len(roles)) if id_ in results or roles[id_] & READ]
+        items = [id_ for id_ in range(span.count, len(roles)) if id_ in (*results, *stored) or roles[id_] & READ]
         self.saved_ids = [id_ for id_ in (*items, *inputs) if roles[id_] & READ]
-        self.results, self.saved = ([*map([*inputs, *items].index, ids)] for ids in (results, self.saved_ids))
+        self.results, self.saved, self.stored = (
+            [*map([*inputs, *items].index, ids)] for ids in (results, self.saved_ids, stored)
+        )
         carries = tuple(bool(roles[id_] & CARRIES) for id_ in span.outputs)
         self.constants = [place for place, flag in zip(self.results, carries, strict=True) if not flag]
         saved = dict(zip(self.saved_ids, self.saved, strict=True))

@@ -18,7 +18,7 @@ from epifuse._patterns.spelling import (
     name_of,
 )
 from epifuse._patterns.symbols import value_of
-from epifuse._program.rules import FRESH, VIEWS, assigned, restrided
+from epifuse._program.rules import FRESH, VIEWS, assigned, is_indexing, restrided
 
 # Autocast leaves these alone, as it does everything that edits in place.
 _EDITS = {
@@ -42,7 +42,10 @@ def _is_fresh(node: Any) -> bool:
     name, result, source = name_of(node), example_of(node), example_of(node.args[0] if node.args else None)
     if name in ("to", "float", "half", "bfloat16", "type_as"):
         return result is not None and source is not None and result.dtype != source.dtype
-    is_known = (name or node.target) in (*FRESH, *_PRODUCTS)
+    if name == "getitem" and name_of(node.args[0]) in ("sort", "topk"):
+        items = [each.args[1] if name_of(each) == "getitem" else None for each in node.all_input_nodes[0].users]
+        return None not in items and len({*items}) == len(items) and all(each in (0, 1) for each in items)
+    is_known = is_indexing(node) or (name or node.target) in (*FRESH, *_PRODUCTS)
     return is_known and not is_barrier(node) and not has_inplace_flag(node)
 
 

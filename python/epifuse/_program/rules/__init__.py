@@ -1,9 +1,9 @@
 """How each of PyTorch's operators is written in a program's few."""
 
-from epifuse._program.rules import rows, views, windows  # noqa: F401 (they fill the table)
+from epifuse._program.rules import batch_norms, gathers, integers, rows, sums, views, windows  # noqa: F401 (they fill the table)
 from epifuse._program.rules.arithmetic import complex_product, times
 from epifuse._program.rules.copies import assigned, folded, restrided, snapshot
-from epifuse._program.rules.table import FRESH, RULES, SPLITS, VIEWS, has_tensor_for_size, translate
+from epifuse._program.rules.table import FRESH, RULES, SPLITS, VIEWS, has_tensor_for_size, is_indexing, translate
 
 __all__ = [
     "FRESH",
@@ -14,6 +14,7 @@ __all__ = [
     "complex_product",
     "folded",
     "has_tensor_for_size",
+    "is_indexing",
     "restrided",
     "snapshot",
     "times",

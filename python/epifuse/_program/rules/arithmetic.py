@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from epifuse._ops.dropout import dropped
 from epifuse._ops.proofs import unobserved
 from epifuse._patterns.symbols import value_of
-from epifuse._program.builder import COMPUTED, Builder, need
+from epifuse._program.builder import COMPUTED, WHOLE, Builder, need
 from epifuse._program.rules.table import Rule, rule_for
 from epifuse._torch import outside_fake_mode
 
@@ -146,13 +146,11 @@ def _comparison(name: str) -> Rule:
     def rule(b: Builder, input: fx.Node, other: Any) -> int:
         need(isinstance(input, fx.Node))
         x, dtype = b.tensor(input), value_of(input).dtype
-        if isinstance(other, fx.Node) or dtype in COMPUTED:
+        if isinstance(value_of(other), Tensor) or dtype in COMPUTED:
             need(getattr(value_of(other), "dtype", dtype) == dtype)
             return b.add(name, [x, b.operand(other, dtype)])
-        # What eager makes of a number that the dtype cannot hold is its own affair.
-        limits = torch.iinfo(torch.uint8 if dtype == torch.bool else dtype)
-        need(isinstance(other, int) and limits.min <= other <= limits.max)
-        return b.add(name, [x, b.integer(other) if dtype.itemsize > 1 else b.constant(other)])
+        need(dtype in WHOLE or (dtype in (torch.bool, torch.uint8) and isinstance(other, int) and 0 <= other <= 255))
+        return b.add(name, [x, b.integer(other, dtype) if dtype in WHOLE else b.constant(other)])
 
     return rule
 
@@ -164,6 +162,18 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
 @rule_for("invert", "logical_not")
 def _not(b: Builder, input: fx.Node) -> int:
     return _comparison("eq")(b, input, 0)
+
+
+def _logical(row: str) -> Rule:
+    def rule(b: Builder, input: fx.Node, other: fx.Node) -> int:
+        need(all(getattr(value_of(each), "dtype", None) == torch.bool for each in (input, other)))
+        return b.add(row, [b.tensor(input), b.tensor(other)])
+
+    return rule
+
+
+rule_for("and", "logical_and")(_logical("mul"))
+rule_for("or", "logical_or")(_logical("maximum"))
 
 
 @rule_for("where")

@@ -8,8 +8,8 @@ from torch import Tensor, fx
 
 from epifuse._patterns.spelling import surely, surely_equal
 from epifuse._patterns.symbols import value_of
-from epifuse._program.builder import COMPUTED, Builder, need
-from epifuse._program.rules.table import Rule, axis_of, rank_of, rule_for, view_for
+from epifuse._program.builder import WRITABLE, Builder, need
+from epifuse._program.rules.table import Rule, axis_of, move_for, rank_of, view_for
 from epifuse._program.rules.views import bounds_of, spelt_out
 
 
@@ -20,7 +20,7 @@ def _contiguous(
     return b.add("contiguous", [b.tensor(input)], [memory_format != torch.contiguous_format, always])
 
 
-@rule_for("clone")
+@move_for("clone")
 def _clone(b: Builder, input: fx.Node, *, memory_format: Any = torch.preserve_format) -> int:
     if memory_format == torch.preserve_format:
         return b.add("copy", [b.tensor(input)] * 2)
@@ -32,12 +32,12 @@ def snapshot(x: Tensor) -> Tensor:
     return x.clone()
 
 
-@rule_for(snapshot)
+@move_for(snapshot)
 def _snapshot(b: Builder, x: fx.Node) -> int:
     return b.add("copy", [b.tensor(x)] * 2, [True])
 
 
-@view_for("to", "type", "type_as", "float", "half", "bfloat16", "double", "bool")
+@view_for("to", "type", "type_as", "float", "half", "bfloat16", "double", "bool", "int", "long")
 def _to(
     b: Builder,
     input: fx.Node,
@@ -50,7 +50,7 @@ def _to(
     need(not any(isinstance(each, bool) for each in args))
     if value_of(input).dtype == b.result.dtype and not copy:
         return b.tensor(input)
-    need(b.result.dtype in (*COMPUTED, torch.bool))
+    need(b.result.dtype in WRITABLE)
     return _clone(b, input)
 
 
@@ -59,7 +59,7 @@ def restrided(values: Tensor, like: Tensor) -> Tensor:
     return torch.empty_like(like).copy_(values)
 
 
-@rule_for(restrided)
+@move_for(restrided)
 def _restrided(b: Builder, values: fx.Node, like: fx.Node) -> int:
     need(rank_of(values) <= rank_of(like))
     return b.add("copy", [b.tensor(values), b.tensor(like)])
@@ -82,11 +82,27 @@ def _filled(number: float) -> Rule:
     return rule
 
 
-rule_for("empty_like", "zeros_like")(_filled(0))
-rule_for("ones_like")(_filled(1))
+move_for("empty_like", "zeros_like")(_filled(0))
+move_for("ones_like")(_filled(1))
 
 
-@rule_for("tensor")
+def _new(number: Any) -> Rule:
+    """With no number, that is the last argument."""
+
+    def rule(b: Builder, *args: Any, dtype: Any = None, device: Any = None, size: Any = None) -> int:
+        filled = b.constant(args[-1] if number is None else number, b.result.dtype)
+        spread = b.add("expand", [b.add("copy", [filled] * 2)], b.result.shape)
+        return b.add("contiguous", [spread], [False, True])
+
+    return rule
+
+
+for _name, _number in ("zeros", 0), ("ones", 1), ("full", None):
+    # Not as FRESH, or each part that is then filled in would copy the whole.
+    move_for(_name, f"new_{_name}", kind=set())(_new(_number))
+
+
+@move_for("tensor")
 def _scalar(b: Builder, data: Any, *, dtype: Any = None, device: Any = None) -> int:
     return b.add("copy", [b.constant(data)] * 2)
 
@@ -94,14 +110,14 @@ def _scalar(b: Builder, data: Any, *, dtype: Any = None, device: Any = None) -> 
 _MOST_PARTS = 8  # a thread works every part out
 
 
-@rule_for("cat")
+@move_for("cat")
 def _cat(b: Builder, tensors: Any, dim: Any = 0) -> int:
     need(isinstance(tensors, (tuple, list)) and len(tensors) <= _MOST_PARTS)
     parts = [each for each in tensors if not surely_equal(value_of(each).shape, (0,))]
     return b.add("cat", [b.tensor(each) for each in parts], [axis_of(dim, b.result.dim()), len(parts) == len(tensors)])
 
 
-@rule_for("stack")
+@move_for("stack")
 def _stack(b: Builder, tensors: Any, dim: Any = 0) -> int:
     need(isinstance(tensors, (tuple, list)) and len(tensors) <= _MOST_PARTS)
     need(all(value_of(each).dtype == b.result.dtype for each in tensors))
@@ -111,7 +127,7 @@ def _stack(b: Builder, tensors: Any, dim: Any = 0) -> int:
     return b.add("reshape", [b.add("cat", [b.tensor(each) for each in tensors], [axis, True])], b.result.shape)
 
 
-@rule_for("pad")
+@move_for("pad")
 def _pad(b: Builder, input: fx.Node, pad: Any, mode: str = "constant", value: Any = None) -> int:
     need(mode == "constant" and all(surely(value_of(each) >= 0) for each in pad))
     need(any(surely(value_of(each) > 0) for each in pad))
@@ -125,7 +141,7 @@ def assigned(tensor: Tensor, index: Any, values: Any) -> Tensor:
     return result
 
 
-@rule_for(assigned)
+@move_for(assigned)
 def _assigned(b: Builder, tensor: fx.Node, index: Any, values: Any) -> int:
     entries = spelt_out(index, rank_of(tensor))
     need(all(isinstance(each, slice) for each in entries) and getattr(value_of(values), "ndim", 0) <= rank_of(tensor))

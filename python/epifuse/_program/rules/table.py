@@ -2,35 +2,39 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from epifuse._patterns.history import TAKE_MODELS
 from epifuse._patterns.spelling import example_of, name_of
 from epifuse._patterns.symbols import value_of
-from epifuse._program.builder import COMPUTED, Builder, need
+from epifuse._program.builder import WHOLE, WRITABLE, Builder, need
 from epifuse._torch import tree_leaves
 
 Rule = Callable[..., int]
 RULES: dict[Any, Rule] = {}
+WHOLE_RULES: dict[Any, Rule] = {}  # for results that are integers
 SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
 VIEWS: set[Any] = {*SPLITS}  # whose result may share its input's memory
 FRESH: set[Any] = set()
+INDEXING = "getitem, by a tensor"
 
 
-def rule_for(*names: Any, kind: set[Any] = FRESH) -> Callable[[Rule], Rule]:
+def rule_for(*names: Any, kind: set[Any] = FRESH, tables: Sequence[Any] = (RULES,)) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
+        for table in tables:
+            table.update(dict.fromkeys(names, rule))
         kind.update(names)
         return rule
 
     return register
 
 
-view_for = functools.partial(rule_for, kind=VIEWS)
+whole_rule_for = functools.partial(rule_for, tables=[WHOLE_RULES])
+move_for = functools.partial(rule_for, tables=[RULES, WHOLE_RULES])  # which is the same for any dtype
+view_for = functools.partial(move_for, kind=VIEWS)
 
 
 def has_tensor_for_size(node: fx.Node) -> bool:
@@ -44,17 +48,26 @@ def has_tensor_for_size(node: fx.Node) -> bool:
     return name not in TAKE_MODELS and any(example_of(each) is not None for each in tree_leaves(options))
 
 
+def is_indexing(node: fx.Node) -> bool:
+    """By tensors that have axes, so that its result is new."""
+    indices = [example_of(each) for each in tree_leaves(node.args[1:])] if name_of(node) == "getitem" else []
+    return any(each is not None and each.dim() for each in indices)
+
+
 def translate(b: Builder, node: fx.Node) -> int:
     """Raises Untranslatable, or TypeError for an argument that the rule does not know."""
     name, args = name_of(node) or node.target, node.args
-    need(name in RULES and b.suits(b.result) and (name in VIEWS or b.result.dtype in (*COMPUTED, torch.bool)))
-    need(not has_tensor_for_size(node))
+    need(b.suits(b.result) and (name in VIEWS or b.result.dtype in WRITABLE))
+    rules = WHOLE_RULES if b.result.dtype in WHOLE else RULES
+    if is_indexing(node):
+        return rules[INDEXING](b, *args)
+    need(name in rules and not has_tensor_for_size(node))
     if name == "where" and node.op == "call_method":
         args = (*args[1::-1], *args[2:])
     if name == "div" and not isinstance(args[0], fx.Node):  # Python's operator takes a reciprocal first
         need(node.target is operator.truediv)
         return b.add("mul", [b.add("reciprocal", [b.tensor(args[1])]), b.constant(args[0])])
-    return RULES[name](b, *args, **node.kwargs)
+    return rules[name](b, *args, **node.kwargs)
 
 
 def axis_of(dim: Any, rank: int) -> int:
