@@ -12,7 +12,10 @@ _UNARY = "neg abs square reciprocal sqrt rsqrt exp expm1 log log1p sin cos erf"
 POINTWISE = {
     **{name: getattr(torch, name) for name in _UNARY.split()},
     **{name: each for name, each in ACTIVATIONS.items() if name != "identity"},
-    **{name: getattr(F, name) for name in ("leaky_relu", "elu", "softplus", "hardsigmoid", "hardswish")},
+    **{
+        name: getattr(F, name)
+        for name in ("leaky_relu", "elu", "softplus", "hardsigmoid", "hardswish", "hardtanh", "relu6")
+    },
     **{f"x ** {power}": lambda x, power=power: x**power for power in (2, 3, 0.5, -0.5, -1, 1.7)},
     "scalars": lambda x: (0.3 - x) / 1.7 + 0.1 * x - 2.3 / x,
     "clamp": lambda x: x.clamp(-0.3, 0.7),

@@ -112,8 +112,19 @@ def generated():
         Trained(lambda x, w: F.layer_norm(x, w.shape, w) * x[:, :1])(x.repeat(1, 5, 1), x[0, 0])
 
 
+def gathers_and_windows():
+    for dtype, width in itertools.product(FLOATS, (7, 64)):
+        x, index = randn(5, 37, width, device="cuda", dtype=dtype), torch.tensor([4, -5, 0, 2], device="cuda")
+        image, taps = (randn(*shape, device="cuda", dtype=dtype) for shape in ((2, 8, 17, width + 12), (8, 1, 3, 3)))
+        Generated(lambda x, at: (x[at] * 2).sum(1) + x[0].index_select(0, at % 37 // 2))(x, index)
+        Generated(lambda x: x.gather(2, (x > 0).long() * (x.shape[2] - 1)).roll(3, 1) * 2)(x)
+        Generated(lambda x, w: F.max_pool2d(x * 2, 3, 1, 1) + F.conv2d(x, w, None, 1, 1, 1, 8))(image, taps)
+        Trained(lambda x, w: F.silu(F.group_norm(x, 2, w)).softmax(-1))(image, taps[:, 0, 0, 0].clone())
+
+
 FAMILIES = {
-    family.__name__: family for family in (linear, multi_linear, ampere, elementwise, convolution, others, generated)
+    family.__name__: family
+    for family in (linear, multi_linear, ampere, elementwise, convolution, others, generated, gathers_and_windows)
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from unittest import mock
 
 import torch
@@ -11,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from epifuse import _native
 from epifuse._fuse import outer, trial
+from epifuse._ops.failures import call_native
 from epifuse._program import evaluating_on_the_cpu
-from epifuse._replay import recorder
-from epifuse._replay.section import Section
+from epifuse._replay import recorder, section
 from support import assert_exact
 
 
@@ -29,15 +30,13 @@ class Block(nn.Module):
 
 @contextlib.contextmanager
 def on_a_waiting_gpu():
-    replayed = Section.replayed
-
     def after_a_wait(*arguments):
-        if not torch.cuda.is_current_stream_capturing():  # as a link's blocks are
+        if not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream().synchronize()
-        return replayed(*arguments)
+        return call_native(*arguments)
 
     times = dict.fromkeys(["_MOST_GPU_TIME", "_MOST_BACKLOG", "_MOST_REPLAY_TIME"], math.inf)
-    with mock.patch.object(Section, "replayed", after_a_wait), mock.patch.multiple(recorder, **times):
+    with mock.patch.object(section, "call_native", after_a_wait), mock.patch.multiple(recorder, **times):
         yield
 
 
@@ -51,7 +50,9 @@ def warm(call, times=5):
 def replays(count, report=None):
     before = _native.replays()
     yield
-    assert _native.replays() - before == count, report and [report.plan(each.name) for each in report.fused]
+    assert _native.replays() - before == count, report and [
+        (each.name, each.replayed, re.findall("# not replayed.*", report.plan(each.name))) for each in report.fused
+    ]
 
 
 def assert_as_own_forward(actual, call):

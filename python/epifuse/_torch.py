@@ -219,6 +219,7 @@ _FOR_CAPTURE = {
     "Variable": "torch._dynamo.variables:VariableTracker",
     "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
     "DictVariable": "torch._dynamo.variables:ConstDictVariable",
+    "TupleVariable": "torch._dynamo.variables:TupleVariable",
     "TensorVariable": "torch._dynamo.variables:TensorVariable",
     "ObjectVariable": "torch._dynamo.variables:UserDefinedObjectVariable",
     "ExitVariable": "torch._dynamo.variables.ctx_manager:WithExitFunctionVariable",

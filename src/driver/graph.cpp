@@ -55,6 +55,12 @@ void wait_for_event(void* event) noexcept {
   if (wait != nullptr) wait(event);
 }
 
+bool has_passed(void* event) {
+  static const auto query = driver().function<void*>("cuEventQuery");
+  const BesideCaptures beside;
+  return query(event) == 0;
+}
+
 bool is_idle(const Context& context) {
   static const auto query = driver().function<void*>("cuStreamQuery");
   const BesideCaptures beside;

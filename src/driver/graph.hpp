@@ -27,6 +27,7 @@ void* new_event(const Context& context);
 
 void record_event(void* event, const Context& context);
 void wait_for_event(void* event) noexcept;
+bool has_passed(void* event);
 bool is_idle(const Context& context);
 
 void begin_capture(void* stream);

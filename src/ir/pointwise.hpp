@@ -68,6 +68,7 @@
   /* Later releases of PyTorch give a value on the bound no gradient. */                                               \
   ROW(clamp_above, 2, 1, clamp_min_of(a, b), a > b ? g : 0)                                                            \
   ROW(clamp_below, 2, 1, clamp_max_of(a, b), a < b ? g : 0)                                                            \
+  ROW(hardtanh, 3, 1, clamp_max_of(clamp_min_of(a, b), c), a <= b || a >= c ? 0 : g)                                   \
   ROW(lt, 2, 2, T(a < b))                                                                                              \
   ROW(le, 2, 2, T(a <= b))                                                                                             \
   ROW(gt, 2, 2, T(a > b))                                                                                              \

@@ -65,6 +65,7 @@ Region::Region(const Program& program, const Stage& stage, std::span<const Opera
   std::map<int, int> ids{{kAbsent, kAbsent}};
   for (std::size_t at = 0; at < operands.size(); ++at) {
     ids[stage.inputs[at]] = add({.op = Op::input, .layout = operands[at].layout, .alignment = operands[at].alignment});
+    classes.emplace_back(looks_channels_last(operands[at].layout));
   }
   for (const int id : stage.nodes) {
     const Node& node = program.nodes[id];

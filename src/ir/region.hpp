@@ -36,7 +36,7 @@ class Region {
 
   std::vector<Value> values;
   std::vector<int> outputs, stored;
-  Ints classes;  // of its sums: whatever may make eager choose another kernel for one, though ours stays the same
+  Ints classes;  // whatever may make eager choose another kernel or layout, though ours stays the same
   bool is_backward;
 
  private:

@@ -1,5 +1,6 @@
 // Lays out the operators that only derivatives have. Their sums are in a fixed order, which need not be eager's.
 #include <algorithm>
+#include <ranges>
 #include <tuple>
 #include <utility>
 
@@ -144,16 +145,25 @@ int Region::summed(int id, const Layout& model, bool has_short_axes) {
   for (int axis = 0; axis < x.rank() && has_short_axes; ++axis) {
     if (values[id].layout.shape[axis] != target[axis] && x.shape[axis] <= kShortAxis) id = summed_inline(id, axis);
   }
-  for (bool is_first = true; values[id].layout.shape != target; is_first = false) {
-    const Layout left = values[id].layout;
-    const int axis = axis_to_sum(left, target);
-    id = partial_sum(id, axis, is_first ? first_turns(left.shape[axis], left.count()) : later_turns(left.shape[axis]),
-                     model);
-    Ints shape = values[id].layout.shape;
-    join_summed_axes(shape, target);
-    id = reshape(id, shape);
+  if (values[id].layout.shape == target) return reshape(id, model.shape);
+
+  // Sums keep the order of their terms in memory, and from the first on they are seen in that order.
+  const Layout terms = values[id].layout;
+  const int first = axis_to_sum(terms, target);
+  id = partial_sum(id, first, first_turns(terms.shape[first], terms.count()), model);
+  const Order order = memory_order(terms);
+  Ints shape, left;
+  for (const int axis : order | std::views::reverse) {
+    shape.push_back(values[id].layout.shape[axis]);
+    left.push_back(target[axis]);
   }
-  return reshape(id, model.shape);
+  for (join_summed_axes(shape, left); shape != left; join_summed_axes(shape, left)) {
+    id = view(id, dense_layout(values[id].layout.type, shape, row_major(static_cast<int>(shape.size()))));
+    const int axis = axis_to_sum(values[id].layout, left);
+    id = partial_sum(id, axis, later_turns(shape[axis]), model);
+    shape = values[id].layout.shape;
+  }
+  return reshape(view(id, dense_layout(values[id].layout.type, target, order)), model.shape);
 }
 
 int Region::summed_inline(int id, int axis) {
@@ -172,7 +182,7 @@ int Region::partial_sum(int id, int axis, Int turns, const Layout& model) {
   Layout sums = values[id].layout;
   sums.shape[axis] = ceil_div(sums.shape[axis], turns);
   const Type type = sums.count() == model.count() ? model.type : arithmetic_of(sums);
-  return add({Op::partial_sum, dense_layout(type, sums.shape, row_major(sums.rank())), {id}, {axis, turns}});
+  return add({Op::partial_sum, dense_layout(type, sums.shape, memory_order(values[id].layout)), {id}, {axis, turns}});
 }
 
 }  // namespace epifuse::program

@@ -1,5 +1,6 @@
 #include "passes/derive.hpp"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -142,7 +143,7 @@ int Deriver::gradient_of(int id, int at, int g) {
       }
       return summed(g);
     case Op::pointwise:
-      return summed(through_row(own, at, g, type));
+      return summed(through_row(id, at, g, type));
     case Op::complex_product:
       return summed(add("complex_product", type, {g, own.inputs[1 - at]}, {kOne}));
     case Op::softmax:
@@ -155,7 +156,22 @@ int Deriver::gradient_of(int id, int at, int g) {
   }
 }
 
-int Deriver::through_row(const Node& own, int at, int g, Type type) {
+// The kept value may be a plain copy, as after an edit in place.
+int Deriver::kept_or_own(int id) const {
+  const auto is_it = [&](int other) {
+    const Node& copy = node(other);
+    if (copy.op != Op::copy || copy.inputs[0] != id || copy.type != node(id).type) return other == id;
+    return copy.inputs[1] == id || copy.inputs[1] == node(id).inputs[0];
+  };
+  const auto found = std::ranges::find_if(stands_for_, is_it, [](const auto& each) { return each.second; });
+  return found == stands_for_.end() ? id : found->first;
+}
+
+int Deriver::through_row(int id, int at, int g, Type type) {
+  Node own = node(id);
+  // These have the same slope at their result, which the next layer mostly saves anyway.
+  const bool goes_by_result = own.name.starts_with("relu") || own.name == "hardtanh";
+  if (goes_by_result && kept_or_own(id) != id) own.inputs[0] = kept_or_own(id);
   const Row& row = gradient_row(own.row, at);
   if (row.formula == "g") return g;
   std::vector<int> operands;

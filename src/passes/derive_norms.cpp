@@ -45,10 +45,11 @@ int Deriver::group_norm(const Node& own) {
   return channel_norm(own, {given[0], given[1], given[2], gain, shift, channels, true, x}, mean, variance);
 }
 
-// `norm.unit` is as yet x.
+// `norm.centred` is as yet x.
 int Deriver::channel_norm(const Node& own, ChannelNorm norm, int mean, int variance) {
   norm.scale = wide("rsqrt", {wide("add", {variance, constant(own.scalars[0])})});
-  int y = norm.unit = wide("mul", {wide("sub", {norm.unit, mean}), norm.scale});
+  norm.centred = wide("sub", {norm.centred, mean});
+  int y = wide("mul", {norm.centred, norm.scale});
   norm.channels = wide("copy", {norm.channels, norm.channels});  // so that the sums stay in float32
   if (norm.gain != kAbsent) y = wide("mul", {y, norm.gain});
   if (norm.shift != kAbsent) y = wide("add", {y, norm.shift});
@@ -61,9 +62,10 @@ int Deriver::channel_norm(const Node& own, ChannelNorm norm, int mean, int varia
 
 // Two sums over the pixels serve the parameters and both statistics.
 void Deriver::go_back_through(const ChannelNorm& norm, int g) {
-  g = wide("reshaped_as", {g, norm.unit});
+  g = wide("reshaped_as", {g, norm.centred});
   const int plain = wide("summed", {g, norm.channels}, {kZero});
-  const int weighted = wide("summed", {wide("mul", {g, norm.unit}), norm.channels}, {kZero});
+  const int unscaled = wide("summed", {wide("mul", {g, norm.centred}), norm.channels}, {kZero});
+  const int weighted = wide("mul", {unscaled, norm.scale});
   for (const auto& [parameter, sums] : {std::pair(norm.weight, weighted), std::pair(norm.bias, plain)}) {
     if (!carries(parameter)) continue;
     const int shaped = wide("summed", {sums, norm.gain != kAbsent ? norm.gain : norm.shift}, {kZero});
@@ -72,20 +74,19 @@ void Deriver::go_back_through(const ChannelNorm& norm, int g) {
   if (!carries(norm.x)) return;
   const auto times_gain = [&](int x) { return norm.gain == kAbsent ? x : wide("mul", {x, norm.gain}); };
   const auto mean_of = [&](int sums) {
-    return wide("averaged", {wide("summed", {times_gain(sums), norm.scale}, {kZero}), norm.unit});
+    return wide("averaged", {wide("summed", {times_gain(sums), norm.scale}, {kZero}), norm.centred});
   };
   g = times_gain(g);
   if (norm.follows_x) {
-    const int shift = mean_of(plain), slope = mean_of(weighted);
-    g = wide("sub", {g, wide("addcmul", {shift, norm.unit, slope})});
+    const int shift = mean_of(plain), slope = wide("mul", {mean_of(weighted), norm.scale});
+    g = wide("sub", {g, wide("addcmul", {shift, norm.centred, slope})});
   }
   give(norm.x, wide("reshaped_as", {wide("mul", {g, norm.scale}), norm.x}));
 }
 
 // From its result, which is read if it was kept.
 int Deriver::through_softmax(int id, int g) {
-  const auto kept = std::ranges::find(stands_for_, id, [](const auto& each) { return each.second; });
-  const int y = kept == stands_for_.end() ? id : kept->first;
+  const int y = kept_or_own(id);
   if (node(id).op == Op::softmax) return wide("mul", {wide("sub", {g, row_total(wide("mul", {g, y}), false)}), y});
   const int total = row_total(g, false);
   return wide("sub", {g, wide("mul", {wide("exp", {y}), total})});

@@ -18,11 +18,11 @@ class Deriver {
  private:
   // A batch or group norm, with x in a shape that its statistics and parameters broadcast to.
   struct ChannelNorm {
-    int x, weight, bias;        // as they were given
-    int gain, shift;            // those two in that shape, or kAbsent
-    int channels;               // a model of the sums over pixels
-    bool follows_x;             // whether the statistics are those of x
-    int unit, scale = kAbsent;  // x less its mean, times `scale`
+    int x, weight, bias;           // as they were given
+    int gain, shift;               // those two in that shape, or kAbsent
+    int channels;                  // a model of the sums over pixels
+    bool follows_x;                // whether the statistics are those of x
+    int centred, scale = kAbsent;  // x less its mean, and one over its deviation
   };
 
   [[nodiscard]] bool has(int id, Role role) const { return (roles_[id] & role) != 0; }
@@ -45,7 +45,8 @@ class Deriver {
   [[nodiscard]] bool is_whole_input(int id) const;
   void go_back(int id);
   int gradient_of(int id, int at, int g);
-  int through_row(const Node& own, int at, int g, Type type);
+  int through_row(int id, int at, int g, Type type);
+  [[nodiscard]] int kept_or_own(int id) const;
   int among_zeros(int g, int model, std::int64_t axis, const std::vector<Size>& bounds);
   void note_reads(const std::vector<int>& answers);
 

@@ -67,7 +67,8 @@ Nodes Saver::cheapest_reads(const Translation& chain, const Nodes& nodes, const 
   };
   Nodes kept;
   auto least = cost_of(kept);
-  for (Node* node : nodes) {
+  // At a tie a result is best, since it is written anyway.
+  for (Node* node : outputs + those_of(nodes, [&](const Node* each) { return !has(outputs, each); })) {
     if (graph_.holds("is_view", node) || !needs_a_launch(chain.step_of(node).op)) continue;
     if (const auto cost = cost_of(kept + Nodes{node}); cost < least) {
       least = cost;

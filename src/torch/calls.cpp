@@ -121,8 +121,6 @@ constexpr CallRow kCalls[] = {
     {"rms_norm", pytorchs<"aten::rms_norm", "", Tensor, Sizes, MaybeTensor, MaybeDouble>},
     {"softmax", pytorchs<"aten::softmax", "int", Tensor, Int, MaybeFloat32>},
     {"log_softmax", pytorchs<"aten::log_softmax", "int", Tensor, Int, MaybeFloat32>},
-    {"embedding", pytorchs<"aten::embedding", "", Tensor, Tensor, Int, bool, bool>},
-    {"gather", pytorchs<"aten::gather", "", Tensor, Int, Tensor, bool>},
 };
 
 }  // namespace

@@ -62,6 +62,13 @@ void Recording::add_result(const Tensor& result, const Tensors& inputs) {
   results_.push_back({place, is_whole ? std::nullopt : std::optional(layout), offset_of(result)});
 }
 
+std::int64_t Recording::copied_bytes() const {
+  std::int64_t bytes = 0;
+  for (const Stretch& input : inputs_) bytes += input.bytes;
+  for (const Buffer& buffer : buffers_) bytes += buffer.memory.bytes;
+  return bytes;
+}
+
 Tensors Recording::allocate_buffers(int device) const {
   Tensors buffers;
   buffers.reserve(buffers_.size());

@@ -16,6 +16,7 @@ class Recording {
   Recording(cuda::Graph graph, const Tally& launches, const Tensors& inputs, std::size_t copied,
             const Tensors& results);
 
+  [[nodiscard]] std::int64_t copied_bytes() const;
   [[nodiscard]] Tensors allocate_buffers(int device) const;
   // Nothing else that uses the same memory may be queued meanwhile.
   void play(const Tensors& inputs, const Tensors& buffers, const Context& context);

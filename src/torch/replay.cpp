@@ -13,8 +13,9 @@ namespace {
 using Ints = std::vector<std::int64_t>;
 using runtime::Signature;
 
-constexpr std::int64_t kAlignment = 256;           // the most that cuBLAS or cuDNN chooses a kernel by
-constexpr std::int64_t kMostLooseElements = 4096;  // since they may have to be copied byte by byte
+constexpr std::int64_t kAlignment = 256;                         // the most that cuBLAS or cuDNN chooses a kernel by
+constexpr std::int64_t kMostLooseElements = 4096;                // since they may have to be copied byte by byte
+constexpr std::int64_t kMostFreeCopies = std::int64_t{1} << 24;  // bytes
 
 // The recordings of one of the user's streams.
 struct Lane {
@@ -23,6 +24,7 @@ struct Lane {
   std::int64_t era = 0;  // goes up when its recordings are dropped, after which their memory may be gone
   std::array<void*, 2> capture_streams{};  // ours, and one for a capture of PyTorch's beside it
   void* last_replay = nullptr;             // an event
+  std::array<void*, 3> marks{};            // events at the latest calls whose replay copies much, the oldest first
 };
 
 struct Lanes {
@@ -80,6 +82,17 @@ bool has_gpu_waited_lately(const Context& context) {
   return busy_looks < kLately;
 }
 
+// A replay's copies pay only while the GPU keeps up. Plain runs slow the host down, until it does again.
+bool is_too_far_behind(Lane& lane, const Recording& recording, const Context& context) {
+  if (recording.copied_bytes() < kMostFreeCopies) return false;
+  std::ranges::rotate(lane.marks, lane.marks.begin() + 1);
+  void*& oldest = lane.marks.back();
+  if (oldest == nullptr) oldest = cuda::new_event(context);
+  const bool is_behind = !cuda::has_passed(oldest);
+  cuda::record_event(oldest, context);
+  return is_behind;
+}
+
 // Nothing, if the recording has been dropped since `era`.
 Tensors play_in(Lane& lane, std::int64_t era, Recording& recording, const Tensors& inputs, const Context& context) {
   Tensors buffers = recording.allocate_buffers(context.device);
@@ -110,6 +123,7 @@ Tensors replay(std::int64_t section, const Tensors& inputs, std::int64_t loose, 
       draft = Draft{context, std::move(signature), era};
     return {};
   }
+  if (is_too_far_behind(lane, *recording, context)) return {};
   lock.unlock();
   Tensors results = play_in(lane, era, *recording, inputs, context);
   if (!results.empty()) recording->count_launches();

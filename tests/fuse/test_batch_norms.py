@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
+from epifuse._program import evaluating_on_the_cpu
 from epifuse._program.prepare import statistics
 from hazards import Teller, assert_as_eager, assert_one_node
 from support import assert_exact
@@ -77,6 +78,23 @@ def test_weights_and_statistics_in_16_bits(layout, dtype):
         assert_one_node(t, ys[-1])
         found.append((ys, [*block.buffers()]))
     assert_exact(*found)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+def test_it_saves_no_more_than_eager(device, activation):
+    def forward(s, x):
+        h = s.second(s.down(s.activation(s.first(s.up(x)))))
+        h += x
+        return s.activation(h)
+
+    def images_saved(fuses):
+        block, x = block_of(Teller(device, fuses), forward), torch.randn(4, 8, 9, 9, device=device, requires_grad=True)
+        block.activation, saved = activation(inplace=True), []
+        with evaluating_on_the_cpu(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            block(x)
+        return len({each.data_ptr() for each in saved if each.shape == x.shape and each.stride(0)})
+
+    assert images_saved(True) <= images_saved(False)
 
 
 def twice(s, x):

@@ -33,6 +33,12 @@ MODELS = {
     "static": ("llama", _DECODER, "model.layers", "static"),
     "sliding": ("mistral", _DECODER | {"sliding_window": 6}, "model.layers", None),
     "a state": ("mamba", {"hidden_size": 32, "state_size": 4, "num_hidden_layers": LAYERS}, "backbone.layers", None),
+    "with the first layer's length": (
+        "mpt",
+        {"d_model": 32, "n_heads": 2, "n_layers": LAYERS, "use_cache": True},
+        "transformer.blocks",
+        None,
+    ),
     "hybrid": ("lfm2", _DECODER | {"full_attn_idxs": [2, 5]}, "model.layers", None),
 }
 
@@ -109,7 +115,8 @@ def test_an_index_that_is_one_blocks_own_by_chance_is_not_taken_for_anothers(dev
             cache.update(*[t.data(1, 1, 2 + place, 4)] * 2, place)
         return [block(t.data(), cache, 0) for block in (first, t.fuse(second))]
 
-    assert_as_eager(story, device, because="the whole cache" if index == "all" else "another layer's cache")
+    reasons = {"all": "the whole cache", "by default": None}
+    assert_as_eager(story, device, because=reasons.get(index, "another layer's cache"))
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ import epifuse
 from epifuse._cli import checkouts, demo
 from epifuse._cli.lynxnet2 import GLUS, LYNXNet2, LYNXNet2Block, SinusoidalPosEmb, denoising_batch
 from epifuse._patterns import runtime
+from hazards import assert_as_eager, assert_one_node, nodes_behind
 from models import assert_near, checkout, fuse_and_compare, replacements, results
 from support import assert_close, assert_exact, assert_layers, randn, runs
 
@@ -85,13 +86,29 @@ def test_a_convolutions_result_is_made_again_and_not_saved(device, use):
     for ours, theirs in zip(gradients(), expected, strict=True):
         assert_near(ours, theirs)
     y = block(x)
-    chain = y.grad_fn.next_functions[1][0]
-    kept = {
-        each.untyped_storage().data_ptr(): each.untyped_storage().nbytes()
-        for each in chain.saved_tensors
-        if each is not None and each.shape[:2] == (2, 40)
-    }
-    assert sum(kept.values()) == x.nbytes + 2 * 2 * x.nbytes + 4  # x, two gates' sums and a zero
+    saved = [each for node in nodes_behind(y) for each in getattr(node, "saved_tensors", ()) if each is not None]
+    kept = {each.data_ptr(): each.nbytes for each in saved if each.shape[:2] == (2, 40) and each.stride(1) >= 64}
+    assert sum(kept.values()) == y.nbytes + 2 * 2 * y.nbytes  # x, and two gates' sums
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [LYNXNet2Block, DdspBlock, NewerBlock])
+@pytest.mark.parametrize("frozen", ["", "net.0 net.2", "net.4", "net"])
+def test_inexact_blocks_are_one_node(kind, frozen):
+    def story(t):
+        block = t.block(lambda s, x: s.second(s.first(x)), first=kind(64, "atanglu"), second=kind(64, "atanglu"))
+        for name in frozen.split():
+            block.first.get_submodule(name).requires_grad_(False)
+        if t.fuses:
+            t.reports[:] = [epifuse.fuse(block, exact=False)]
+        x = t.data(3, 77, 64, trains=True)
+        with torch.autocast("cuda", torch.bfloat16):
+            y = block(x)
+        assert_one_node(t, y)
+        y.backward(x.detach())
+        return [each.bfloat16() for each in (y, x.grad, *(p.grad for p in block.parameters() if p.grad is not None))]
+
+    assert_as_eager(story, "cuda", "norm_conv1d", "norm_conv1d_backward")
 
 
 @pytest.mark.parametrize("autocast", [False, True])

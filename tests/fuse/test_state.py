@@ -308,7 +308,8 @@ CACHES = {
     "in a try": (lambda s, x, cache: mlp(s, x) * layers_or_none(cache), "the whole cache"),
     "its truth": (lambda s, x, cache: F.dropout(mlp(s, x)) * (2 if cache else 1), None),
     "its class": (lambda s, x, cache: updated(s, x, cache) * (1 + isinstance(cache, transformers.DynamicCache)), None),
-    "handed on": (lambda s, x, cache: (updated(s, x, cache), cache), "hands its cache on"),
+    "handed on": (lambda s, x, cache: (updated(s, x, cache), cache), None),
+    "handed on in a list": (lambda s, x, cache: (updated(s, x, cache), [cache]), "hands its cache on"),
     "unused": (lambda s, x, cache: mlp(s, x), None),
 }
 

@@ -32,8 +32,6 @@ CALLS = {
     "group_norm": lambda x, v: F.group_norm(x[..., 0, 0], 2, v, -v, 0.01),
     "softmax": lambda x, v: F.softmax(x, 1, dtype=torch.float32) + x.softmax(dim=-2),
     "log_softmax": lambda x, v: torch.log_softmax(x, -2),
-    "embedding": lambda x, v: F.embedding(indices_of(x), x[0, 0], 1),
-    "gather": lambda x, v: x.gather(2, indices_of(x)),
 }
 
 

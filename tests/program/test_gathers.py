@@ -80,6 +80,47 @@ def test_a_weighted_sum_over_experts_is_one_kernel(device):
     Generated(combined).check(rows, weights, torch.randperm(24, device=device), weights[:, None] > 1, launches=1)
 
 
+def test_what_feeds_the_experts_is_gathered_and_masked_at_once(device):
+    def routed(x, experts):
+        experts, order = experts.flatten().sort()
+        rows, counts, is_idle = x[order // 2], experts.int(), (experts >= 3)[:, None]
+        experts.clamp_(max=2)
+        rows.masked_fill_(is_idle, 0)
+        places = torch.empty_like(order)
+        places[order] = torch.arange(len(order), device=x.device)
+        return rows, counts, experts, places
+
+    generated = Generated(routed)
+    generated.check(randn(3, 16, device=device), torch.tensor([[5, 0], [2, 1], [4, 3]], device=device))
+    assert len(generated.programs) == 1
+
+
+@seeds(60)
+def test_rolls_and_repeats(where, seed):
+    choose = random.Random(seed)
+    x = table(choose, where, choose.randint(2, 4))
+    axes, counts = choose.sample(range(-x.dim(), 0), 2), [choose.randint(1, 3) for _ in range(x.dim() + seed % 2)]
+    function = choose.choice(
+        [
+            lambda x: x.roll((-3, 50), axes),
+            lambda x: torch.roll(x, shifts=1, dims=axes[0]),
+            lambda x: x.movedim(*axes).repeat(*counts),
+            lambda x: x.repeat_interleave(counts[0], axes[0]),
+        ]
+    )
+    Generated(lambda x: function(x * 2) + 1).check(misaligned(x, choose.randrange(8)), launches=1)
+
+
+@pytest.mark.parametrize("make", ["new_zeros", "zeros", "arange", "repeat"])
+def test_a_size_that_is_a_tensor_is_read(device, make):
+    def grown(x):
+        count = torch.div(x.shape[0], 2, rounding_mode="trunc")
+        made = getattr(x[:1], make)(count) if hasattr(x, make) else getattr(torch, make)(count, device=x.device)
+        return torch.cat([x * 2, made + 1]).sin()
+
+    Generated(grown).check(randn(12, device=device))
+
+
 def test_the_rows_of_a_norm_are_gathered_once_they_are_stored(device):
     generated = Generated(lambda x, index: F.layer_norm(x, [16])[index] * 2)
     generated.check(randn(5, 16, device=device), torch.tensor([4, 0, 0], device=device), launches=2)

@@ -139,9 +139,9 @@ def test_the_proof_sees_a_wrong_order_in_one_row(monkeypatch):
 
 
 def test_the_models_own_error_comes_out_as_eagers():
-    generated = Generated(lambda x, at: (x * 2 + 1).index_select(0, at).tanh() * 2)
-    with pytest.raises(IndexError, match="index out of range"):
-        generated(torch.ones(4, 8), torch.tensor([9]))
+    generated = Generated(lambda x, at: (x * 2 + 1).take(at).tanh() * 2)
+    with pytest.raises(IndexError, match="out of range"):
+        generated(torch.ones(4, 8), torch.tensor([99]))
     generated.check(torch.ones(4, 8), torch.tensor([3]))
 
 

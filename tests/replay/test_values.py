@@ -203,6 +203,7 @@ def test_a_recording_that_gives_other_bits_is_not_kept(monkeypatch):
     warm(lambda: block(x))
     assert_replayed(lambda: block(x), 0)
     assert "a replay does not give what a plain run gives" in report.plan("")
+    torch.compiler.reset()  # since other tests' blocks would share that section
 
 
 def test_it_can_be_turned_off():

@@ -348,7 +348,9 @@ class Capture:
         self.awaits_trial = edits_nothing and not has_effects
         has_effects = self.reads_block or self.optimised.draws_on or changes_objects
         self.is_pure = edits_nothing and not has_effects
-        self.can_be_node = self.is_pure and all(each.is_plain for each in self.inputs)
+        self.can_be_node = (
+            self.is_pure and not observer.reads_whole_cache and all(each.is_plain for each in self.inputs)
+        )
         if self.can_be_node:
             weights = [node for node, each in zip(placeholders, self.inputs, strict=True) if each.is_weight]
             aligned = [each for each in tensors if each not in weights and not each.meta.get(ANY_ALIGNMENT)]

@@ -18,6 +18,13 @@ def write_back(arguments: Iterable[Any]) -> None:
         own.write_back()
 
 
+def widened(result: Any) -> Any:
+    """A block may hand its cache back, beside its other results."""
+    if type(result) is not tuple:
+        return result
+    return tuple([each.whole_cache if is_narrowed(each) else each for each in result])
+
+
 def cache_class() -> Any:
     return getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
 

@@ -18,9 +18,10 @@ from epifuse._capture.flag import Uncapturable, capture
 _BY_LAYER = """
     get_seq_length get_query_offset has_previous_state increase_count is_recording_past get_conv_state update_conv_state
     get_recurrent_state update_recurrent_state get_recurrent_states_to_keep get_compression_tail
-    update_compressed_states
+    update_compressed_states update_indexer get_mask_sizes
 """
 _OF_A_LENGTH = ("get_seq_length", "get_query_offset")  # which is 0 for a layer that is not there, as for a new one
+_OF_THE_WHOLE = ("get_seq_length", "has_previous_state")  # which, with no index, only read a layer of their choice
 
 
 def _check_while_tracing(context: Any) -> None:
@@ -76,7 +77,7 @@ class OwnLayer(Narrowed):
     def __init__(self, layer: Any, whole: Any, index: int) -> None:
         self.whole_cache, self.index, self.layer, self._is_updated = whole, index, layer, False
         self.layers = OwnItem(whole.layers, index, layer, index < len(whole.layers))
-        self._has_layers = bool(whole.layers)
+        self._has_layers, self.is_first = bool(whole.layers), index == 0
         self._static: tuple[Tensor, ...] = ()
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
@@ -88,6 +89,10 @@ class OwnLayer(Narrowed):
         """Which it returns."""
         self.layer = self.layers.value = copy.copy(self.layer)
         return self.layer
+
+    def for_reading(self) -> Any:
+        """The whole cache. The observer notes the call, since a link would show the block stale layers."""
+        return self.whole_cache
 
     def has_layer(self) -> bool:
         return self._is_updated or self.layers.has_value
@@ -117,6 +122,10 @@ def _by_layer(base: Any, name: str) -> Callable[..., Any]:
     def call(own: OwnLayer, *args: Any, **kwargs: Any) -> Any:
         if getattr(own.whole_cache, name).__func__ is not method or not (own.has_layer() or name in _OF_A_LENGTH):
             raise Unanswerable(f"it needs {name} of the whole cache")
+        if name in _OF_THE_WHOLE and len(args) + len(kwargs) == 0 and (default is None or not own.is_first):
+            if default is None and not own.layers.has_value:
+                raise Unanswerable(f"it needs {name} of the whole cache")
+            return method(own.for_reading())
         if place < len(args):
             _check(own, args[place])
             return method(base(layers=[own.layer]), *args[:place], 0, *args[place + 1 :], **kwargs)

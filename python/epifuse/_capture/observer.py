@@ -26,6 +26,7 @@ from epifuse._torch import (
     DictVariable,
     ExitVariable,
     RandomVariable,
+    TupleVariable,
     UsersContextVariable,
     Variable,
 )
@@ -76,6 +77,7 @@ class Observer:
         self.branches, self._may_branch = Branches(output), may_branch
         self.output, self.reads, self._lengths = output, Reads(output), Lengths()
         self.handles_errors = False  # round some operator
+        self.reads_whole_cache = False
         self.limits: list[float] = []  # see draws.py
         self.asked_for_strides: dict[fx.Node, None] = {}
         self.cache_indices = CacheIndices(self.reads)
@@ -106,7 +108,10 @@ class Observer:
         elif instruction.opname in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_OP"):
             self.cache_indices.before_subscript(stack)
         elif instruction.opname == "RETURN_VALUE" and translator.parent is None:
-            self._refuse_own_layer_in(stack[-1])
+            result = stack[-1].realize()
+            for item in result.items if type(result) is TupleVariable else [result]:
+                if item is result or not is_narrowed(value_in(item)):  # see `kv_cache.widened`
+                    self._refuse_own_layer_in(item)
 
     def after_step(self, translator: Any) -> None:
         if translator.stack:
@@ -134,6 +139,7 @@ class Observer:
             self.asked_for_strides[node] = None
         if name == "__class__" and is_narrowed(owner):
             raise Uncapturable("it reads the class of its cache")
+        self.reads_whole_cache |= name == OwnLayer.for_reading.__name__ and is_narrowed(owner)
         self.reads.note_attribute(variable, name)
 
     def before_call(self, translator: Any, function: Any, args: Any) -> Any:

@@ -70,6 +70,7 @@ def attempt(
             result = capture.run_round(function, scope) if function else capture.run(**scope)
             if capture.narrows_cache:
                 kv_cache.write_back((*scope["args"], *scope["kwargs"].values()))
+                result = kv_cache.widened(result)
             kernels, obstacle = library.epifuse_take_recent_kernels(), library.epifuse_last_obstacle()
             return Ran(capture, kernels, obstacle, left_to_pytorch.reasons), result
         reason, is_lasting = "it drew a rare branch", False

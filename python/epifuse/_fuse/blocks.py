@@ -68,11 +68,21 @@ def _is_switchboard(module: nn.Module) -> bool:
     return len(inspect.signature(forward).parameters) > 2 and not _is_plain(forward)
 
 
+def _is_a_model(module: nn.Module) -> bool:
+    """It looks its tokens up, and takes options, for a list of blocks. Such a one is linked, however small."""
+    children = [*module.children()]
+    has_blocks = any(
+        isinstance(each, nn.ModuleList) and sum(map(bool, map(children_in, each))) > 1 for each in children
+    )
+    has_table = any(isinstance(each, nn.Embedding) for each in children)
+    return has_blocks and has_table and not _is_plain(inspect.unwrap(original_class(module).forward))
+
+
 def _is_block(module: nn.Module, is_repeated: bool) -> bool:
     is_depthwise = isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1  # which gains even alone
     if not (_can_be_taken_over(module) and (is_depthwise or not _is_only_pytorchs(module))):
         return False
-    if _is_switchboard(module):
+    if _is_switchboard(module) or any(map(_is_a_model, module.modules())):
         return False
     repeats = _repeats(module)
     if repeats < 2:

@@ -113,14 +113,6 @@ def _batch_norm(
     return _call(b, "batch_norm", (input, weight, bias, running_mean, running_var), [False, _CUDNN], [momentum, eps])
 
 
-def _embedding(
-    b: Builder, input: fx.Node, weight: fx.Node, padding_idx: Any = None, max_norm: Any = None, *_: Any
-) -> int:
-    """The other options bear only on its gradient. `torch.embedding` takes the weight first."""
-    need(max_norm is None and value_of(weight).is_floating_point())
-    return _call(b, "embedding", (weight, input), [-1, False, False])
-
-
 def _need_one_dtype(x: fx.Node, parameters: Sequence[Any]) -> None:
     need(value_of(x).dtype in FLOATS and value_of(x).dim() <= 8)
     need(all(each is None or value_of(each).dtype == value_of(x).dtype for each in parameters))
@@ -160,8 +152,6 @@ CALLS: dict[Any, Rule] = {
         b, "rms_norm", (input, weight), [tuple(normalized_shape)], [] if eps is None else [eps]
     ),
     **{name: _softmax(name) for name in ("softmax", "log_softmax")},
-    "embedding": _embedding,
-    "gather": lambda b, input, dim, index: _call(b, "gather", (input, index), [dim, False]),
     products.linear_and_bias: lambda b, *operands: _call(b, "linear, bias apart", operands),
     products.convolution_and_bias: _convolution_apart(products.has_late_bias),
     products.planar_convolution: _convolution_apart(products.is_alike_channels_last),

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from epifuse._compare import span_of
 from epifuse._patterns.symbols import is_symbolic, value_of
-from epifuse._program.builder import ABSENT, Builder
+from epifuse._program.builder import ABSENT, Builder, Step
 from epifuse._program.prepare.casts import restore_mode
 
 
@@ -52,6 +52,13 @@ def ones_laid_out(shape: Sequence[int], strides: Sequence[int], dtype: torch.dty
     return torch.ones(count, dtype=dtype, device=device).as_strided(shape, strides)
 
 
+def _kept_result(steps: Sequence[Step], id_: int, kept: Collection[int]) -> int | None:
+    """As `Deriver::kept_or_own` finds it."""
+    own = steps[id_]
+    copies = [("copy", own.dtype, [id_, like]) for like in (id_, *own.inputs[:1])]
+    return next((each for each in sorted(kept) if each == id_ or steps[each][:3] in copies), None)
+
+
 def eager_graph(
     builder: Builder, nodes: Sequence[int], inputs: Sequence[int], outputs: Sequence[int], kept: Collection[int] = ()
 ) -> fx.Graph:
@@ -60,6 +67,19 @@ def eager_graph(
     symbols = [graph.placeholder(f"size_{place}") for place in range(len(builder.symbols.nodes))]
     given = {each: graph.placeholder(f"input_{place}") for place, each in enumerate(inputs)}
     made: dict[fx.Node, Any] = {}
+
+    def with_what_is_kept(id_: int, node: fx.Node) -> fx.Node:
+        """A derivative that reads its own result must not work that out from a stand-in."""
+        name, result = builder.steps[id_].name, _kept_result(builder.steps, id_, kept)
+        if result is not None and name in ("softmax", "log_softmax"):
+            operands = given[result], node, node.all_input_nodes[0], name == "log_softmax"
+            return graph.call_function(_with_kept_softmax, operands)
+        if result is not None and name.startswith(("relu", "hardtanh")):  # which leave their own result as it is
+            with graph.inserting_before(node):
+                x = node.all_input_nodes[0]
+                node.replace_input_with(x, graph.call_function(with_kept_value, (given[result], x)))
+            return node
+        return graph.call_function(with_kept_value, (given[id_], node)) if id_ in kept else node
 
     def copy(node: fx.Node) -> Any:
         example, id_ = value_of(node), builder.ids.get(node, ABSENT)
@@ -75,15 +95,12 @@ def eager_graph(
             made[node] = graph.call_function(torch.empty_strided, (shape, [0] * len(shape)), options)
         else:
             made[node] = graph.node_copy(node, copy)
+            if node.target is torch.empty_like:  # as our kernels fill it
+                made[node].target = torch.zeros_like
             restore_mode(made[node])
             made[node].meta = {}
-            if id_ in kept and builder.origins[id_] is node:
-                pair, name = (given[id_], made[node]), builder.steps[id_].name
-                if name in ("softmax", "log_softmax"):
-                    softmax = *pair, made[node].all_input_nodes[0], name == "log_softmax"
-                    made[node] = graph.call_function(_with_kept_softmax, softmax)
-                else:
-                    made[node] = graph.call_function(with_kept_value, pair)
+            if id_ != ABSENT and builder.origins[id_] is node:
+                made[node] = with_what_is_kept(id_, made[node])
         return made[node]
 
     call = builder.origins[nodes[0]] if builder.steps[nodes[0]].name.startswith("call") else None

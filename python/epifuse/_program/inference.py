@@ -59,6 +59,7 @@ class _Translation:
                 first = len(builder.steps)
                 builder.name(node, _translate(builder, node))
                 self.computed += any(step.name not in FREE for step in builder.steps[first:])
+                self.computed += name == "batch_norm"  # which takes eager three kernels
                 return None
         with contextlib.suppress(Untranslatable, TypeError):
             if name in CALLS and not is_outside_autocast(node):

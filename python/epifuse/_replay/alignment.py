@@ -12,7 +12,7 @@ from epifuse._program.orders import SUMS
 from epifuse._program.rules import RULES
 
 BLOCK = "epifuse_block"  # in the meta of a node that runs a block's own graph
-_OTHERS = ("outer", "repeat", embedded)  # that add nothing up
+_OTHERS = ("outer", embedded)  # that add nothing up
 
 
 class Block(NamedTuple):

@@ -18,10 +18,9 @@ from epifuse._torch import enter_autocast, exit_autocast, tree_leaves
 # Beside those that programs know. Others may hold a plan that a cache can drop, as FFTs do, or read pinned memory.
 _OTHERS = """
     adaptive_avg_pool1d addmm amax amin argmax argmin as_strided avg_pool1d avg_pool3d baddbmm ceil copy cumsum
-    dropout empty fill flip floor floordiv full_like glu grid_sample hardtanh isinf isnan lerp linalg_vector_norm
-    linspace logsigmoid logsumexp max max_pool1d meshgrid min mm mod movedim new_empty norm normalize outer
-    pixel_shuffle pixel_unshuffle polar prelu relu6 repeat repeat_interleave roll round sign sort std tile topk tril
-    triu unfold var view_as_complex view_as_real zero
+    dropout empty fill flip floor floordiv full_like glu grid_sample isinf isnan lerp linalg_vector_norm linspace
+    logsigmoid logsumexp max max_pool1d meshgrid min mm mod new_empty norm normalize outer pixel_shuffle
+    pixel_unshuffle polar prelu round sign sort std tile topk tril triu unfold var view_as_complex view_as_real zero
 """
 _KNOWN = {*RULES, *CALLS, *SPLITS, *EDITING_OPERATORS, *_OTHERS.split()}
 

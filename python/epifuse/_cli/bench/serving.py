@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from epifuse._cli import checkouts
 from epifuse._cli.bench.case import Checkouts, fused, randn
 from epifuse._cli.bench.workloads import (
     Make,
+    Step,
     Workload,
     build,
     from_diffusers,
@@ -84,14 +87,32 @@ def _generation(batch: int, count: int, has_peer: bool = False) -> Workload:
     return Workload(model, generate, peers={_PEER: _with_static_cache} if has_peer else {}, is_job=True)
 
 
-def _transcribing(with_cudnn: bool) -> Workload:
-    """With cuDNN's attention eager does not repeat itself here, so only the other row can check our bits."""
+def _tokens_alone(features: Tensor, count: int) -> Step:
+    """Asked for logits, Whisper also copies its whole cache to the CPU. Here we note its scores as they pass."""
+    from transformers import LogitsProcessorList
+
+    def generate(variant: Any) -> tuple[Tensor]:
+        seen: list[Tensor] = []
+
+        def note(_: Tensor, scores: Tensor) -> Tensor:
+            seen.append(scores)
+            return scores
+
+        options = {"min_new_tokens": count, "max_new_tokens": count}
+        variant.generate(features, logits_processor=LogitsProcessorList([note]), **options)
+        return (torch.cat(seen).nan_to_num(math.nan),)
+
+    return generate
+
+
+def _transcribing(with_cudnn: bool, job: Callable[[Tensor, int], Step] = generating) -> Workload:
+    """With cuDNN's attention eager does not repeat itself here, so only the other rows can check our bits."""
     torch.backends.cuda.enable_cudnn_sdp(with_cudnn)  # each row has its own process
     sizes: dict[str, Any] = {"d_model": 1280, "num_mel_bins": 128}
     for part in "encoder", "decoder":
         sizes |= {f"{part}_layers": 32, f"{part}_attention_heads": 20, f"{part}_ffn_dim": 5120}
     model = from_transformers("WhisperForConditionalGeneration", dtype=torch.float16, **sizes)
-    return Workload(model, generating(randn(1, 128, 3000, dtype=torch.float16), 32), peers={}, is_job=True)
+    return Workload(model, job(randn(1, 128, 3000, dtype=torch.float16), 32), peers={}, is_job=True)
 
 
 def _stable_diffusion(_: Checkouts) -> Workload:
@@ -163,6 +184,7 @@ SERVING: dict[str, Make] = {
     "Qwen3 0.6B generate, 8 x 64 tokens": lambda _: _generation(8, 64),
     "Whisper large-v3 generate": lambda _: _transcribing(with_cudnn=True),
     "Whisper generate, no cuDNN attention": lambda _: _transcribing(with_cudnn=False),
+    "Whisper generate, tokens alone": lambda _: _transcribing(with_cudnn=False, job=_tokens_alone),
     "Stable Diffusion 1.5": _stable_diffusion,
     "DiffSinger acoustic model": _singing,
     "ZipVoice sample": _speaking,

@@ -28,7 +28,7 @@ _EDITS = {
         for name in ("add", "sub", "mul", "div", "addcmul", "neg", "relu", "sigmoid", "tanh", "clamp", "masked_fill")
     },
 }
-_FLAGGED = (F.relu, F.silu, F.leaky_relu, F.hardswish, F.hardsigmoid, F.mish, F.elu)
+_FLAGGED = (F.relu, F.silu, F.leaky_relu, F.hardswish, F.hardsigmoid, F.mish, F.elu, F.hardtanh, F.relu6)
 _PRODUCTS = (
     *("linear", "conv1d", "conv2d", "conv3d", "matmul", "bmm", "scaled_dot_product_attention"),
     *(run_mlp, run_mlp_between, multi_linear, depthwise),
@@ -40,7 +40,7 @@ def _is_fresh(node: Any) -> bool:
     if not isinstance(node, fx.Node):
         return False
     name, result, source = name_of(node), example_of(node), example_of(node.args[0] if node.args else None)
-    if name in ("to", "float", "half", "bfloat16", "type_as"):
+    if name in ("to", "float", "half", "bfloat16", "int", "long", "type_as"):
         return result is not None and source is not None and result.dtype != source.dtype
     if name == "getitem" and name_of(node.args[0]) in ("sort", "topk"):
         items = [each.args[1] if name_of(each) == "getitem" else None for each in node.all_input_nodes[0].users]

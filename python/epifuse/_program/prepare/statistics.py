@@ -1,4 +1,4 @@
-"""Parts a batch norm in training from its statistics. Nothing in the graph sees what it edits, so no span need end at it."""
+"""Parts a batch norm in training from its statistics. Nothing sees what it edits, so no span need end at it."""
 
 import operator
 from typing import Any

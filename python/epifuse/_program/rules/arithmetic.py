@@ -142,6 +142,20 @@ def _clamp(b: Builder, input: fx.Node, min: Any = None, max: Any = None) -> int:
     return value
 
 
+@rule_for("hardtanh")
+def _hardtanh(b: Builder, input: fx.Node, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> int:
+    """Eager's backward does not round its bounds, so they must need no rounding."""
+    need(
+        not inplace and all(type(each) in (int, float) and each * 4 in range(-255, 256) for each in (min_val, max_val))
+    )
+    return b.add("hardtanh", [b.tensor(input), *(b.constant(each, b.result.dtype) for each in (min_val, max_val))])
+
+
+@rule_for("relu6")
+def _relu6(b: Builder, input: fx.Node, inplace: bool = False) -> int:
+    return _hardtanh(b, input, 0.0, 6.0, inplace)
+
+
 def _comparison(name: str) -> Rule:
     def rule(b: Builder, input: fx.Node, other: Any) -> int:
         need(isinstance(input, fx.Node))

@@ -1,6 +1,7 @@
 """Rules for casts, concatenations and other copies."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -105,6 +106,29 @@ for _name, _number in ("zeros", 0), ("ones", 1), ("full", None):
 @move_for("tensor")
 def _scalar(b: Builder, data: Any, *, dtype: Any = None, device: Any = None) -> int:
     return b.add("copy", [b.constant(data)] * 2)
+
+
+def _repeated(b: Builder, input: fx.Node, pairs: Sequence[tuple[Any, Any]], first: bool) -> int:
+    """Each axis has a size and a count, of the whole if that comes `first`, and else of each element."""
+    need(not b.result.requires_grad)
+    order = slice(None, None, -1 if first else 1)
+    apart = b.add("reshape", [b.tensor(input)], [each for size, _ in pairs for each in (size, 1)[order]])
+    spread = b.add("expand", [apart], [each for pair in pairs for each in pair[order]])
+    return b.add("reshape", [b.add("contiguous", [spread], [False, True])], b.result.shape)
+
+
+@move_for("repeat")
+def _repeat(b: Builder, input: fx.Node, *given: Any) -> int:
+    counts = given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
+    shape = [1] * (len(counts) - rank_of(input)) + [*value_of(input).shape]
+    return _repeated(b, input, [*zip(shape, counts, strict=True)], first=True)
+
+
+@move_for("repeat_interleave")
+def _repeat_each(b: Builder, input: fx.Node, repeats: Any, dim: Any, *, output_size: Any = None) -> int:
+    axis = axis_of(dim, rank_of(input))
+    pairs = [(size, repeats if at == axis else 1) for at, size in enumerate(value_of(input).shape)]
+    return _repeated(b, input, pairs, first=False)
 
 
 _MOST_PARTS = 8  # a thread works every part out

@@ -1,7 +1,9 @@
 """Rules for what reads a tensor at the places that another holds."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from epifuse._patterns.symbols import elements_of, value_of
@@ -12,14 +14,14 @@ from epifuse._program.rules.table import INDEXING, axis_of, move_for, rank_of
 _MOST_ELEMENTS = 2**30
 
 
-def _need_plain(b: Builder, x: fx.Node, index: Any) -> None:
-    need(getattr(value_of(index), "dtype", None) in WHOLE and elements_of(x) <= _MOST_ELEMENTS)
+def _need_plain(b: Builder, x: fx.Node, *indices: Any) -> None:
+    need(all(getattr(value_of(each), "dtype", None) in WHOLE for each in indices) and elements_of(x) <= _MOST_ELEMENTS)
     need(value_of(x).dtype == b.result.dtype in WRITABLE and not b.result.requires_grad)
 
 
-def _selected(b: Builder, x: fx.Node, source: int, axis: int, index: fx.Node, places: int, wraps: bool) -> int:
-    """Whole slices. `source` and `places` are the values of x and `index`."""
-    shape, count, dtype = [*value_of(x).shape], value_of(index).numel(), value_of(index).dtype
+def _selected(b: Builder, source: int, shape: Sequence[Any], axis: int, places: int, count: Any, wraps: bool) -> int:
+    """So many whole slices of the source, which has this shape."""
+    dtype = b.steps[places].dtype
     along = b.add("reshape", [places], [count, *[1] * (len(shape) - axis - 1)], dtype=dtype)
     everywhere = b.add("expand", [along], [*shape[:axis], count, *shape[axis + 1 :]], dtype=dtype)
     return b.add("reshape", [b.add("gather", [source, everywhere], [axis, wraps])], b.result.shape)
@@ -35,7 +37,8 @@ def _gather(b: Builder, input: fx.Node, dim: Any, index: fx.Node) -> int:
 @move_for("index_select")
 def _index_select(b: Builder, input: fx.Node, dim: Any, index: fx.Node) -> int:
     _need_plain(b, input, index)
-    return _selected(b, input, b.tensor(input), axis_of(dim, rank_of(input)), index, b.tensor(index), False)
+    axis, count = axis_of(dim, rank_of(input)), value_of(index).numel()
+    return _selected(b, b.tensor(input), value_of(input).shape, axis, b.tensor(index), count, False)
 
 
 @move_for("embedding")
@@ -63,4 +66,20 @@ def _indexed(b: Builder, input: fx.Node, index: Any) -> int:
     need(not others and isinstance(value_of(input), Tensor))
     _need_plain(b, input, chosen)
     axis += (rank_of(input) - len(entries)) * (... in entries[:axis])
-    return _selected(b, input, _in_order(b, input), axis, chosen, _in_order(b, chosen), True)
+    source, places = _in_order(b, input), _in_order(b, chosen)
+    return _selected(b, source, value_of(input).shape, axis, places, value_of(chosen).numel(), True)
+
+
+@move_for("roll")
+def _roll(b: Builder, input: fx.Node, shifts: Any, dims: Any) -> int:
+    _need_plain(b, input)
+    value, shape = b.tensor(input), b.result.shape
+    need(is_dense(b.result, range(len(shape))))
+    for shift, dim in zip(
+        *(each if isinstance(each, (tuple, list)) else [each] for each in (shifts, dims)), strict=True
+    ):
+        axis = axis_of(dim, len(shape))
+        need(type(shift) is int)
+        terms = b.add("arange", sizes=[shape[axis]], dtype=torch.int64), b.integer(shift % shape[axis])
+        value = _selected(b, value, shape, axis, b.add("whole_sub", terms, dtype=torch.int64), shape[axis], True)
+    return value

@@ -19,6 +19,8 @@ WHOLE_RULES: dict[Any, Rule] = {}  # for results that are integers
 SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
 VIEWS: set[Any] = {*SPLITS}  # whose result may share its input's memory
 FRESH: set[Any] = set()
+_FACTORIES = ("arange", "zeros", "ones", "full")
+_GO_BY_SHAPE = (*_FACTORIES, "new_zeros", "new_ones", "new_full", "repeat", "repeat_interleave", "roll")
 INDEXING = "getitem, by a tensor"
 
 
@@ -42,9 +44,9 @@ def has_tensor_for_size(node: fx.Node) -> bool:
     name = name_of(node)
     if name == "getitem" and name_of(node.args[0]) in SPLITS:
         return has_tensor_for_size(node.args[0])  # type: ignore[arg-type]
-    options = (
-        node.args[1:2] if name in ("layer_norm", "rms_norm") else (node.args[1:], node.kwargs) if name in VIEWS else ()
-    )
+    options: Any = node.args[1:2] if name in ("layer_norm", "rms_norm") else ()
+    if name in VIEWS or name in _GO_BY_SHAPE:
+        options = node.args[name not in _FACTORIES :], node.kwargs
     return name not in TAKE_MODELS and any(example_of(each) is not None for each in tree_leaves(options))
 
 

@@ -45,6 +45,13 @@ def _transpose(b: Builder, input: fx.Node, dim0: Any, dim1: Any) -> int:
     return _permute(b, input, [{first: second, second: first}.get(axis, axis) for axis in range(rank_of(input))])
 
 
+@view_for("movedim", "moveaxis")
+def _movedim(b: Builder, input: fx.Node, source: Any, destination: Any) -> int:
+    order = [*range(rank_of(input))]
+    order.insert(axis_of(destination, rank_of(input)), order.pop(axis_of(source, rank_of(input))))
+    return _permute(b, input, order)
+
+
 @view_for("getattr", "t")
 def _transposed(b: Builder, input: fx.Node, name: str = "T") -> int:
     need(rank_of(input) >= 2 if name == "mT" else name == "T" and rank_of(input) == 2)

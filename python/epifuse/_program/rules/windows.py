@@ -146,4 +146,6 @@ def _nearest(
     value = b.add("expand", [value], [size for each in sizes for size in each], dtype=x.dtype)
     value = b.add("copy", [b.add("contiguous", [value], [False, True], dtype=x.dtype)] * 2)
     value = b.add("reshape", [value], [b.result.shape[axis] for axis in order])
-    return b.add("permute", [value], [order.index(axis) for axis in range(rank)])
+    value = b.add("permute", [value], [order.index(axis) for axis in range(rank)])
+    looks_planar = hint_of(x.stride(0)) < hint_of(math.prod(x.shape[1:]))  # to eager, as a lone image may
+    return b.add("contiguous", [value], [False, False]) if looks_planar else value
