@@ -20,6 +20,7 @@ from epifuse._ops.form import form_of
 from epifuse._ops.layout import contiguous
 from epifuse._ops.mlp import run_mlp_between
 from epifuse._ops.routing import FLOATS, HALVES
+from epifuse._program.statistics import in_our_kernel
 from epifuse.compat import k2
 from programs import Generated, Trained
 from random_programs import RandomProgram
@@ -112,6 +113,12 @@ def generated():
         Trained(lambda x, w: F.layer_norm(x, w.shape, w) * x[:, :1])(x.repeat(1, 5, 1), x[0, 0])
 
 
+def statistics():
+    for shape in (3, 40, 17, 19), (5, 72, 33, 31), (11, 32, 59, 61):
+        x = randn(*shape, device="cuda").to(torch.bfloat16, memory_format=torch.channels_last)
+        in_our_kernel(x, [*randn(2, shape[1], device="cuda")], 0.1)
+
+
 def gathers_and_windows():
     for dtype, width in itertools.product(FLOATS, (7, 64)):
         x, index = randn(5, 37, width, device="cuda", dtype=dtype), torch.tensor([4, -5, 0, 2], device="cuda")
@@ -124,7 +131,17 @@ def gathers_and_windows():
 
 FAMILIES = {
     family.__name__: family
-    for family in (linear, multi_linear, ampere, elementwise, convolution, others, generated, gathers_and_windows)
+    for family in (
+        linear,
+        multi_linear,
+        ampere,
+        elementwise,
+        convolution,
+        others,
+        generated,
+        gathers_and_windows,
+        statistics,
+    )
 }
 
 if __name__ == "__main__":

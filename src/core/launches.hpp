@@ -21,6 +21,7 @@ enum class Kernel : std::uint8_t {
   dropout_mask,
   cross_entropy,
   cross_entropy_backward,
+  batch_statistics,
   generated,
   generated_backward,
   ampere,  // as well as its own kernel, for each launch of that loop
@@ -39,6 +40,7 @@ inline constexpr std::array kKernelNames = {"elementwise",
                                             "dropout_mask",
                                             "cross_entropy",
                                             "cross_entropy_backward",
+                                            "batch_statistics",
                                             "generated",
                                             "generated_backward",
                                             "ampere"};

@@ -36,6 +36,7 @@ add_library(
   replay.cpp
   route.cpp
   runner.cpp
+  statistics.cpp
   swoosh.cpp
   timestep_embedding.cpp
   trials.cpp

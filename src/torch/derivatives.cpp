@@ -101,17 +101,6 @@ Tensors mask_forward(Arguments& arguments) {
       eager::dispatch<Results>("aten::native_dropout", "", x, arguments.next<double>(), std::optional(true)))};
 }
 
-// Of x, its running mean and its running variance. Those two are left as they are, and new ones follow x's own.
-Tensors statistics_forward(Arguments& arguments) {
-  arguments.next<Sizes>();
-  const auto x = arguments.next<Tensor>();
-  const Tensor means = torch::stable::clone(arguments.next<Tensor>());
-  const Tensor variances = torch::stable::clone(arguments.next<Tensor>());
-  const auto [mean, variance] = eager::dispatch<std::tuple<Tensor, Tensor>>(
-      "aten::batch_norm_update_stats", "", x, MaybeTensor(means), MaybeTensor(variances), arguments.next<double>());
-  return {mean, variance, means, variances};
-}
-
 // An embedding's inputs are the indices and the table, and its size is the row that gets no gradient.
 
 Tensors embedding_forward(Arguments& arguments) {
@@ -138,7 +127,6 @@ Tensors embedding_backward(Arguments& arguments) {
 constexpr Differentiable kChain{"chain", chain_forward, nullptr, chain_backward};
 constexpr Differentiable kCasts{"casts", casts_forward, casts_roles, casts_backward};
 constexpr Differentiable kMask{"mask", mask_forward, [](Places) {}, nullptr};
-constexpr Differentiable kStatistics{"batch statistics", statistics_forward, [](Places) {}, nullptr};
 constexpr Differentiable kEmbedding{"embedding", embedding_forward, embedding_roles, embedding_backward};
 constexpr std::array kDifferentiable = {&kChain,     &kCasts,       &kMask,      &kStatistics,          &kEmbedding,
                                         &kLinears,   &kTransposed,  &kMlp,       &kMlpAfterConvolution, &kBatches,

@@ -25,7 +25,7 @@ struct Differentiable {
 };
 
 extern const Differentiable kLinears, kTransposed, kMlp, kMlpAfterConvolution, kBatches, kAttention, kConvolution,
-    kDepthwise, kNormedConvolution;
+    kDepthwise, kNormedConvolution, kStatistics;
 
 // What every backward call's arguments start with.
 struct Given {

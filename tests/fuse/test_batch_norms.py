@@ -11,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 import epifuse
 from epifuse._program import evaluating_on_the_cpu
 from epifuse._program.prepare import statistics
+from epifuse._program.statistics import difference, has_eagers_statistics
 from hazards import Teller, assert_as_eager, assert_one_node
-from support import assert_exact
+from programs import with_extremes
+from support import assert_exact, runs
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +97,32 @@ def test_it_saves_no_more_than_eager(device, activation):
         return len({each.data_ptr() for each in saved if each.shape == x.shape and each.stride(0)})
 
     assert images_saved(True) <= images_saved(False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(100))
+def test_our_statistics_have_eagers_bits(seed):
+    choose = random.Random(seed)
+    shape = choose.randint(4, 40), choose.choice([32, 40, 64, 136, 512]), choose.randint(8, 50), choose.randint(8, 50)
+    x = torch.randn(shape, device="cuda").mul(3).exp() - choose.choice([0, 1, 100])
+    x = with_extremes(x, choose).to(torch.bfloat16, memory_format=torch.channels_last)
+    with runs("batch_statistics"):
+        assert difference(x, [*torch.rand(2, shape[1], device="cuda")], choose.choice([0.1, 0.003, 1.0])) is None
+    assert has_eagers_statistics(x)
+
+
+@pytest.mark.gpu
+def test_a_channels_last_block_under_autocast_takes_them():
+    found = []
+
+    def story(t):
+        block = block_of(t, channels=64).to(memory_format=torch.channels_last)
+        x = t.data(8, 64, 20, 20, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
+        with torch.autocast("cuda", torch.bfloat16):
+            found.append([block(x), *block.buffers()])
+
+    assert_as_eager(story, "cuda", "batch_statistics")
+    assert_exact(*found)
 
 
 def twice(s, x):

@@ -27,6 +27,7 @@ from epifuse._program.span_products import (
     normed_convolution_of,
     product_of,
 )
+from epifuse._program.statistics import has_eagers_statistics
 
 
 def _chain(node: fx.Node, _: Builder) -> Call | None:
@@ -63,7 +64,7 @@ def _statistics(node: fx.Node, _: Builder) -> Call | None:
     x, *running, momentum = cast(Any, node.args)
     dtypes = [each.dtype for each in (*value_of(node), *map(value_of, running))]
     definition: Definition = lambda _, given, __: batch_statistics(given[0], None, None, momentum)  # noqa: E731
-    return Call("batch statistics", definition, [x, *running], dtypes, scalars=[momentum])
+    return Call("batch statistics", definition, [x, *running], dtypes, [has_eagers_statistics(value_of(x))], [momentum])
 
 
 def _embedding(node: fx.Node, builder: Builder) -> Call | None:
