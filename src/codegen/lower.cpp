@@ -269,8 +269,10 @@ int Lowering::batch_norm(const Value& value, const Coordinates& at) {
   const int mean = of_channel(1, 0), variance = of_channel(2, 1), weight = of_channel(3, 1), bias = of_channel(4, 0);
   const int scale = tape.apply("rsqrt", {tape.apply("add", {variance, tape.constant(value.scalar)})});
   const int x = value_at(value.inputs[0], at);
-  if (value.sizes[0] == 0)
-    return tape.apply("addcmul", {bias, tape.apply("mul", {weight, tape.apply("sub", {x, mean})}), scale});
+  if (value.sizes[1] == 0) {
+    const int y = tape.apply("addcmul", {bias, tape.apply("mul", {weight, tape.apply("sub", {x, mean})}), scale});
+    return value.sizes[0] == 0 ? y : tape.apply("add", {y, tape.constant(0)});  // cuDNN's gives no -0.0
+  }
   const int shift = tape.apply("addcmul", {bias, tape.apply("mul", {tape.apply("neg", {mean}), weight}), scale});
   return tape.apply("addcmul", {shift, x, tape.apply("mul", {weight, scale})});
 }

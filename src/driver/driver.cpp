@@ -40,16 +40,18 @@ void check(int status, const char* doing, Code code) {
 }
 
 void enter(const Context& context) {
-  constexpr int kNoContext = 201;  // CUDA_ERROR_INVALID_CONTEXT
+  static const auto get_context = driver().function<void**>("cuCtxGetCurrent");
   static const auto get_device = driver().function<int*>("cuCtxGetDevice");
-  int current = context.device;
+  void* bound = nullptr;
+  check(get_context(&bound), "asking for the current context");
   // A thread has none until its first call of the runtime, which PyTorch's allocator may not have made.
-  if (const int status = get_device(&current); status == kNoContext) {
+  if (bound == nullptr) {
     void* primary = nullptr;
     check(driver().call("cuDevicePrimaryCtxRetain", &primary, context.device), "opening the device");
     check(driver().call("cuCtxSetCurrent", primary), "binding the device to this thread");
   } else {
-    check(status, "asking for the current device");
+    int current = context.device;
+    check(get_device(&current), "asking for the current device");
     require(current == context.device, "context.device is %d, but the current device is %d", context.device, current);
   }
 }

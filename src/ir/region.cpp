@@ -243,7 +243,7 @@ int Region::group_moments(int id, Int groups) {
   return add({Op::group_moments, moments, {packed(id, row_major(values[id].layout.rank()))}});
 }
 
-// Its first size comes to say whether the scale and shift are worked out first, as cuDNN's channels-last kernel does.
+// Its second size comes to say whether the scale and shift are worked out first, as cuDNN's channels-last kernel does.
 int Region::batch_norm(Value value) {
   const Layout x = values[value.inputs[0]].layout;
   const bool is_cudnns = value.sizes[0] != 0, is_channels_last = looks_channels_last(x);
@@ -253,7 +253,7 @@ int Region::batch_norm(Value value) {
     require(each == kAbsent || is_dense(values[each].layout, row_major(1)), "a batch norm's parameter is strided");
   classify(value.inputs[0], x.count() / x.shape[0]);
   value.layout = is_cudnns ? dense_layout(x.type, x.shape, order) : layout_like(x.type, x);
-  value.sizes[0] = is_cudnns && is_channels_last;
+  value.sizes[1] = is_cudnns && is_channels_last;
   return add(std::move(value));
 }
 

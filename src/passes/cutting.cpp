@@ -57,9 +57,12 @@ Value cut_for_inference(Graph& graph, const List& /*options*/) {
   gather_items(graph);
   for (const Nodes& segment : segments_of(graph)) {
     Node* before = graph.after(segment.back());
-    // Whether someone could tell a view from another tensor on the same memory. Eager has none of those that we added.
-    const Nodes views = views_seen_outside(
-        graph, segment, [&](Node* view) { return exposure.reaches(view, before) && !graph.holds("is_ours", view); });
+    // Whether someone could tell a view from another tensor on the same memory, as a linked block's guards can. Eager
+    // has none of those that we added.
+    const Nodes views = views_seen_outside(graph, segment, [&](Node* view) {
+      const bool is_guarded = std::ranges::any_of(view->users, [](Node* user) { return user->name == "run_block"; });
+      return (is_guarded || exposure.reaches(view, before)) && !graph.holds("is_ours", view);
+    });
     const Nodes inside = those_of(segment, [&](const Node* node) { return !has(views, node); });
     const Nodes outputs = outputs_of(inside);
     if (outputs.empty()) continue;

@@ -76,7 +76,7 @@ def test_other_conditions_try_each_shape_once(cache, products, monkeypatch, requ
     elif setting == "reduction":
         monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
     elif setting == "tunable":
-        monkeypatch.setitem(blas._SETTINGS, "_cuda_tunableop_is_enabled", lambda: True)
+        monkeypatch.setitem(blas.BLAS_SETTINGS, "_cuda_tunableop_is_enabled", lambda: True)
     else:  # these are fixed when a process starts
         monkeypatch.setenv("CUBLASLT_WORKSPACE_SIZE", "1") if setting == "workspace" else None
         monkeypatch.setattr(blas, "cublas_version", lambda: 1) if setting == "release" else None
@@ -143,6 +143,7 @@ def test_the_choice_changes_no_bit_of_any_gradient(cache, dtype, is_gated):
 
 def test_nothing_is_timed_or_tried_in_a_graph_capture(cache, products):
     call, graph, stream = gated(5000), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         expected = eager(call)
     with pretending(86), torch.cuda.graph(graph, stream=stream), runs("elementwise", never=["linear"]):

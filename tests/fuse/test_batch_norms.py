@@ -19,7 +19,7 @@ from support import assert_exact, runs
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(statistics, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(statistics, "_LEAST_GAIN", 0)
     monkeypatch.setattr("epifuse._program.training.LARGE", 0)
     with torch.backends.cudnn.flags(enabled=False):  # whose own batch norm is left to it
         yield
@@ -118,7 +118,7 @@ def test_a_channels_last_block_under_autocast_takes_them():
     def story(t):
         block = block_of(t, channels=64).to(memory_format=torch.channels_last)
         x = t.data(8, 64, 20, 20, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16), torch.backends.cudnn.flags(enabled=True):
             found.append([block(x), *block.buffers()])
 
     assert_as_eager(story, "cuda", "batch_statistics")

@@ -1,7 +1,9 @@
 """A replayed span gives the bits that it gives when it is run, in both directions."""
 
 import copy
+import sys
 import threading
+import traceback
 
 import pytest
 import torch
@@ -86,7 +88,9 @@ def models(dropout=0.1):
 @pytest.fixture(autouse=True)
 def with_gradients_that_repeat(with_no_gradients_or_recordings, monkeypatch):
     """The math backend also ends a span, so that each block has two."""
-    monkeypatch.setattr(draws, "_NEVER_DRAW", (*draws._NEVER_DRAW, "execnet."))
+    others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+    left_running = [f"{each.f_globals.get('__name__')}." for top in others for each, _ in traceback.walk_stack(top)]
+    monkeypatch.setattr(draws, "_NEVER_DRAW", (*draws._NEVER_DRAW, "execnet.", *left_running))
     with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
         yield
 

@@ -81,11 +81,14 @@ class Rehearsal:
 
         result, ran = site.run_capture(capture, narrowed, own, function=run), site.last
         can_decode = cache is self._cache is not None and can_stack(capture.optimised.outline)
+        # Beside a cache, a number may be its length, which a node would hold fixed.
+        takes_number = int in map(type, (*scope["args"], *scope["kwargs"].values()))
+        can_be_node = capture.can_be_node and not (takes_number and self._cache is not None and cache is None)
         if not (isinstance(ran, Ran) and capture.is_pure and capture.optimised.is_recordable):
             self.problem = "a block has an adapter, changes something, or cannot be replayed"
         elif capture.narrows_cache and not can_decode:
             self.problem = "a block has a cache, and is not adding to a growing one that the module was given"
-        elif call := not self.problem and capture.can_be_node and block_call_of(capture, narrowed, outputs, result):
+        elif call := not self.problem and can_be_node and block_call_of(capture, narrowed, outputs, result):
             try:
                 hollow = hollow_scope(narrowed) if call.cache is None else None
                 self.blocks.append(Rehearsed(site, scope["module"], call, ran, hollow))

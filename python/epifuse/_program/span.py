@@ -223,7 +223,8 @@ class _SpanFunction(torch.autograd.Function):
             autocast.keep([(inputs[weight], values[cast]) for weight, cast in plan.casts])
         ctx.mark_non_differentiable(*[values[place] for place in plan.constants])
         ctx.set_materialize_grads(False)
-        return *[values[place] for place in plan.results], *handles
+        # Autograd would make a view of an input that is passed on, with other strides for its axes of size 1.
+        return *[values[place].detach() if place < len(inputs) else values[place] for place in plan.results], *handles
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:

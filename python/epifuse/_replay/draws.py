@@ -23,7 +23,7 @@ Play = Callable[[], Sequence[Tensor]]
 
 _ARE_SHARED_BY_GRAPHS = torch.__version__ < "2.12"  # later, each capture has a seed and offset of its own
 _MOST_KEYS = 64
-_NEVER_DRAW = (*(f"{name}." for name in sys.stdlib_module_names), "torch.utils.data.", "tqdm.")
+_NEVER_DRAW = (*(f"{name}." for name in sys.stdlib_module_names), "torch.utils.data.", "torch._inductor.", "tqdm.")
 _streams: dict[int, int] = {}  # for each GPU, the one that may use its seed and offset
 
 

@@ -1,6 +1,7 @@
 """Parts a batch norm in training from its statistics. Nothing sees what it edits, so no span need end at it."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from epifuse._patterns.spelling import memories_in, memory_of, name_of, read, su
 from epifuse._patterns.symbols import elements_of, value_of
 from epifuse._program.rules.batch_norms import is_cudnns, normalised, suits_our_kernel
 
-_LEAST_ELEMENTS = 2**22  # in the graph's largest. With fewer, a span costs the host more than it saves the GPU
+_BYTES_SPARED = 16  # of the GPU's traffic, for each element
+_LEAST_GAIN = 3e-4  # seconds. A span costs a slow host about so much more than eager's own calls
 
 
 def batch_statistics(x: Tensor, running_mean: Any, running_var: Any, momentum: float) -> tuple[Tensor, Tensor]:
@@ -41,6 +43,15 @@ def _arguments_of(node: fx.Node) -> dict[str, Any] | None:
     return call if has_spread and suits_our_kernel(x, parameters) and not is_cudnns(x, parameters) else None
 
 
+def _gains(nodes: Collection[fx.Node]) -> bool:
+    """By a rule and not by a timing, so that gradients repeat."""
+    if (device := value_of(next(iter(nodes))).device).type != "cuda":
+        return True
+    gpu = torch.cuda.get_device_properties(device)
+    bandwidth = 2 * 1e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
+    return _BYTES_SPARED * sum(map(elements_of, nodes)) >= _LEAST_GAIN * bandwidth
+
+
 def _split(node: fx.Node, call: dict[str, Any]) -> None:
     x, running = call["input"], [call["running_mean"], call["running_var"]]
     examples = tuple(torch.empty_like(value_of(each), dtype=torch.float32) for each in running)
@@ -51,7 +62,7 @@ def _split(node: fx.Node, call: dict[str, Any]) -> None:
 
 def split_batch_norms(graph: fx.Graph) -> None:
     found = {node: call for node in graph.nodes if (call := _arguments_of(node))}
-    if max(map(elements_of, found), default=-1) < _LEAST_ELEMENTS or any("norm" in x for x in overrides.overridden()):
+    if not (found and _gains(found)) or any("norm" in x for x in overrides.overridden()):
         return
     if any(edited_by(node) is None or node.meta.get(SHARES_TENSORS) for node in graph.nodes):
         return
