@@ -139,6 +139,8 @@ PRECISION_SETTINGS = [
 ]
 _sdp_priorities = _find("torch._C:_get_sdp_priority_order")
 ATTENTION_SETTINGS = [*_matching("_get_.*_sdp_.*").values(), lambda: tuple(_sdp_priorities())]
+# The nodes that Dynamo writes for `sdpa_kernel`.
+SET_ATTENTION = [_find(f"torch.nn.attention:{name}", noted_in=[]) for name in ("_sdpa_kernel", "_backend_from_string")]
 choose_attention = _find("torch:_fused_sdp_choice")
 dropout_from = _find("torch:_fused_dropout")  # a generator of the caller's
 raw_stream = _find("torch._C:_cuda_getCurrentRawStream", noted_in=missing if torch.version.cuda else [])

@@ -1,5 +1,6 @@
 """A capture is used only while all that it read still holds, and making one changes nothing of the caller's."""
 
+import contextlib
 import copy
 import functools
 import types
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import epifuse
 from epifuse._fuse import choice, graphs
@@ -370,5 +372,23 @@ def test_a_block_that_returns_an_object_of_its_own_making(device):
     def story(t):
         block = t.block(lambda s, x: transformers.modeling_outputs.BaseModelOutput(mlp(s, x).tanh() * 2))
         return block(t.data()).last_hidden_state
+
+    assert_as_eager(story, device)
+
+
+@pytest.mark.parametrize("sets_priority", [False, True])
+def test_a_block_that_chooses_its_attention_leaves_the_callers_choice_in_force(device, sets_priority):
+    def forward(s, x):
+        heads = mlp(s, x).unflatten(-1, (-1, 8)).transpose(0, 1)[None]
+        with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=sets_priority):
+            return F.scaled_dot_product_attention(heads, heads, heads)
+
+    @torch.no_grad()
+    def story(t):
+        block, seen = t.block(forward), []
+        for around in contextlib.nullcontext(), sdpa_kernel(SDPBackend.MATH), contextlib.nullcontext():
+            with around:
+                seen += block(t.data()), torch.backends.cuda.flash_sdp_enabled()
+        return seen
 
     assert_as_eager(story, device)

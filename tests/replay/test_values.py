@@ -196,6 +196,19 @@ def test_an_operator_that_cannot_be_captured_harms_nothing():
     assert_replayed(lambda: block(x), 1, report)
 
 
+def test_a_block_that_chooses_its_attention():
+    class Choosing(Block):
+        def forward(self, x):
+            with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+                return super().forward(x)
+
+    block, x = Choosing().cuda().half(), torch.randn(2, 50, 128, device="cuda").half()
+    report = epifuse.fuse(block)
+    warm(lambda: block(x))
+    assert_replayed(lambda: block(x), 1, report)
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
 def test_a_recording_that_gives_other_bits_is_not_kept(monkeypatch):
     play = recorder._play
     monkeypatch.setattr(recorder, "_play", lambda *inputs: [each + 1 for each in play(*inputs)])

@@ -20,6 +20,8 @@ from epifuse._capture.reads import Reads, is_literal
 from epifuse._capture.variables import expression_for, is_given, tensor_node_in, value_in
 from epifuse._patterns.spelling import example_of
 from epifuse._torch import (
+    ATTENTION_SETTINGS,
+    SET_ATTENTION,
     UNGUARDED_FACTS,
     AttrSource,
     ConstantVariable,
@@ -70,6 +72,10 @@ def _is_foreign(member: Any) -> bool:
 
 def _is_new_and_empty(variable: Any) -> bool:
     return type(variable) is DictVariable and variable.source is None and not variable.items
+
+
+def _attention_settings() -> list[Any]:
+    return [setting() for setting in ATTENTION_SETTINGS]
 
 
 class Observer:
@@ -233,6 +239,9 @@ class Observer:
                 and expression_for(variable.source).endswith("__dict__")
             ):
                 raise Uncapturable("it edits an object through `vars`")
+        if any(node.target in SET_ATTENTION for node in graph.nodes):  # which ends by setting what the trace found
+            found = _attention_settings()
+            self.reads.require_call(_attention_settings, lambda: _attention_settings() == found)
         used = {getattr(node.target, "__name__", node.target) for node in graph.nodes}
         for name, member in (*vars(Tensor).items(), *vars(nn.Parameter).items()):
             if _is_foreign(member) and not used.isdisjoint([name, name.strip("_"), name.strip("_")[1:]]):

@@ -177,7 +177,7 @@ def call_for(product: Product) -> Call:
     if name == "transposed layer":
         return Call(name, _transposed_layer, inputs, [dtype], [product.has_casts])
     weights = parameters[: 2 if options else len(parameters) // 2]
-    sizes = [strided_route([value_of(each) for each in weights]), product.has_casts]
+    sizes: list[Any] = [strided_route([value_of(each) for each in weights]), product.has_casts]
     if not options:
         return Call(name, _linears, inputs, [dtype] * len(weights), sizes)
     sums = sum(1 + (layer[1] is not None) for layer in layers_of(parameters)) - options[-1].is_identity

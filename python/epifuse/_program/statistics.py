@@ -26,7 +26,7 @@ def in_our_kernel(x: Tensor, running: Sequence[Tensor], momentum: float) -> list
 
 def difference(x: Tensor, running: Sequence[Tensor], momentum: float) -> str | None:
     ours, moved = in_our_kernel(x, running, momentum), [each.clone() for each in running]
-    torch.native_batch_norm(x, None, None, *moved, True, momentum, 1e-5)  # type: ignore[call-arg]
+    torch.native_batch_norm(x, None, None, moved[0], moved[1], True, momentum, 1e-5)
     eagers = *torch.batch_norm_update_stats(x, None, None, momentum), *moved
     return inexactness(torch.stack(ours), torch.stack(eagers))
 

@@ -19,7 +19,7 @@ from epifuse._torch import enter_autocast, exit_autocast, tree_leaves
 _OTHERS = """
     adaptive_avg_pool1d addmm amax amin argmax argmin as_strided avg_pool1d avg_pool3d baddbmm ceil copy cumsum
     dropout empty fill flip floor floordiv full_like glu grid_sample isinf isnan lerp linalg_vector_norm linspace
-    logsigmoid logsumexp max max_pool1d meshgrid min mm mod new_empty norm normalize outer pixel_shuffle
+    logsigmoid logsumexp max max_pool1d meshgrid min mm new_empty norm normalize outer pixel_shuffle
     pixel_unshuffle polar prelu round sign sort std tile topk tril triu unfold var view_as_complex view_as_real zero
 """
 _KNOWN = {*RULES, *CALLS, *SPLITS, *EDITING_OPERATORS, *_OTHERS.split()}
@@ -42,6 +42,8 @@ def _has_grouped_kernels(device: torch.device) -> bool:
 def _is_known(node: fx.Node) -> bool:
     if node.target is enter_autocast:  # one that turns it on may also turn on its cache of weights
         return node.args[2:3] == (False,) and [user.target for user in node.users] == [exit_autocast]
+    if node.target in _torch.SET_ATTENTION:
+        return True
     examples = tree_leaves(value_of(node))
     if not node.op.startswith("call") or node.target is exit_autocast:
         return node.op in ("output", "call_function") or isinstance(value_of(node), (Tensor, torch.SymInt))

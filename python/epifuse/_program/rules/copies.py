@@ -112,7 +112,7 @@ def _repeated(b: Builder, input: fx.Node, pairs: Sequence[tuple[Any, Any]], firs
     """Each axis has a size and a count, of the whole if that comes `first`, and else of each element."""
     need(not b.result.requires_grad)
     order = slice(None, None, -1 if first else 1)
-    apart = b.add("reshape", [b.tensor(input)], [each for size, _ in pairs for each in (size, 1)[order]])
+    apart = b.add("reshape", [b.tensor(input)], [each for size, _ in pairs for each in [size, 1][order]])
     spread = b.add("expand", [apart], [each for pair in pairs for each in pair[order]])
     return b.add("reshape", [b.add("contiguous", [spread], [False, True])], b.result.shape)
 
