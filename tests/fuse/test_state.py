@@ -385,9 +385,10 @@ def test_a_block_that_chooses_its_attention_leaves_the_callers_choice_in_force(d
 
     @torch.no_grad()
     def story(t):
-        block, seen = t.block(forward), []
+        block, seen, usual = t.block(forward), [], [*map(SDPBackend, torch._C._get_sdp_priority_order())]
         for around in contextlib.nullcontext(), sdpa_kernel(SDPBackend.MATH), contextlib.nullcontext():
-            with around:
+            # PyTorch's own `sdpa_kernel` would leave the order changed, for later tests.
+            with sdpa_kernel(usual, set_priority=True), around:
                 seen += block(t.data()), torch.backends.cuda.flash_sdp_enabled()
         return seen
 

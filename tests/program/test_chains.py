@@ -222,3 +222,11 @@ def test_the_last_rows_of_a_huge_input():
         assert_exact(generated(x)[-1], x[0] * 2 + 1)
         assert generated.launches == launches
     assert "2^31" in generated.left[0]
+
+
+def test_an_rms_norm_of_a_channels_last_input_is_pytorchs(device):
+    """Eager then takes another formula, and keeps the layout."""
+    x = randn(2, 8, 3, 16, device=device, dtype=torch.float32).contiguous(memory_format=torch.channels_last)
+    generated = Generated(lambda x: F.rms_norm(x.tanh() * 2, (16,)).sin() + 1)
+    generated.check(x)
+    assert "call rms_norm" in generated.plan()

@@ -148,6 +148,7 @@ def transcriber(kind):
 @pytest.mark.parametrize("kind", ["Whisper", "Bart"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_decoder_that_attends_to_an_encoder(device, kind, beams):
+    """In float16, Bart's encoder reads the host, and so runs its own forward."""
     model = transcriber(kind).to(device, torch.float16 if device == "cuda" else None).eval()
     options = {"min_new_tokens": 16, "max_new_tokens": 16, "num_beams": beams, "return_dict_in_generate": True}
 

@@ -312,6 +312,22 @@ def test_what_cannot_be_linked_runs_block_by_block(device, steps, reason, monkey
     assert len(report.fused) == 8
 
 
+def test_a_block_that_the_call_does_not_reach_is_no_obstacle(device):
+    class Reading(Layer):
+        def forward(self, x):
+            return super().forward(x) if x.isfinite().all() else x
+
+    model, x = Stack(), torch.randn(2, 9, 32, device=device)
+    model.encoders = nn.ModuleList(Reading(model.settings) for _ in range(2))
+    report = epifuse.fuse(model.to(device))
+    model.encoders[0](x)
+    assert "encoders.0" in {each.name for each in report.skipped}
+    settle(lambda: model(x))
+    with replays(device == "cuda", report):
+        model(x)
+    assert "8 blocks, linked" in str(report), report.plan("")
+
+
 def test_it_keeps_nothing_alive_and_is_copied_unlinked(device):
     model, x, report = linked(device)
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):

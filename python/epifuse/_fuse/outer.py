@@ -148,6 +148,7 @@ class Outer:
             kv_cache.put_back(rehearsal.states)
         self.costs.note_graph("a link is for one shape, and one state of the blocks" if self._links else None)
         self._links = [(key, link), *(each for each in self._links if each[1].is_alive())][:_MOST_LINKS]
+        self.problem = "it has a link, which did not run its last call"
 
 
 def _key_of(scope: dict[str, Any]) -> tuple[Any, ...] | None:

@@ -34,12 +34,20 @@ def cache_in(scope: dict[str, Any]) -> Any:
     return kv_cache.argument_at(places[0], scope["args"], scope["kwargs"]) if len(places) == 1 else None
 
 
-def _obstacle_in(module: nn.Module, decodes: bool) -> str:
+def _calls_of_sites(module: nn.Module) -> dict[Site, int]:
+    sites = (vars(each).get(SITE) for each in module.modules())
+    return {site: site.chooser.calls for site in sites if isinstance(site, Site)}
+
+
+def _obstacle_in(module: nn.Module, decodes: bool, earlier_calls: dict[Site, int]) -> str:
+    """A block that this call did not reach is none, as an encoder is while its decoder runs."""
     if children := children_of(module):
         return f"{children[0][0]} has a hook, a wrapper or a weight that we cannot read"
     for name, child in module.named_modules():
-        last = getattr(vars(child).get(SITE), "last", None)
-        if not isinstance(last, Refusal):
+        site = vars(child).get(SITE)
+        if not (isinstance(site, Site) and isinstance(last := site.last, Refusal)):
+            continue
+        if site.chooser.calls == earlier_calls.get(site):
             continue
         if last.tries_children:
             return f"{name} runs its own forward"
@@ -55,7 +63,7 @@ class Rehearsal:
         self.problem = ""
         self._traced_modules, self._cache = 0, cache_in(scope)
         self.earlier_states = kv_cache.states_of(self._cache)
-        token = auditor.set(self._run_block)
+        earlier_calls, token = _calls_of_sites(scope["module"]), auditor.set(self._run_block)
         try:
             self.result = scope["forward"](scope["module"], *scope["args"], **scope["kwargs"])
         finally:
@@ -68,7 +76,7 @@ class Rehearsal:
             self.problem = self.problem or "its blocks take or give more than tensors and constants"
         if [[*state] for _, state in self.states] != [[*state] for _, state in self.earlier_states]:
             self.problem = self.problem or "it starts a cache"
-        self.problem = self.problem or _obstacle_in(scope["module"], self.decodes)
+        self.problem = self.problem or _obstacle_in(scope["module"], self.decodes, earlier_calls)
 
     def _run_block(self, site: Site, capture: "Capture", scope: dict[str, Any], own: Callable[[], Any]) -> Any:
         cache, narrowed = cache_in(scope), dict(scope)

@@ -84,6 +84,7 @@ def _layer_norm(
 def _rms_norm(b: Builder, input: fx.Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> int:
     need(len(normalized_shape) == 1 and _is_row(input, 4))
     need(weight is None or value_of(weight).dtype == value_of(input).dtype)
+    need(rank_of(input) not in (4, 5) or hint_of(value_of(input).stride(1)) != 1)  # eager spells channels-last out
     return _norm(b, "rms_norm", input, [weight], torch.finfo(torch.float32).eps if eps is None else eps)
 
 
