@@ -73,8 +73,13 @@ def has_late_bias(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> boo
     )
 
 
-def pointwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
     return F.conv2d(x, weight, None, *options) if bias is None else convolution_and_bias(x, weight, bias, *options)
+
+
+def pointwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """Of one tap, which a program may run as a product."""
+    return _convolution(x, weight, bias, *options)
 
 
 def _planar(x: Tensor) -> Tensor:
@@ -83,7 +88,7 @@ def _planar(x: Tensor) -> Tensor:
 
 def planar_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
     """For operands that we have made channels-last, and eager has not."""
-    return pointwise_convolution(_planar(x), _planar(weight), bias, *options)
+    return _convolution(_planar(x), _planar(weight), bias, *options)
 
 
 def _random_like(*tensors: Tensor) -> list[Tensor]:
