@@ -44,10 +44,12 @@ def inexactness(actual: Tensor, expected: Tensor, inputs: Tensor | None = None) 
     """How `actual` breaks the exact promise, if it does. Signed zeros count, and any NaN equals any NaN."""
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return f"got {actual.dtype} {list(actual.shape)}, but eager gives {expected.dtype} {list(expected.shape)}"
-    integers = _INTEGERS[actual.element_size()]
-    if not actual.numel() or torch.equal(actual.view(integers), expected.view(integers)):
+    if not actual.numel():
         return None
-    differs = actual.view(integers) != expected.view(integers)
+    ours, eagers = (each.view(_INTEGERS[each.element_size()]) for each in (actual, expected))
+    if torch.equal(ours, eagers):
+        return None
+    differs = ours != eagers
     if actual.is_floating_point() or actual.is_complex():
         differs &= ~(actual.isnan() & expected.isnan())
     if not differs.any():

@@ -54,7 +54,9 @@ def _attention(node: fx.Node, builder: Builder) -> Call | None:
     dtypes = [dtype, torch.float32, *[torch.int64] * 2 * bool(options["dropout_p"]), *[dtype] * found.has_boolean_mask]
     sizes = [found.backend.value, options["is_causal"], options["enable_gqa"]]
     scalars = [each for each in (options["dropout_p"], found.left_out, options["scale"]) if each is not None]
-    return Call("attention", functools.partial(attention.define, found), found.inputs, dtypes, sizes, scalars)
+    definition = functools.partial(attention.define, found)
+    has_state = found.backend == SDPBackend.EFFICIENT_ATTENTION and bool(options["dropout_p"])
+    return Call("attention", definition, found.inputs, dtypes, sizes, scalars, keeps_state_on_host=has_state)
 
 
 def _statistics(node: fx.Node, _: Builder) -> Call | None:
@@ -124,26 +126,16 @@ class Calls:
         self.casts: dict[int, int] = {}  # from each weight to its cast
         self.stores: dict[int, int] = {}  # from each input that is edited to its new value
         self.draws = any(map(draws, nodes))
+        self.may_call_cudnn = self.keeps_state_on_host = False
         for node in inputs:
             builder.any_tensor(node)
         self.products = {node: product for node in nodes if (product := product_of(node, builder))}
-        self._attentions = [found for node in nodes if (found := attention.attention_of(node, builder))]
         self._add_casts([each for each in self.products.values() if each.has_casts])
         for node in nodes:
             if product := self.products.get(node):
                 self._add_node(node, call_for(product), product.given if product.has_casts else ())
             elif call := _mask(node, builder) if node.target is draw_mask_for_new else _call_of(node, builder):
                 self._add_node(node, call, ())
-
-    @property
-    def keeps_state_on_host(self) -> bool:
-        return any(
-            each.backend == SDPBackend.EFFICIENT_ATTENTION and each.options["dropout_p"] for each in self._attentions
-        )
-
-    @property
-    def may_call_cudnn(self) -> bool:
-        return bool(self._attentions) or any(each.name in CONVOLVING for each in self.products.values())
 
     def _add(self, call: Call, cast_weights: Collection[fx.Node] = ()) -> int:
         builder = self.builder
@@ -158,6 +150,8 @@ class Calls:
 
     def _add_node(self, node: fx.Node, call: Call, cast_weights: Collection[fx.Node]) -> None:
         id_ = self._add(call, cast_weights)
+        self.may_call_cudnn |= call.name in ("attention", *CONVOLVING)
+        self.keeps_state_on_host |= call.keeps_state_on_host
         if call.name == "chain":
             self.chains[id_] = node.meta["program"]
         if node.target is batch_statistics:

@@ -43,6 +43,7 @@ class Call(NamedTuple):
     scalars: Sequence[float] = ()
     passed: Sequence[int] = ()  # the places of the inputs that it hands on, as further items
     results: Sequence[int] = ()  # the items that its node gives, unless those are the first
+    keeps_state_on_host: bool = False
 
 
 class Product(NamedTuple):

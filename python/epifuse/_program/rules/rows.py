@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._ops.routing import FLOATS
+from epifuse._patterns.runtime import eps_for
 from epifuse._patterns.spelling import surely
 from epifuse._patterns.symbols import hint_of, value_of
 from epifuse._program import orders
@@ -85,7 +86,7 @@ def _rms_norm(b: Builder, input: fx.Node, normalized_shape: Any, weight: Any = N
     need(len(normalized_shape) == 1 and _is_row(input, 4))
     need(weight is None or value_of(weight).dtype == value_of(input).dtype)
     need(rank_of(input) not in (4, 5) or hint_of(value_of(input).stride(1)) != 1)  # eager spells channels-last out
-    return _norm(b, "rms_norm", input, [weight], torch.finfo(torch.float32).eps if eps is None else eps)
+    return _norm(b, "rms_norm", input, [weight], eps_for(value_of(input), eps))
 
 
 @rule_for("group_norm")
