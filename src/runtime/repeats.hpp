@@ -51,8 +51,7 @@ class Repeats {
     return entry == nullptr ? nullptr : entry->recording;
   }
 
-  // Notes a call that has no recording. It is due at its third coming if `may_try()`, and then ever more seldom. An
-  // owner's first is due once before that, since its weights must have been seen.
+  // Notes a call that has no recording. It is due at its third coming if `may_try()`, and then ever more seldom.
   template <class Test>
   bool is_due(const Signature& call, Test may_try) {
     if (owners_.size() >= kMostOwners)
@@ -60,8 +59,7 @@ class Repeats {
     if (owners_.size() >= kMostOwners) return false;
     auto& candidates = owners_[call.owner].candidates;
     Candidate* candidate = to_front(candidates, call);
-    const bool is_first = candidates.empty() && owners_[call.owner].recorded.empty();
-    if (candidate == nullptr) candidate = &put_first(candidates, {call.facts, 0, is_first ? 2 : 3}, kMostCandidates);
+    if (candidate == nullptr) candidate = &put_first(candidates, {call.facts}, kMostCandidates);
     if (++candidate->calls < candidate->due_at || !may_try()) return false;
     candidate->due_at = candidate->calls + (1 << std::min(candidate->tries++, kMostDoublings));
     return true;
@@ -78,7 +76,7 @@ class Repeats {
  private:
   struct Candidate {
     std::vector<std::int64_t> facts;
-    std::int64_t calls = 0, due_at = 0;
+    std::int64_t calls = 0, due_at = 3;
     int tries = 0;
   };
 

@@ -16,17 +16,11 @@ bool is_due(Table& table, const Signature& call) {
 
 TEST(Repeats, ACallIsDueAtItsThirdComingAndThenEverMoreSeldom) {
   Table table;
-  table.keep({1, {0}}, std::make_shared<int>());
   std::vector<int> due;
   for (int call = 1; call <= 100; ++call) {
     if (is_due(table, {1, {7}})) due.push_back(call);
   }
   EXPECT_EQ(due, (std::vector{3, 4, 6, 10, 18, 34, 66}));
-}
-
-TEST(Repeats, AnOwnersFirstCallIsDueOnceBeforeThat) {
-  Table table;
-  for (const bool is_expected : {false, true, true, false}) EXPECT_EQ(is_due(table, {1, {7}}), is_expected);
 }
 
 TEST(Repeats, ACallThatMayNotBeTriedStaysDue) {

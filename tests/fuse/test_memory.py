@@ -24,11 +24,9 @@ from support import runs
 @torch.no_grad()
 def test_the_peak_of_a_block(dtype, forward):
     def peak(fuses):
-        t = Teller("cuda", fuses=False)
+        t = Teller("cuda", fuses)
         t.rows, t.width = 16384, 512
         block, x = t.block(forward, dtype), t.data(dtype=dtype)
-        if fuses:
-            epifuse.fuse(block, replay=False)  # a try at recording runs it twice, within a limit of its own
         block(x), block(x)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

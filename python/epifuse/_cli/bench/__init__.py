@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from epifuse import _native
-from epifuse._cli.bench import models
+from epifuse._cli.bench import models, requests
 from epifuse._cli.bench.case import Case, Checkouts, usual_dtype
 from epifuse._cli.bench.timing import capture_stream
 from epifuse._cli.info import facts
@@ -30,7 +30,7 @@ _CASES = {
     "backend": "modules",
     "comfyui": "comfyui",  # last, since importing it changes PyTorch's settings
 }
-SUITES = [*models.SUITES, *_CASES]
+SUITES = [*models.SUITES, "requests", *_CASES]
 
 
 def measure(case: Case) -> dict[str, Any]:
@@ -56,6 +56,7 @@ def describe(row: dict[str, Any]) -> str:
     parts += [f"{share:.1%} of {name}'s values differ" for name, share in row.get("differing", {}).items() if share]
     parts += [] if row.get("eager_repeats", True) else ["eager's own values differ from run to run"]
     parts += [f"{name} {time:.0f} us at a new length" for name, time in row.get("new_length_microseconds", {}).items()]
+    parts += [f"{name} by quarter {figures}" for name, figures in row.get("quarters", {}).items()]
     return f"  {row['name']:<48}{ours:>10.1f} us   {', '.join(parts)}"
 
 
@@ -68,6 +69,9 @@ def _has_failed(row: dict[str, Any]) -> bool:
 def _rows(suite: str, match: str, found: Checkouts, with_compile: bool) -> Iterator[dict[str, Any]]:
     if suite in models.SUITES:
         yield from models.rows(suite, match, found, with_compile)
+        return
+    if suite == "requests":
+        yield from requests.rows(match, found)
         return
     cases = getattr(importlib.import_module(f"{__name__}.{_CASES[suite]}"), suite)
     for case in cases(found) if suite in ("backend", "comfyui") else cases():
