@@ -9,6 +9,7 @@ add_library(
   ../ir/program.cpp
   ../ir/region.cpp
   ../ir/region_backward.cpp
+  ../ir/region_norms.cpp
   ../runtime/schedule.cpp
   evaluate.cpp
   index.cpp

@@ -19,6 +19,15 @@ Fold sum_order(Type type, Int rows, Int length) {
           static_cast<int>(shares_rows ? height : Int(1))};
 }
 
+Fold order_of(const Value& reduce, const Layout& x) {
+  if (reduce.summing() == Summing::as_sum) return sum_order(x.type, x.count() / x.width(), x.width());
+  const auto length = static_cast<int>(x.width());
+  if (reduce.summing() == Summing::as_norm)
+    return {reduce.combiner() == Combiner::mean_square ? Fold::Kind::squares : Fold::Kind::moments, length, 4, 32, 4};
+  // Eager's softmax for short rows gives each of up to 32 lanes every so many elements.
+  return {Fold::Kind::serial_sum, length, 1, std::min(32, static_cast<int>(std::bit_ceil<unsigned>(length))), 1};
+}
+
 Coordinates broadcast_at(const Layout& operand, const Coordinates& at) {
   Coordinates own(at.end() - operand.rank(), at.end());
   for (int axis = 0; axis < operand.rank(); ++axis) {
@@ -70,21 +79,8 @@ int Lowering::work_out(int id, const Coordinates& at) {
       return scatter(id, at);
     case Op::complex_product:
       return complex_product(id, at);
-    case Op::layer_norm:
-    case Op::rms_norm:
-      return tape.round(row_norm(id, at), type);
-    case Op::group_norm:
-      return tape.round(group_norm(value, at), type);
-    case Op::mean:
-    case Op::sum:
-      return tape.round(row_sum(id, at), type);
-    case Op::softmax:
-    case Op::log_softmax:
-      return tape.round(softmax(id, at), type);
-    case Op::batch_norm:
-      return tape.round(batch_norm(value, at), type);
-    case Op::row_total:
-      return row_total(id, at);
+    case Op::reduce:
+      return tape.round(reduce(id, at), type);
     default:
       return tape.round(operand(id, value.inputs[0], at), type);
   }
@@ -186,18 +182,13 @@ int Lowering::complex_product(int id, Coordinates at) {
   return tape.choose(is_real, first, imaginary());
 }
 
-template <class Join>
-int Lowering::across_row(int id, Coordinates at, Join join) {
-  if (share_ == nullptr) return tape.constant(0);
-  at.back() = {};
-  const std::pair key(id, key_of(at));
-  if (const auto found = folds_.find(key); found != folds_.end()) return found->second;
-  // Coordinates that differ within a thread would each take a fold of their own.
-  const auto earlier = std::ranges::count(folds_, id, [](const auto& entry) { return entry.first.first; });
+std::vector<Stored> Lowering::row_at(int id, Coordinates at) {
   const auto varies = [&](const Index& each) { return kernel_.indices.varies(each); };
   const int x = region_[id].inputs[0];
   const Int length = region_[x].layout.width();
-  if (length != share_->row_length || earlier >= 2 || std::ranges::any_of(at, varies)) throw NeedsOwnKernel{id};
+  // Coordinates that differ within a thread would each take a fold of their own.
+  if (length != share_->row_length || ++rows_taken_[id] > 2 || std::ranges::any_of(at, varies))
+    throw NeedsOwnKernel{id};
 
   std::vector<Stored> row;
   for (std::size_t place = 0; place < share_->columns.size(); ++place) {
@@ -205,14 +196,14 @@ int Lowering::across_row(int id, Coordinates at, Join join) {
     const int is_live = tape.below(share_->unclamped[place], length);
     row.push_back({at.back(), value_at(x, at), tape.truth(is_live) ? kAbsent : is_live});
   }
-  return folds_[key] = join(std::move(row));
+  return row;
 }
 
 int Lowering::fold(int id, const Coordinates& at, const Fold& order) {
-  return across_row(id, at, [&](std::vector<Stored> row) {
-    tape.store(kSharedRow, std::move(row));
-    return tape.fold(order);
-  });
+  const std::tuple key(region_[id].inputs[0], order.kind, key_of(at));
+  if (const auto found = folds_.find(key); found != folds_.end()) return found->second;
+  tape.store(kSharedRow, row_at(id, at));
+  return folds_[key] = tape.fold(order);
 }
 
 // In whatever order is quickest.
@@ -225,88 +216,27 @@ int Lowering::total_of(const std::vector<Stored>& row) {
   return tape.team_sum(total);
 }
 
-int Lowering::row_total(int id, const Coordinates& at) {
-  return across_row(id, at, [&](const std::vector<Stored>& row) {
-    return tape.apply("mul", {total_of(row), tape.constant(region_[id].scalar)});
-  });
+int Lowering::largest_of(const std::vector<Stored>& row) {
+  int most = row[0].value;
+  for (const Stored& each : std::span(row).subspan(1)) most = tape.apply("maximum", {most, each.value});
+  return tape.team_max(most);
 }
 
-int Lowering::row_norm(int id, const Coordinates& at) {
+int Lowering::reduce(int id, Coordinates at) {
+  if (share_ == nullptr) return tape.constant(0);
+  at.back() = {};
   const Value& value = region_[id];
-  const bool centres = value.op == Op::layer_norm;
-  const Int length = value.layout.width();
-  const int squares =
-      fold(id, at, {centres ? Fold::Kind::moments : Fold::Kind::squares, static_cast<int>(length), 4, 32, 4});
-  const int variance = tape.apply("div", {squares, tape.constant(static_cast<double>(length))});
-  const int scale = tape.apply("rsqrt", {tape.apply("add", {variance, tape.constant(value.scalar)})});
-  int y = value_at(value.inputs[0], at);
-  if (centres) y = tape.apply("sub", {y, tape.mean(squares)});
-  y = tape.apply("mul", {scale, y});
-  if (value.inputs[1] == kAbsent) return y;
-  const int weight = operand(id, value.inputs[1], at);
-  if (!centres || value.inputs[2] == kAbsent) return tape.apply("mul", {y, weight});
-  return tape.apply("addcmul", {operand(id, value.inputs[2], at), y, weight});
-}
-
-int Lowering::group_norm(const Value& value, const Coordinates& at) {
-  const Type type = value.sizes[1] != 0 ? value.layout.type : Type::float32;  // of the statistics
-  const Index group = kernel_.indices.divide(at[1], value.layout.shape[1] / value.sizes[0]).quotient;
-  const int mean = tape.round(value_at(value.inputs[3], {at[0], group, 0}), type);
-  const int variance = value_at(value.inputs[3], {at[0], group, 1});
-  int scale = tape.round(tape.apply("rsqrt", {tape.apply("add", {variance, tape.constant(value.scalar)})}), type);
-  const int x = value_at(value.inputs[0], at), weight = value.inputs[1], bias = value.inputs[2];
-  if (weight == kAbsent && bias == kAbsent) return tape.apply("mul", {tape.apply("sub", {x, mean}), scale});
-  if (weight != kAbsent) scale = tape.apply("mul", {scale, value_at(weight, {at[1]})});
-  const int shift = tape.apply(
-      "sub", {bias == kAbsent ? tape.constant(0) : value_at(bias, {at[1]}), tape.apply("mul", {scale, mean})});
-  return tape.apply("addcmul", {shift, scale, x});
-}
-
-int Lowering::batch_norm(const Value& value, const Coordinates& at) {
-  const auto of_channel = [&](int place, double otherwise) {
-    return value.inputs[place] == kAbsent ? tape.constant(otherwise) : value_at(value.inputs[place], {at[1]});
-  };
-  const int mean = of_channel(1, 0), variance = of_channel(2, 1), weight = of_channel(3, 1), bias = of_channel(4, 0);
-  const int scale = tape.apply("rsqrt", {tape.apply("add", {variance, tape.constant(value.scalar)})});
-  const int x = value_at(value.inputs[0], at);
-  if (value.sizes[1] == 0) {
-    const int y = tape.apply("addcmul", {bias, tape.apply("mul", {weight, tape.apply("sub", {x, mean})}), scale});
-    return value.sizes[0] == 0 ? y : tape.apply("add", {y, tape.constant(0)});  // cuDNN's gives no -0.0
-  }
-  const int shift = tape.apply("addcmul", {bias, tape.apply("mul", {tape.apply("neg", {mean}), weight}), scale});
-  return tape.apply("addcmul", {shift, x, tape.apply("mul", {weight, scale})});
-}
-
-// As eager's kernel for short rows, which gives each of up to 32 lanes every so many elements.
-int Lowering::softmax(int id, const Coordinates& at) {
-  const Value& value = region_[id];
-  const int total = across_row(id, at, [&](std::vector<Stored> row) {
-    int most = row[0].value;
-    for (const Stored& each : std::span(row).subspan(1)) most = tape.apply("maximum", {most, each.value});
-    most = tape.team_max(most);
-    for (Stored& each : row) each.value = tape.apply("exp", {tape.apply("sub", {each.value, most})});
-    if (region_.is_backward) return maxima_.emplace(total_of(row), most).first->first;
-    tape.store(kSharedRow, std::move(row));
-    const auto length = static_cast<int>(value.layout.width());
-    const int lanes = std::min(32, static_cast<int>(std::bit_ceil<unsigned>(length)));
-    return maxima_.emplace(tape.fold({Fold::Kind::serial_sum, length, 1, lanes, 1}), most).first->first;
-  });
-  const int most = share_ == nullptr ? total : maxima_.at(total);
-  const int shifted = tape.apply("sub", {value_at(value.inputs[0], at), most});
-  if (value.op == Op::log_softmax) return tape.apply("sub", {shifted, tape.apply("log", {total})});
-  const int share = tape.apply("div", {tape.apply("exp", {shifted}), total});
-  if (value.sizes[0] == 0) return share;
-  const int is_masked = tape.apply("eq", {most, tape.constant(-std::numeric_limits<double>::infinity())});
-  return tape.choose(is_masked, tape.constant(0), share);
-}
-
-int Lowering::row_sum(int id, const Coordinates& at) {
-  const Layout& x = region_[region_[id].inputs[0]].layout;
-  const Int rows = x.count() / x.width();
-  const int sum = fold(id, at, sum_order(x.type, rows, x.width()));
-  if (region_[id].op == Op::sum) return sum;
-  // This quotient changes with the length, unless the width is a power of two.
-  return tape.apply("mul", {sum, tape.argument(Int::apply(Arithmetic::float_quotient, rows, x.count()))});
+  const Layout& x = region_[value.inputs[0]].layout;
+  if (value.combiner() == Combiner::maximum) return largest_of(row_at(id, at));
+  const bool is_quickest = value.summing() == Summing::quickest;
+  const int total = is_quickest ? total_of(row_at(id, at)) : fold(id, at, order_of(value, x));
+  if (value.combiner() == Combiner::sum) return total;
+  if (is_quickest) return tape.apply("mul", {total, tape.constant(1 / static_cast<double>(x.width()))});
+  if (value.summing() == Summing::as_sum)  // this quotient changes with the length, unless the width is a power of two
+    return tape.apply("mul",
+                      {total, tape.argument(Int::apply(Arithmetic::float_quotient, x.count() / x.width(), x.count()))});
+  if (value.combiner() == Combiner::mean) return tape.mean(total);
+  return tape.apply("div", {total, tape.constant(static_cast<double>(x.width()))});
 }
 
 }  // namespace epifuse::program

@@ -35,17 +35,12 @@ class Lowering {
   int scatter(int id, const Coordinates& at);
   int gather(const Value& value, Coordinates at);
   int complex_product(int id, Coordinates at);
-  int row_norm(int id, const Coordinates& at);
-  int group_norm(const Value& value, const Coordinates& at);
-  int batch_norm(const Value& value, const Coordinates& at);
-  int softmax(int id, const Coordinates& at);
-  int row_sum(int id, const Coordinates& at);
-  int row_total(int id, const Coordinates& at);
+  int reduce(int id, Coordinates at);
+  // This thread's part of the row at these coordinates of the value's input.
+  std::vector<Stored> row_at(int id, Coordinates at);
   int total_of(const std::vector<Stored>& row);
+  int largest_of(const std::vector<Stored>& row);
   int fold(int id, const Coordinates& at, const Fold& order);
-  // What `join` makes of the thread's part of the row at these coordinates of the value's input, once for each row.
-  template <class Join>
-  int across_row(int id, Coordinates at, Join join);
   int key_of(const Coordinates& at);
 
   const Region& region_;
@@ -53,8 +48,9 @@ class Lowering {
   Kernel& kernel_;
   const Share* share_;
   std::map<Coordinates, int> keys_;
-  std::map<std::pair<int, int>, int> values_, folds_;
-  std::map<int, int> maxima_;  // from the fold of a softmax's row
+  std::map<std::pair<int, int>, int> values_;
+  std::map<std::tuple<int, Fold::Kind, int>, int> folds_;  // by what is folded. One serves a mean and a variance
+  std::map<int, int> rows_taken_;                          // by each `reduce`
 };
 
 }  // namespace epifuse::program

@@ -40,7 +40,7 @@ class Planner {
       const int result =
           std::ranges::max(roots_, {}, [&](int id) { return std::tuple(depths_[id], !region_[id].is_snapshot(), id); });
       roots_.erase(result);
-      plan_.kernels.push_back(region_[result].op == Op::group_moments ? moments_kernel(result) : kernel_for(result));
+      plan_.kernels.push_back(region_[result].reduces_alone() ? moments_kernel(result) : kernel_for(result));
     }
     std::ranges::reverse(plan_.kernels);
     for (const int output : region_.outputs) {
@@ -56,7 +56,6 @@ class Planner {
     const Layout& x = region_[input].layout;
     if (x.count() != reader.layout.count()) return false;
     if (reader.op == Op::view) return is_dense(reader.layout, memory_order(reader.layout));
-    if (reader.op == Op::batch_norm) return input == reader.inputs[0];
     return reader.op != Op::cat && reader.op != Op::scatter && reader.op != Op::gather;
   }
 
@@ -94,16 +93,16 @@ class Planner {
     gather(id, parts);
     return std::ranges::any_of(parts, [&](int part) {
       const Value& value = region_[part];
-      return reduces_rows(value.op) ||
-             (value.op == Op::pointwise && kRows[value.row].is_costly() && value.layout.count() > 1);
+      return value.op == Op::reduce || (value.op == Op::pointwise && value.norm == kAbsent &&
+                                        kRows[value.row].is_costly() && value.layout.count() > 1);
     });
   }
 
   void refuse_repeated_work(const std::set<int>& parts) const {
     for (const int id : parts) {
-      const Value& reader = region_[id];
-      for (const int input : reader.inputs) {
-        if (input == kAbsent) continue;
+      const Value& reader = region_[region_.unit(id)];
+      for (const int input : region_[id].inputs) {
+        if (input == kAbsent || region_[input].norm != kAbsent) continue;
         const Layout& x = region_[input].layout;
         // One number for a row is worked out once a thread.
         const Int uses =
@@ -178,7 +177,7 @@ class Planner {
     const Layout& result = region_[paths.front().front()].layout;
     int last = kAbsent;
     for (const int id : parts) {
-      if (!reduces_rows(region_[id].op)) continue;
+      if (region_[id].op != Op::reduce) continue;
       last = id;
       if (const int x = region_[id].inputs[0]; is_transposed_on_the_way(x))
         throw NeedsOwnKernel{cheapest_to_transpose(x)};
@@ -189,7 +188,8 @@ class Planner {
       return across == kAbsent ? flat_share(kernel, grid) : tiled_share(kernel, grid, across);
     }
     const Layout& rows = region_[region_[last].inputs[0]].layout;
-    const bool one_each = result.count() * rows.width() == rows.count() && region_[last].layout.width() == 1;
+    const bool one_each =
+        result.count() * rows.width() == rows.count() && region_[region_.unit(last)].layout.width() == 1;
     if (!one_each && grid.count() % rows.width() != 0) throw NeedsOwnKernel{last};
     return row_share(kernel, grid, rows.width(), one_each, region_.is_backward);
   }
@@ -330,14 +330,14 @@ class Planner {
 Plan plan(const Region& region) {
   std::set<int> pinned(region.stored.begin(), region.stored.end());
   for (int id = 0; id < std::ssize(region.values); ++id) {
-    if (region[id].op == Op::group_moments) pinned.insert({id, region.owner(region[id].inputs[0])});
+    if (region[id].reduces_alone()) pinned.insert({id, region.owner(region[id].inputs[0])});
     if (region[id].op == Op::partial_sum) pinned.insert(id);
   }
   for (;;) {
     try {
       return Planner(region, pinned).finish();
     } catch (const NeedsOwnKernel& need) {
-      require(pinned.insert(need.value).second, "its rows cannot be laid out for a kernel");
+      require(pinned.insert(region.unit(need.value)).second, "its rows cannot be laid out for a kernel");
     }
   }
 }

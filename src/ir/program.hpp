@@ -51,6 +51,7 @@ enum class Op : std::uint8_t {
   gather,           // x, and indices of its rank, whose shape it takes; axis, and whether they may count from the end
   pointwise,        // the operands of a row of pointwise.hpp
   complex_product,  // two tensors, with real and imaginary parts last; if anything, the second is conjugated
+  reduce,           // x; a Combiner and a Summing. Over the last axis, which stays. The next seven are made of it
   layer_norm,       // x, weight and bias; ; eps
   rms_norm,         // x and weight; ; eps
   group_norm,       // x, weight and bias; groups, whether statistics are rounded, batch, group's width, pixels; eps
@@ -63,8 +64,6 @@ enum class Op : std::uint8_t {
   stored,           // x, which is read from memory, and not worked out again, wherever this is
   folded,           // x: as it is if contiguous, and else reshaped to a matrix
   // Only derivatives have these. Of a `model` they read the layout alone.
-  row_total,      // x; whether it is a mean. In float32, and in whatever order is quickest
-  spread,         // one number for each row, and a model; whether it is divided by the width
   averaged,       // sums, and a model of what was summed
   summed,         // x, and a model that broadcasts to it; whether short axes are there at every length
   reshaped_as,    // x, and a model with as many elements
@@ -72,11 +71,23 @@ enum class Op : std::uint8_t {
   ordered_as,     // x and a model. A copy with the model's order of axes, unless x is as good as it is
   restrided,      // x and a model. The same with the model's very strides
   model,          // models; a Model, which says how its layout follows from theirs. It has no elements
-  group_moments,  // x; groups. The mean and variance of each
+  group_moments,  // x; groups. The `reduce` that a group norm starts with
   // The planner makes these.
   view,
   partial_sum,  // x; an axis, and the turns: element i is the sum of i, i + n, i + 2n and so on, n being its own length
 };
+
+enum class Combiner : std::uint8_t {
+  sum,
+  mean,
+  mean_square,
+  variance,
+  maximum,
+  moments
+};  // the last gives two numbers
+
+// The order of the terms: any, or that of one of eager's kernels.
+enum class Summing : std::uint8_t { quickest, as_sum, as_norm, as_softmax, as_group_norm };
 
 enum class Model : std::uint8_t {
   pointwise,   // of an operator on all of them
@@ -99,6 +110,11 @@ struct Size {
     return is_place ? sizes.at(value) : Number(value);
   }
 };
+
+template <class Choice>
+constexpr Size size_for(Choice choice) {
+  return {static_cast<std::int64_t>(choice), false};
+}
 
 struct Node {
   std::string name;

@@ -110,7 +110,7 @@ int Region::pointwise(Value value) {
 int Region::place(Value value) {
   if (value.op == Op::constant) return add(std::move(value));
   if (value.op == Op::arange) return add({Op::arange, dense_layout(Type::int64, value.sizes, row_major(1))});
-  if (value.op >= Op::row_total) return place_backward(value);
+  if (value.op >= Op::averaged) return place_backward(value);
   const int first = value.inputs.at(0);
   const Layout x = values[first].layout;
   const Ints& sizes = value.sizes;
@@ -160,11 +160,13 @@ int Region::place(Value value) {
       return concatenation(std::move(value));
     case Op::pad:
       return padded(value);
+    case Op::reduce:
+      return reduce(first, value.combiner(), value.summing(), type);
     case Op::mean:
     case Op::sum:
-      return sizes.empty() ? reduction(std::move(value)) : down_columns(value);
+      return sizes.empty() ? along_rows(value) : down_columns(value);
     case Op::batch_norm:
-      return batch_norm(std::move(value));
+      return batch_norm(value);
     default:
       return norm(std::move(value));
   }
@@ -221,43 +223,14 @@ void Region::classify(int id, Int length) {
                                  static_cast<Int>(looks_channels_last(x))});
 }
 
-int Region::norm(Value value) {
-  const Layout& x = values[value.inputs[0]].layout;
-  classify(value.inputs[0], value.op == Op::group_norm ? x.count() / (x.shape[0] * value.sizes[0]) : x.width());
-  for (int& input : value.inputs) {
-    if (input == kAbsent) continue;
-    input = packed(input, row_major(values[input].layout.rank()));
-    if (value.op == Op::layer_norm || value.op == Op::rms_norm) require_aligned(input, 4);
-  }
-  const Ints shape = values[value.inputs[0]].layout.shape;
-  value.layout = dense_layout(value.layout.type, shape, row_major(static_cast<int>(shape.size())));
-  if (value.op == Op::group_norm) {
-    require(value.layout.count() > shape[0] * shape.at(1), "a group norm has one element for each channel");
-    value.inputs.push_back(group_moments(value.inputs[0], value.sizes[0]));
-  }
-  return add(std::move(value));
+int Region::reduce(int id, Combiner combiner, Summing summing, Type type) {
+  Ints shape = values[id].layout.shape;
+  shape.back() = combiner == Combiner::moments ? 2 : 1;
+  const Layout layout = dense_layout(type, shape, row_major(values[id].layout.rank()));
+  return add({Op::reduce, layout, {id}, {static_cast<int>(combiner), static_cast<int>(summing)}});
 }
 
-int Region::group_moments(int id, Int groups) {
-  const Layout moments = dense_layout(Type::float32, {values[id].layout.shape[0], groups, 2}, row_major(3));
-  return add({Op::group_moments, moments, {packed(id, row_major(values[id].layout.rank()))}});
-}
-
-// Its second size comes to say whether the scale and shift are worked out first, as cuDNN's channels-last kernel does.
-int Region::batch_norm(Value value) {
-  const Layout x = values[value.inputs[0]].layout;
-  const bool is_cudnns = value.sizes[0] != 0, is_channels_last = looks_channels_last(x);
-  const Order order = is_channels_last ? channels_last(x.rank()) : row_major(x.rank());
-  require(is_dense(x, order), "a batch norm's input is neither contiguous nor channels-last");
-  for (const int each : std::span(value.inputs).subspan(1))
-    require(each == kAbsent || is_dense(values[each].layout, row_major(1)), "a batch norm's parameter is strided");
-  classify(value.inputs[0], x.count() / x.shape[0]);
-  value.layout = is_cudnns ? dense_layout(x.type, x.shape, order) : layout_like(x.type, x);
-  value.sizes[1] = is_cudnns && is_channels_last;
-  return add(std::move(value));
-}
-
-int Region::reduction(Value value) {
+int Region::along_rows(const Value& value) {
   const Layout x = values[value.inputs[0]].layout;
   require(x.width() > 1 && x.strides.back() == 1, "it sums along an axis that is not contiguous");
   for (int axis = 0; axis + 1 < x.rank(); ++axis) {
@@ -269,10 +242,8 @@ int Region::reduction(Value value) {
   require(x.count() / x.width() >= 512 * pieces, "it sums a few rows that span 2 GiB");
   classify(value.inputs[0], x.width());
   classes.push_back(pieces);
-  Ints shape = x.shape;
-  shape.back() = 1;
-  value.layout = dense_layout(value.layout.type, shape, row_major(x.rank()));
-  return add(std::move(value));
+  return reduce(value.inputs[0], value.op == Op::sum ? Combiner::sum : Combiner::mean, Summing::as_sum,
+                value.layout.type);
 }
 
 // The axis is dealt out to one thread or several, as PyTorch's Reduce.cuh does, and each deals its terms to four sums.
@@ -299,7 +270,7 @@ int Region::down_columns(const Value& value) {
     terms = add({Op::partial_sum, sums, {terms}, {1, ceil_div(length, ways)}});
   }
   const Layout left = values[terms].layout;
-  const int zero = add({.op = Op::constant});
+  const int zero = constant(0);
   std::vector<int> totals(threads, zero);
   for (Int way = 0; way < std::min(ways, length); ++way) {
     int sum = zero;

@@ -21,7 +21,12 @@ struct Value {
   double scalar = 0;
   int row = kAbsent;
   Int alignment = kAlignment;
+  int norm = kAbsent;  // the result of the norm that it is a step of
 
+  [[nodiscard]] Combiner combiner() const { return static_cast<Combiner>(std::int64_t{sizes[0]}); }
+  [[nodiscard]] Summing summing() const { return static_cast<Summing>(std::int64_t{sizes[1]}); }
+  // Its kernel does nothing else.
+  [[nodiscard]] bool reduces_alone() const { return op == Op::reduce && summing() == Summing::as_group_norm; }
   // A copy that is made for backward to read.
   [[nodiscard]] bool is_snapshot() const { return op == Op::copy && !sizes.empty(); }
 };
@@ -33,6 +38,8 @@ class Region {
 
   const Value& operator[](int id) const { return values[id]; }
   [[nodiscard]] int owner(int id) const { return values[id].op == Op::view ? values[id].inputs[0] : id; }
+  // A norm's steps are never stored, and so stand or fall with its result.
+  [[nodiscard]] int unit(int id) const { return values[id].norm == kAbsent ? id : values[id].norm; }
 
   std::vector<Value> values;
   std::vector<int> outputs, stored;
@@ -48,27 +55,32 @@ class Region {
   int place(Value value);
   int concatenation(Value value);
   int padded(const Value& value);
-  int norm(Value value);
-  int group_moments(int id, Int groups);
-  int reduction(Value value);
+  int constant(double number) { return add({.op = Op::constant, .scalar = number}); }
+  int reduce(int id, Combiner combiner, Summing summing, Type type = Type::float32);
+  int along_rows(const Value& value);
   int down_columns(const Value& value);
-  int batch_norm(Value value);
   void require_aligned(int id, Int elements) const;
   void classify(int id, Int length);
+
+  // In region_norms.cpp.
+  int norm(Value value);
+  int row_norm(const Value& value);
+  int softmax(const Value& value);
+  int group_norm(const Value& value);
+  int group_moments(int id, Int groups);
+  int batch_norm(const Value& value);
+  int step(std::string_view row, int like, std::vector<int> operands);
+  int inverse_deviation(int variance, double eps);
+  int along_channels(int vector, int rank, double otherwise);
+  int end_norm(int first_part, int last_part, Layout layout);
 
   // In region_backward.cpp.
   int place_backward(const Value& value);
   int restrided(int id, const Layout& wanted);
   [[nodiscard]] Layout model_layout(const Value& value) const;
-  int row_total(int id, bool averages);
   int summed(int id, const Layout& model, bool has_short_axes);
   int summed_inline(int id, int axis);
   int partial_sum(int id, int axis, Int turns, const Layout& model);
 };
-
-inline bool reduces_rows(Op op) {
-  return op == Op::layer_norm || op == Op::rms_norm || op == Op::mean || op == Op::sum || op == Op::softmax ||
-         op == Op::log_softmax || op == Op::row_total;
-}
 
 }  // namespace epifuse::program

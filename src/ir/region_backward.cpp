@@ -45,17 +45,9 @@ Type arithmetic_of(const Layout& x) { return x.type == Type::float64 ? x.type : 
 }  // namespace
 
 int Region::place_backward(const Value& value) {
-  int first = value.inputs[0];
+  const int first = value.inputs[0];
   const Layout x = values[first].layout, model = values[value.inputs.back()].layout;
   switch (value.op) {
-    case Op::row_total:
-      return row_total(first, value.sizes[0] != 0);
-    case Op::spread:
-      if (value.sizes[0] != 0) {
-        const int share = add({.op = Op::constant, .scalar = 1 / static_cast<double>(model.width())});
-        first = pointwise({.op = Op::pointwise, .inputs = {first, share}, .row = row_named("mul")});
-      }
-      return add({Op::copy, layout_like(Type::float32, model), {first}});
     case Op::averaged: {
       const Int bits = Int::apply(Arithmetic::float_quotient, x.count(), model.count());
       const int share = add({.op = Op::constant, .sizes = {bits}});
@@ -122,14 +114,6 @@ Layout Region::model_layout(const Value& value) const {
   }
 }
 
-int Region::row_total(int id, bool averages) {
-  Ints shape = values[id].layout.shape;
-  const double factor = averages ? 1 / static_cast<double>(shape.back()) : 1;
-  shape.back() = 1;
-  return add(
-      {Op::row_total, dense_layout(Type::float32, shape, row_major(values[id].layout.rank())), {id}, {}, factor});
-}
-
 int Region::summed(int id, const Layout& model, bool has_short_axes) {
   const Layout x = values[id].layout;
   if (x.shape == model.shape) return id;
@@ -138,10 +122,10 @@ int Region::summed(int id, const Layout& model, bool has_short_axes) {
 
   // A width that the forward sums over is known to be the same at every length, and to suit a kernel.
   const bool is_row = std::ranges::any_of(values, [&](const Value& each) {
-    return each.op == Op::row_total && values[each.inputs[0]].layout.width() == x.width();
+    return each.op == Op::reduce && !each.reduces_alone() && values[each.inputs[0]].layout.width() == x.width();
   });
   if (is_row && x.type != Type::float64 && target.back() == 1 && model.count() * x.width() == x.count())
-    id = row_total(id, false);
+    id = reduce(id, Combiner::sum, Summing::quickest);
   for (int axis = 0; axis < x.rank() && has_short_axes; ++axis) {
     if (values[id].layout.shape[axis] != target[axis] && x.shape[axis] <= kShortAxis) id = summed_inline(id, axis);
   }

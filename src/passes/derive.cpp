@@ -15,7 +15,7 @@ namespace {
 constexpr Size kEndless{std::numeric_limits<std::int32_t>::max(), false};
 
 bool reads_elements(const Node& node, int operand) {
-  const bool takes_models = node.op == Op::copy || (node.op >= Op::spread && node.op <= Op::restrided);
+  const bool takes_models = node.op == Op::copy || (node.op >= Op::averaged && node.op <= Op::restrided);
   return operand == 0 || !takes_models;
 }
 
@@ -149,8 +149,13 @@ int Deriver::gradient_of(int id, int at, int g) {
     case Op::softmax:
     case Op::log_softmax:
       return through_softmax(id, g);
-    case Op::row_total:
-      return add("spread", type, {g, x}, own.sizes);
+    case Op::reduce:
+    case Op::mean:
+    case Op::sum: {
+      const bool averages =
+          own.op == Op::mean || (own.op == Op::reduce && own.sizes[0].value == size_for(Combiner::mean).value);
+      return wide("copy", {averages ? wide("averaged", {g, x}) : g, x});
+    }
     default:
       return summed(g);
   }

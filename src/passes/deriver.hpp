@@ -50,7 +50,9 @@ class Deriver {
   int among_zeros(int g, int model, std::int64_t axis, const std::vector<Size>& bounds);
   void note_reads(const std::vector<int>& answers);
 
-  int row_total(int x, bool averages) { return wide("row_total", {x}, {averages ? kOne : kZero}); }
+  int row_total(int x, bool averages) {
+    return wide("reduce", {x}, {size_for(averages ? Combiner::mean : Combiner::sum), size_for(Summing::quickest)});
+  }
   int row_norm(const Node& own);
   int batch_norm(const Node& own);
   int group_norm(const Node& own);

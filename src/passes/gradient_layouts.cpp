@@ -18,9 +18,7 @@ class Follower {
  public:
   Follower(Program& backward, std::span<const int> copies) : backward_(backward), copies_(copies) {}
 
-  int model(Model rule, std::vector<int> inputs) {
-    return add("model", std::move(inputs), {{static_cast<std::int64_t>(rule), false}});
-  }
+  int model(Model rule, std::vector<int> inputs) { return add("model", std::move(inputs), {size_for(rule)}); }
 
   // Of operand `at` of the forward's node `id`, before autograd sums and casts it.
   int gradient_of(const Node& own, int id, int at, int g) {
