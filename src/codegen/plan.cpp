@@ -328,10 +328,14 @@ class Planner {
 }  // namespace
 
 Plan plan(const Region& region) {
-  std::set<int> pinned(region.stored.begin(), region.stored.end());
-  for (int id = 0; id < std::ssize(region.values); ++id) {
+  const std::set<int> needs_memory(region.stored.begin(), region.stored.end());
+  std::set<int> pinned,
+      read(region.outputs.begin(), region.outputs.end());  // a derivative has much that it only measures
+  for (int id = static_cast<int>(region.values.size()) - 1; id >= 0; --id) {
+    if (!read.contains(id)) continue;
+    read.insert(region[id].inputs.begin(), region[id].inputs.end());
     if (region[id].reduces_alone()) pinned.insert({id, region.owner(region[id].inputs[0])});
-    if (region[id].op == Op::partial_sum) pinned.insert(id);
+    if (region[id].op == Op::partial_sum || needs_memory.contains(id)) pinned.insert(id);
   }
   for (;;) {
     try {

@@ -62,7 +62,8 @@
       a == b ? g / 2 : a < b ? 0 : g, a == b ? g / 2 : a > b ? 0 : g)                                                  \
   ROW(minimum, 2, 2, a != a ? a : b != b ? b : fmin(a, b),                                                             \
       a == b ? g / 2 : a > b ? 0 : g, a == b ? g / 2 : a < b ? 0 : g)                                                  \
-  ROW(first_largest, 2, 2, b > a || b != b ? b : a)                                                                    \
+  ROW(displaces, 2, 2, T(b > a || b != b))                                                                             \
+  ROW(first_largest, 2, 2, displaces_of(a, b) != 0 ? b : a)                                                            \
   ROW(clamp_min, 2, 1, a != a ? a : fmax(a, b), a >= b ? g : 0)                                                        \
   ROW(clamp_max, 2, 1, a != a ? a : fmin(a, b), a <= b ? g : 0)                                                        \
   /* Later releases of PyTorch give a value on the bound no gradient. */                                               \

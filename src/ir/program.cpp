@@ -16,45 +16,13 @@ constexpr std::array kTypeNames = {"float32", "float16", "bfloat16",      "float
                                    "uint8",   "bool",    "float8_e4m3fn", "float8_e5m2", "other"};
 
 // In the order of Op, as far as users of a program may name them.
-constexpr std::array kOpNames = {"input",
-                                 "constant",
-                                 "arange",
-                                 "call",
-                                 "item",
-                                 "reshape",
-                                 "permute",
-                                 "slice",
-                                 "select",
-                                 "unsqueeze",
-                                 "expand",
-                                 "contiguous",
-                                 "copy",
-                                 "cat",
-                                 "pad",
-                                 "scatter",
-                                 "gather",
-                                 "pointwise",
-                                 "complex_product",
-                                 "reduce",
-                                 "layer_norm",
-                                 "rms_norm",
-                                 "group_norm",
-                                 "mean",
-                                 "sum",
-                                 "softmax",
-                                 "log_softmax",
-                                 "batch_norm",
-                                 "detach",
-                                 "stored",
-                                 "folded",
-                                 "averaged",
-                                 "summed",
-                                 "reshaped_as",
-                                 "part",
-                                 "ordered_as",
-                                 "restrided",
-                                 "model",
-                                 "group_moments"};
+constexpr std::array kOpNames = {
+    "input",  "constant",     "arange",          "call",        "item",       "reshape",  "permute",    "slice",
+    "select", "unsqueeze",    "expand",          "contiguous",  "copy",       "cat",      "pad",        "scatter",
+    "gather", "pointwise",    "complex_product", "reduce",      "layer_norm", "rms_norm", "group_norm", "mean",
+    "sum",    "softmax",      "log_softmax",     "batch_norm",  "detach",     "stored",   "given",      "composite",
+    "folded", "averaged",     "summed",          "reshaped_as", "part",       "cropped",  "ordered_as", "restrided",
+    "model",  "group_moments"};
 static_assert(kOpNames.size() == static_cast<std::size_t>(Op::view));
 
 std::string text_of(const Size& size) {

@@ -48,7 +48,7 @@ enum class Op : std::uint8_t {
   cat,              // the parts; axis, and whether it may be channels-last
   pad,              // x and a constant; for each axis from the last, how many come before and after
   scatter,          // x and the values of a slice of it; start, stop and step for each axis, up to some
-  gather,           // x, and indices of its rank, whose shape it takes; axis, and whether they may count from the end
+  gather,           // x, indices of its rank, and any that undo them; axis, and whether they may be negative
   pointwise,        // the operands of a row of pointwise.hpp
   complex_product,  // two tensors, with real and imaginary parts last; if anything, the second is conjugated
   reduce,           // x; a Combiner and a Summing. Over the last axis, which stays. The next seven are made of it
@@ -61,13 +61,16 @@ enum class Op : std::uint8_t {
   log_softmax,      // x
   batch_norm,       // x, mean, variance, weight, bias; whether it is cuDNN's, x's rank, whether those two are x's; eps
   detach,           // x
-  stored,           // x, which is read from memory, and not worked out again, wherever this is
+  stored,           // x; if anything, only in a derivative. Here x is read from memory, and not worked out again
+  given,            // values that PyTorch has made, and our way to them, which only a derivative takes
+  composite,        // a result, and what eager's one operator makes it of; a Derivation, and whether windows overlap
   folded,           // x: as it is if contiguous, and else reshaped to a matrix
   // Only derivatives have these. Of a `model` they read the layout alone.
   averaged,       // sums, and a model of what was summed
   summed,         // x, and a model that broadcasts to it; whether short axes are there at every length
   reshaped_as,    // x, and a model with as many elements
   part,           // x, and models that it is the concatenation of; the axis, and which of them
+  cropped,        // x; the margins, as `pad` has them
   ordered_as,     // x and a model. A copy with the model's order of axes, unless x is as good as it is
   restrided,      // x and a model. The same with the model's very strides
   model,          // models; a Model, which says how its layout follows from theirs. It has no elements
@@ -97,6 +100,9 @@ enum class Model : std::uint8_t {
   expanded,    // the first, broadcast to the second
   summed,      // the first if it has the second's shape, and else that shape, contiguous
 };
+
+// Which of eager's formulas lays out the gradients of a composite's operands.
+enum class Derivation : std::uint8_t { contiguous, pooling, upsampling, sum, mean };
 
 inline constexpr int kAbsent = -1;
 

@@ -122,10 +122,13 @@ int Region::place(Value value) {
       require(value.scalar == 0 || reshaped(x, sizes), "a view does not fit its input's strides");
       return reshape(first, sizes);
     case Op::stored:
-      stored.push_back(owner(first));
+      if (is_backward || sizes.empty()) stored.push_back(owner(first));
       [[fallthrough]];
     case Op::detach:
+    case Op::given:
       return view(first, x);
+    case Op::composite:
+      return first;
     case Op::folded:
       return is_dense(x, row_major(x.rank())) ? first : reshape(first, {x.count() / x.width(), x.width()});
     case Op::permute:
@@ -149,6 +152,7 @@ int Region::place(Value value) {
       break;
     case Op::gather:
       value.layout = dense_layout(type, values[value.inputs[1]].layout.shape, row_major(x.rank()));
+      value.inputs.resize(2);
       break;
     case Op::pointwise:
       return pointwise(std::move(value));

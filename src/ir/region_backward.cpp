@@ -40,6 +40,14 @@ void join_summed_axes(Ints& shape, Ints& target) {
   }
 }
 
+Layout without_margins(Layout x, const Ints& margins) {
+  for (int side = 0; side < std::ssize(margins); side += 2) {
+    const int axis = x.rank() - 1 - side / 2;
+    x = sliced(x, axis, {margins[side], x.shape[axis] - margins[side] - margins[side + 1], 1});
+  }
+  return x;
+}
+
 Type arithmetic_of(const Layout& x) { return x.type == Type::float64 ? x.type : Type::float32; }
 
 }  // namespace
@@ -66,6 +74,8 @@ int Region::place_backward(const Value& value) {
         range.start += std::exchange(range.length, values[value.inputs[1 + at]].layout.shape[axis]);
       return view(first, sliced(x, axis, range));
     }
+    case Op::cropped:
+      return view(first, without_margins(x, value.sizes));
     case Op::restrided:
       return restrided(first, {value.layout.type, model.shape, model.strides});
     case Op::model:

@@ -68,10 +68,14 @@ int Deriver::add(Node made) {
 
 void Deriver::repeat(int id) {
   Node own = forward_.nodes[id];
-  require(can_be_derived(own), "%s has no derivative", own.name.c_str());
+  require(own.op != Op::call, "%s has no derivative", own.name.c_str());
   for (int& input : own.inputs) input = input == kAbsent ? kAbsent : copies_[input];
+  if (own.op == Op::composite) own.inputs.resize(1);
   int copy = kAbsent;
-  if (own.op == Op::layer_norm || own.op == Op::rms_norm || own.op == Op::mean || own.op == Op::sum) {
+  if (own.op == Op::given) {
+    copy = add("copy", own.type, {own.inputs[1], own.inputs[0]});
+  } else if (own.op == Op::layer_norm || own.op == Op::rms_norm ||
+             ((own.op == Op::mean || own.op == Op::sum) && own.sizes.empty())) {
     const int y = own.inputs.size() == 1 ? row_total(own.inputs[0], own.op == Op::mean) : row_norm(own);
     copy = add("copy", own.type, {y, y});
   } else if (own.op == Op::batch_norm || own.op == Op::group_norm) {
@@ -142,6 +146,13 @@ int Deriver::gradient_of(int id, int at, int g) {
         g = add("slice", type, {g}, {{axis, false}, bounds[0], bounds[1], bounds[2]});
       }
       return summed(g);
+    case Op::pad:
+      return add("cropped", type, {g}, own.sizes);
+    case Op::gather:
+      require(own.inputs.size() == 3, "only a gather that can be undone has a derivative");
+      return add("gather", type, {g, own.inputs[2], own.inputs[1]}, own.sizes);
+    case Op::composite:
+      return own.sizes[1].value == 0 ? g : add("stored", own.type, {add("ordered_as", own.type, {g, id})});
     case Op::pointwise:
       return summed(through_row(id, at, g, type));
     case Op::complex_product:
@@ -203,6 +214,8 @@ void Deriver::note_reads(const std::vector<int>& answers) {
   std::vector<bool> is_read(program_.nodes.size());
   for (const int id : answers) is_read[id] = true;
   for (int id = static_cast<int>(is_read.size()) - 1; id >= 0; --id) {
+    // PyTorch, should it have to stand in, gathers again. Any other index could be out of range.
+    if (node(id).op == Op::gather) is_read[node(id).inputs[1]] = true;
     for (int at = 0; is_read[id] && at < std::ssize(node(id).inputs); ++at) {
       if (reads_elements(node(id), at)) is_read[node(id).inputs[at]] = true;
     }
@@ -212,14 +225,10 @@ void Deriver::note_reads(const std::vector<int>& answers) {
   }
 }
 
-bool can_be_derived(const Node& node) {
-  if (node.op == Op::mean || node.op == Op::sum) return node.sizes.empty();
-  return node.op != Op::call && node.op != Op::pad && node.op != Op::gather && node.op != Op::arange;
-}
-
 bool has_derivative(const Node& node, int operand) {
   if (node.type > Type::float64 || node.op == Op::detach) return false;
   if (node.op == Op::pointwise) return gradient_row(node.row, operand).formula != "0";
+  if (node.op == Op::given) return operand == 1;
   return operand == 0 || node.op != Op::copy;
 }
 

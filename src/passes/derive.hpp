@@ -18,7 +18,6 @@ enum Role : std::uint8_t {
   kMeasured = 64,  // in a span, a value of which backward needs the layout alone
 };
 
-bool can_be_derived(const Node& node);
 bool has_derivative(const Node& node, int operand);
 
 // Of a permutation.

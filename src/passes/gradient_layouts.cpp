@@ -39,14 +39,18 @@ class Follower {
       case Op::pointwise:
         return through_row(own, at, g);
       case Op::sum:
-        return model(Model::expanded, {g, x});
       case Op::mean:
-        return model(Model::pointwise, {model(Model::expanded, {g, x})});
+        return by_formula(own.op == Op::sum ? Derivation::sum : Derivation::mean, g, x);
+      case Op::composite:
+        return by_formula(static_cast<Derivation>(own.sizes[0].value), g, x);
+      case Op::pad:
+        return model(Model::preserved, {add("cropped", {g}, own.sizes)});
       case Op::batch_norm:
         return model(at == 0 && own.sizes[2].value != 0 ? Model::preserved : Model::contiguous, {x});
       case Op::expand:
       case Op::contiguous:
       case Op::copy:
+      case Op::given:
         return g;
       default:
         return model(Model::contiguous, {x});
@@ -56,6 +60,21 @@ class Follower {
  private:
   int add(const char* name, std::vector<int> inputs, std::vector<Size> sizes = {}) {
     return backward_.add({name, Type::float32, std::move(inputs), std::move(sizes)});
+  }
+
+  int by_formula(Derivation formula, int g, int x) {
+    switch (formula) {
+      case Derivation::pooling:
+        return model(Model::suggested, {x});
+      case Derivation::upsampling:
+        return model(Model::suggested, {g, x});
+      case Derivation::sum:
+        return model(Model::expanded, {g, x});
+      case Derivation::mean:
+        return model(Model::pointwise, {model(Model::expanded, {g, x})});
+      default:
+        return model(Model::contiguous, {x});
+    }
   }
 
   int through_row(const Node& own, int at, int g) {
@@ -85,7 +104,8 @@ std::vector<int> add_gradient_layouts(Program& backward, const Program& forward,
   for (const auto& [id, seed] : seeds) models[id] = seed;
   for (int id = static_cast<int>(models.size()) - 1; id >= 0; --id) {
     const Node& own = forward.nodes[id];
-    for (int at = 0; models[id] != kAbsent && at < std::ssize(own.inputs); ++at) {
+    // Eager has none of the steps inside a composite.
+    for (int at = own.op == Op::composite ? 1 : 0; models[id] != kAbsent && at < std::ssize(own.inputs); ++at) {
       const int x = own.inputs[at];
       if (x == kAbsent || (roles[x] & kCarries) == 0 || !has_derivative(own, at)) continue;
       int g = follower.model(Model::summed, {follower.gradient_of(own, id, at, models[id]), copies[x]});

@@ -111,9 +111,10 @@ class Joiner {
     for (Node* node : run) {
       if (is_item(graph_, node)) continue;
       calls += is_call(node) ? 1 : 0;
-      const int of_call = is_named(node, {"linear", "addmm"})            ? 3
-                          : node->name == "scaled_dot_product_attention" ? 2
-                                                                         : kLeastLaunches;
+      const int of_call = is_named(node, {"linear", "addmm"}) ? 3
+                          : is_named(node, {"scaled_dot_product_attention", "gather", "index_select", "getitem"})
+                              ? 2
+                              : kLeastLaunches;
       cost += is_call(node) ? of_call : 1;
     }
     return calls > 0 && cost > kLeastLaunches + 1 && std::ranges::any_of(run, &Node::needs_gradient);

@@ -34,7 +34,7 @@ std::optional<Translation> Translation::of(Graph& graph, const Nodes& nodes) {
   for (const Value& named : answer.at(2).list())
     made.ids_[named.at(0).node()] = static_cast<int>(named.at(1).integer());
   made.inputs = answer.at(3).nodes();
-  return std::ranges::all_of(made.program_.nodes, program::can_be_derived) ? std::optional(made) : std::nullopt;
+  return made;
 }
 
 Nodes Translation::with_role(int role, const Nodes& outputs, const Nodes& kept) const {
@@ -47,7 +47,8 @@ Nodes Translation::with_role(int role, const Nodes& outputs, const Nodes& kept) 
 }
 
 bool can_be_copied(const Node* node) {
-  return is_float(node->dtype) || node->dtype == "float64" || node->dtype == "bool";
+  return is_float(node->dtype) || node->dtype == "float64" || node->dtype == "bool" ||
+         program::is_whole(program::type_named(node->dtype));
 }
 
 Nodes Saver::cheapest_reads(const Translation& chain, const Nodes& nodes, const Nodes& outputs,

@@ -9,7 +9,7 @@ namespace epifuse::graph {
 // Nodes of the graph, written in a program's operators.
 class Translation {
  public:
-  // Nothing, unless each has a rule and a derivative.
+  // Nothing, unless each has a rule.
   static std::optional<Translation> of(Graph& graph, const Nodes& nodes);
 
   [[nodiscard]] int id_of(const Node* node) const { return ids_.at(node); }

@@ -22,6 +22,7 @@ add_library(
   facts.cpp
   failure.cpp
   form.cpp
+  gather_derivatives.cpp
   layer.cpp
   mlp.cpp
   mlp_backward.cpp

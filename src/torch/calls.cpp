@@ -106,6 +106,8 @@ constexpr CallRow kCalls[] = {
     {"linear", pytorchs<"aten::linear", "", Tensor, Tensor, MaybeTensor>},
     {"matmul", pytorchs<"aten::matmul", "", Tensor, Tensor>},
     {"bmm", pytorchs<"aten::bmm", "", Tensor, Tensor>},
+    {"scaled_mm",
+     pytorchs<"aten::_scaled_mm", "", Tensor, Tensor, Tensor, Tensor, MaybeTensor, MaybeTensor, MaybeFloatType, bool>},
     {"attention", pytorchs<"aten::scaled_dot_product_attention", "", Tensor, Tensor, Tensor, MaybeTensor, double, bool,
                            MaybeDouble, bool>},
     {"conv1d", kDirectConvolution<"aten::conv1d">},
@@ -119,8 +121,8 @@ constexpr CallRow kCalls[] = {
     {"layer_norm", pytorchs<"aten::layer_norm", "", Tensor, Sizes, MaybeTensor, MaybeTensor, double, bool>},
     {"group_norm", pytorchs<"aten::group_norm", "", Tensor, Int, MaybeTensor, MaybeTensor, double, bool>},
     {"rms_norm", pytorchs<"aten::rms_norm", "", Tensor, Sizes, MaybeTensor, MaybeDouble>},
-    {"softmax", pytorchs<"aten::softmax", "int", Tensor, Int, MaybeFloat32>},
-    {"log_softmax", pytorchs<"aten::log_softmax", "int", Tensor, Int, MaybeFloat32>},
+    {"softmax", pytorchs<"aten::softmax", "int", Tensor, Int, MaybeFloatType>},
+    {"log_softmax", pytorchs<"aten::log_softmax", "int", Tensor, Int, MaybeFloatType>},
 };
 
 }  // namespace

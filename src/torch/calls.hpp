@@ -9,7 +9,9 @@
 namespace epifuse::binding {
 
 using MaybeDouble = std::optional<double>;
-using MaybeFloat32 = std::optional<ScalarType>;  // a flag
+using MaybeFloatType = std::optional<ScalarType>;  // as its place among these, or -1
+
+inline constexpr std::array kFloatTypes{ScalarType::Float, ScalarType::Half, ScalarType::BFloat16};
 
 // A call's inputs, sizes and scalars. Each kind is read in order.
 class Arguments {
@@ -61,8 +63,9 @@ Type Arguments::next() {
     return node_.scalars.at(scalars_read_++);
   } else if constexpr (std::is_same_v<Type, MaybeDouble>) {
     return scalars_read_ < node_.scalars.size() ? MaybeDouble(next<double>()) : std::nullopt;
-  } else if constexpr (std::is_same_v<Type, MaybeFloat32>) {
-    return next<bool>() ? MaybeFloat32(ScalarType::Float) : std::nullopt;
+  } else if constexpr (std::is_same_v<Type, MaybeFloatType>) {
+    const auto place = next<std::int64_t>();
+    return place < 0 ? std::nullopt : MaybeFloatType(kFloatTypes.at(place));
   } else {
     return static_cast<Type>(node_.sizes.at(sizes_read_++).in(sizes_));
   }

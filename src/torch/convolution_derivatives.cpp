@@ -110,9 +110,7 @@ Tensors normed_backward(Arguments& arguments) {
 }  // namespace
 
 NormedConvolution::NormedConvolution(Arguments& arguments)
-    : norm(arguments.next<Int>()),
-      dtype(std::array{ScalarType::Float, ScalarType::Half, ScalarType::BFloat16}.at(arguments.next<Int>())),
-      eps(arguments.scalars().back()) {}
+    : norm(arguments.next<Int>()), dtype(kFloatTypes.at(arguments.next<Int>())), eps(arguments.scalars().back()) {}
 
 Tensors NormedConvolution::run(std::span<const MaybeTensor> inputs) const {
   const auto [y, statistics] =

@@ -101,36 +101,14 @@ Tensors mask_forward(Arguments& arguments) {
       eager::dispatch<Results>("aten::native_dropout", "", x, arguments.next<double>(), std::optional(true)))};
 }
 
-// An embedding's inputs are the indices and the table, and its size is the row that gets no gradient.
-
-Tensors embedding_forward(Arguments& arguments) {
-  arguments.next<Sizes>();
-  const Tensors given = arguments.next_few<Tensor>(2);
-  return {eager::alias(eager::dispatch("aten::embedding", "", given[1], given[0], Int{-1}, false, false))};
-}
-
-void embedding_roles(Places places) {
-  if (!has(places.inputs[1], kWanted)) return;
-  places.items[0] |= kCarries;
-  if (!has(places.items[0], kSeeded)) return;
-  places.inputs[0] |= kRead;
-  places.inputs[1] |= kMeasured | kAnswered;
-}
-
-Tensors embedding_backward(Arguments& arguments) {
-  const Given given(arguments);
-  return {eager::dispatch("aten::embedding_dense_backward", "", given.seeds[0].value(), given.inputs[0].value(),
-                          given.inputs[1].value().size(0), arguments.next<Int>(), false)};
-}
-
 // A chain's roles come from `derive`, by way of Python, which proves its kernels.
 constexpr Differentiable kChain{"chain", chain_forward, nullptr, chain_backward};
 constexpr Differentiable kCasts{"casts", casts_forward, casts_roles, casts_backward};
 constexpr Differentiable kMask{"mask", mask_forward, [](Places) {}, nullptr};
-constexpr Differentiable kEmbedding{"embedding", embedding_forward, embedding_roles, embedding_backward};
-constexpr std::array kDifferentiable = {&kChain,     &kCasts,       &kMask,      &kStatistics,          &kEmbedding,
-                                        &kLinears,   &kTransposed,  &kMlp,       &kMlpAfterConvolution, &kBatches,
-                                        &kAttention, &kConvolution, &kDepthwise, &kNormedConvolution};
+constexpr std::array kDifferentiable = {
+    &kChain,     &kCasts,       &kMask,      &kStatistics,       &kBatchNorm, &kEmbedding,           &kIndexSelect,
+    &kGather,    &kIndex,       &kLinears,   &kTransposed,       &kMlp,       &kMlpAfterConvolution, &kBatches,
+    &kAttention, &kConvolution, &kDepthwise, &kNormedConvolution};
 
 }  // namespace
 

@@ -25,7 +25,7 @@ struct Differentiable {
 };
 
 extern const Differentiable kLinears, kTransposed, kMlp, kMlpAfterConvolution, kBatches, kAttention, kConvolution,
-    kDepthwise, kNormedConvolution, kStatistics;
+    kDepthwise, kNormedConvolution, kStatistics, kBatchNorm, kEmbedding, kIndexSelect, kGather, kIndex;
 
 // What every backward call's arguments start with.
 struct Given {

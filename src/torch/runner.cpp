@@ -37,6 +37,8 @@ std::int64_t alignment_of(const Tensor& tensor) {
   return std::gcd(reinterpret_cast<std::intptr_t>(start_of(tensor)), program::kAlignment);
 }
 
+bool has_elements(const Tensor& tensor) { return tensor.is_cuda() || tensor.is_cpu(); }
+
 runtime::Facts facts_of(const Tensors& inputs) {
   runtime::Facts facts;
   facts.numbers.reserve(16 * inputs.size());
@@ -97,12 +99,16 @@ std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors
   try {
     const int device = device_for(inputs);
     for (const Tensor& tensor : inputs) {
-      const bool is_layout_alone = program.is_backward && !tensor.is_cuda() && !tensor.is_cpu();
+      const bool is_layout_alone = program.is_backward && !has_elements(tensor);
       require(is_layout_alone || device_of(tensor) == device, "its inputs are on different devices");
     }
     runtime::Filled& filled = *prepared;
     filled = memory.schedules.fill(program, program.stages[stage], facts);
     if (device == kCpu) filled = planned_afresh(filled, runtime::schedule_for(program, program.stages[stage], facts));
+    for (const program::Kernel& kernel : filled.schedule->plan.kernels) {
+      for (const program::Buffer& buffer : kernel.buffers)
+        require(buffer.id >= std::ssize(inputs) || has_elements(inputs[buffer.id]), "it would read what was not saved");
+    }
     const auto key = std::tie(device, filled.schedule->classes, filled.schedule->sources);
     const auto found = memory.verdicts.find(key);
     prepared->verdict =

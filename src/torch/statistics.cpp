@@ -65,8 +65,19 @@ Tensors statistics_forward(Arguments& arguments) {
   return {mean, variance, means, variances};
 }
 
+// Where eager's kernel cannot be parted from its statistics. The weight and bias come after those inputs, one over the
+// deviation in place of the variance, and the result last. The stable ABI cannot call the operator that picks a kernel.
+Tensors batch_norm_forward(Arguments& arguments) {
+  arguments.next<program::Sizes>();
+  const auto results = eager::call_python<Tensors>("epifuse_program::batch_norm", arguments.next_few<Tensor>(5),
+                                                   arguments.scalars().at(0), arguments.scalars().at(1));
+  require(!results.empty(), "a batch norm failed");
+  return results;
+}
+
 }  // namespace
 
+const Differentiable kBatchNorm{"batch norm", batch_norm_forward, [](Places) {}, nullptr};
 const Differentiable kStatistics{"batch statistics", statistics_forward, [](Places) {}, nullptr};
 
 }  // namespace epifuse::binding

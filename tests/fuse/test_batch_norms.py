@@ -21,7 +21,15 @@ from support import assert_exact, runs
 def at_any_size(monkeypatch):
     monkeypatch.setattr(statistics, "_LEAST_GAIN", 0)
     monkeypatch.setattr("epifuse._program.training.LARGE", 0)
-    with torch.backends.cudnn.flags(enabled=False):  # whose own batch norm is left to it
+
+
+@pytest.fixture(params=["PyTorch's", "cuDNN's"])
+def either_kernel(request, device, monkeypatch):
+    """The CPU's own kernel stands in for cuDNN's."""
+    is_cudnns = request.param == "cuDNN's"
+    if device == "cpu":
+        monkeypatch.setattr(statistics, "is_cudnns", lambda _, parameters: is_cudnns and parameters[2] is not None)
+    with torch.backends.cudnn.flags(enabled=is_cudnns, deterministic=True):
         yield
 
 
@@ -44,7 +52,7 @@ def state(block):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_residual_block(device, seed):
+def test_a_residual_block(device, seed, either_kernel):
     outputs = []
 
     def story(t):
@@ -83,7 +91,7 @@ def test_weights_and_statistics_in_16_bits(layout, dtype):
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
-def test_it_saves_no_more_than_eager(device, activation):
+def test_it_saves_no_more_than_eager(device, activation, either_kernel):
     def forward(s, x):
         h = s.second(s.down(s.activation(s.first(s.up(x)))))
         h += x
@@ -125,6 +133,35 @@ def test_a_channels_last_block_under_autocast_takes_them():
     assert_exact(*found)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_under_float16_autocast_the_result_and_statistics_are_cudnns(layout):
+    found = []
+
+    def story(t):
+        block = block_of(t, channels=64).to(memory_format=layout)
+        x = t.data(8, 64, 20, 20, dtype=torch.float16).contiguous(memory_format=layout).requires_grad_()
+        with torch.autocast("cuda", torch.float16):
+            y = block(x)
+        assert_one_node(t, y)
+        found.append([y, *block.buffers()])
+        return torch.autograd.grad(y, x, torch.randn_like(y))
+
+    assert_as_eager(story, "cuda", "generated_backward")
+    assert_exact(*found)
+
+
+def test_a_norms_result_may_be_edited(device, either_kernel):
+    def story(t):
+        block, x = block_of(t, lambda s, x: s.second(s.down(s.first(s.up(x)).tanh()))), t.data(4, 8, 5, 5, trains=True)
+        y = block(x)
+        assert_one_node(t, y)
+        y.mul_(3).sin().sum().backward()
+        return y, x.grad, state(block)
+
+    assert_as_eager(story, device, "generated_backward")
+
+
 def twice(s, x):
     return s.first(s.down(s.first(s.up(x)).relu())).tanh() * 2
 
@@ -144,7 +181,7 @@ def test_a_statistic_that_the_block_reads_again_is_pytorchs_to_move(device, forw
     assert_as_eager(story, device, "generated_backward")
 
 
-def test_two_norms_that_share_their_statistics(device):
+def test_two_norms_that_share_their_statistics(device, either_kernel):
     def story(t):
         block = block_of(t, lambda s, x: residual(s, x).sin() * 2)
         block.second.running_mean = block.first.running_mean[:]
@@ -155,7 +192,7 @@ def test_two_norms_that_share_their_statistics(device):
 
 
 @pytest.mark.parametrize("way", ["twice", "checkpointed", "after eval", "second derivative"])
-def test_any_way_of_stepping(device, way):
+def test_any_way_of_stepping(device, way, either_kernel):
     def story(t):
         block, x = block_of(t), t.data(4, 8, 5, 5, trains=True)
         if way == "second derivative":

@@ -93,3 +93,23 @@ def test_a_norm_outside_autocast_stays_outside(device):
     with torch.autocast(device):
         assert_exact(generated(x), function(x))
     assert generated.launches > 0
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_fast_accum": True}, {"bias": True}, {"out_dtype": torch.float32}], ids=str
+)
+def test_a_product_in_float8(device, options, monkeypatch):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no float8")
+
+    def layer(x, weight, scale, bias):
+        given = {"out_dtype": torch.bfloat16, **options, "bias": bias * 2 if "bias" in options else None}
+        return F.silu(torch._scaled_mm(x, weight.t(), scale * 2, scale_b=scale, **given)) * 2
+
+    x, weight = (randn(rows, 64, device=device).to(torch.float8_e4m3fn) for rows in (48, 32))
+    inputs = x, weight, torch.tensor(0.5, device=device), randn(32, device=device, dtype=torch.bfloat16)
+    generated = Generated(layer)
+    generated(*inputs)
+    monkeypatch.delattr(Program, "eager")
+    torch.testing.assert_close(generated(*inputs), layer(*inputs), **{"rtol": 0, "atol": 0} if device == "cuda" else {})
+    assert "call scaled_mm(" in generated.plan()

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from epifuse._ops.routing import FLOATS
 from epifuse._program import nvrtc
-from epifuse._program.runner import _places_of_indices
-from programs import Generated, seeds, with_extremes
+from epifuse._program.runner import places_of_indices
+from hazards import assert_as_eager, assert_one_node
+from programs import Generated, Trained, seeds, with_extremes
 from support import misaligned, randn, run_python
 
 WHOLE = (torch.int32, torch.int64)
@@ -138,7 +139,7 @@ def test_an_index_that_is_itself_gathered_or_worked_out(device):
 def test_a_proof_keeps_whatever_decides_an_index():
     names = {3: ("mul", [1, 2]), 4: ("copy", [3, 3]), 5: ("gather", [0, 4]), 7: ("mul", [5, 6])}
     steps = {id_: type("Step", (), {"name": name, "inputs": inputs}) for id_, (name, inputs) in names.items()}
-    assert _places_of_indices(steps, [*names], [0, 1, 2, 6]) == {1, 2}
+    assert places_of_indices(steps, [*names], [0, 1, 2, 6]) == {1, 2}
 
 
 @pytest.mark.parametrize("index", [5, -6, 2**32, -(2**63)])
@@ -227,3 +228,57 @@ def test_the_kernels_compile():
     generated = Generated(lambda x, a, b: (x[INTEGERS["casts"](a, b) % 5] * 2, INTEGERS["division"](a, b)))
     generated.check(randn(5, 8, device="cpu"), torch.arange(8), torch.arange(8).int())
     assert generated.programs[0].compile(75) == generated.launches
+
+
+@pytest.fixture
+def in_training(monkeypatch):
+    monkeypatch.setattr("epifuse._program.training.LARGE", 0)
+
+
+@seeds(80)
+def test_the_gradients_of_rolls_repeats_and_padding(where, seed, in_training):
+    choose = random.Random(seed)
+    x = table(choose, where, choose.randint(2, 4)).nan_to_num_(1, 2, -2)
+    axes, counts = choose.sample(range(-x.dim(), 0), 2), [choose.randint(1, 3) for _ in range(x.dim() + seed % 2)]
+    step, function = choose.choice(
+        [
+            ("gather", lambda x: x.roll((-3, 50), axes)),
+            ("expand", lambda x: x.movedim(*axes).repeat(*counts)),
+            ("expand", lambda x: x.repeat_interleave(counts[0], axes[0])),
+            ("pad", lambda x: F.pad(x.movedim(*axes), (counts[0], 0, counts[1] - 1, 2), value=0.5)),
+        ]
+    )
+    trained = Trained(lambda x: function(x * 2).sin())
+    trained.check(misaligned(x, choose.randrange(8)))
+    assert f"= {step}(" in trained.plan()
+
+
+@pytest.mark.parametrize("use", [torch.add, torch.mul])
+def test_a_frozen_table_is_gathered_inside_a_chain_that_trains(device, use, in_training):
+    """Its one row is all that backward may pick, whatever it stands in for or is proved on."""
+    frozen, index = randn(1, 16, device=device), torch.zeros(6, dtype=torch.int64, device=device)
+    trained = Trained(lambda x: use(x * 2, frozen[index]) * 3)
+    trained.check(randn(6, 16, device=device))
+    assert "= gather(" in trained.plan()
+
+
+GATHERS = {
+    "index_select": lambda x, at: x.index_select(-1, at.flatten() % 5),
+    "gather": lambda x, at: torch.gather(x, 0, at.abs()),
+    "rows": lambda x, at: x[at],
+    "columns": lambda x, at: x[..., at.int()],
+}
+
+
+@pytest.mark.parametrize("name", GATHERS)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gather_whose_source_trains_stays_inside_its_span(device, name, create_graph):
+    def story(t):
+        block = t.block(lambda s, x, at: GATHERS[name](s.down(s.up(x).tanh()), at).sin() * 2)
+        x, at = t.data(trains=True), torch.randint(-9, 9, (7, t.width), device=device)
+        y = block(x, at)
+        assert_one_node(t, y)
+        (grad,) = torch.autograd.grad(y, x, torch.randn_like(y), create_graph=create_graph)
+        return y, grad, torch.autograd.grad(grad.square().sum(), block.up.weight) if create_graph else ()
+
+    assert_as_eager(story, device, "generated")

@@ -99,3 +99,8 @@ def test_a_new_size_compiles_nothing(device):
         trained.check(randn(3, 8, length, device=device), randn(8, device=device))
         sources.add(trained.programs[0].describe(source=True))
     assert len(sources) == 1
+
+
+def test_a_norm_that_backward_only_measures_is_not_worked_out_again(device):
+    frozen = randn(3, 8, 5, 5, device=device)
+    Trained(lambda x: (x * 2 + F.group_norm(frozen, 2)) * 3).check(frozen + 1, launches=(2, 1))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from epifuse._ops.routing import FLOATS
-from programs import Generated, seeds, with_extremes
+from programs import Generated, Trained, seeds, with_extremes
 from support import misaligned, randn
 
 
@@ -69,3 +69,17 @@ def test_what_eager_sums_in_other_ways_stays_with_it(device, shape, dims):
     generated = Generated(lambda x: (x * 2 + 1).sum(dims))
     generated.check(randn(*shape, device=device))
     assert "call python:sum" in generated.plan()
+
+
+@seeds(80)
+def test_the_gradient_of_a_sum_over_any_axes(where, seed, monkeypatch):
+    monkeypatch.setattr("epifuse._program.training.LARGE", 0)
+    choose = random.Random(seed)
+    side, dtype = choose.choice([2, 4, 8, *[28] * (where == "cuda")]), choose.choice(FLOATS)
+    x = randn(8, choose.choice([16, 24]), side, side, device=where, dtype=dtype)
+    summed = [lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: x.mean((2, 3), True), lambda x: x.sum((2, 3), True)]
+    summed += [lambda x: x.mean(1, True), *[lambda x: x.sum(0)] * (is_planar := choose.random() < 0.5)]
+    function, gates = choose.choice(summed), choose.random() < 0.5
+    trained = Trained(lambda x: function(x * 0.1).tanh() * (x if gates else 2))
+    trained.check(x if is_planar else x.contiguous(memory_format=torch.channels_last))
+    assert "= composite(" in trained.plan()

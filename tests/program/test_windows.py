@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from epifuse._ops.routing import FLOATS
 from epifuse._program.rules import windows
-from programs import Generated, seeds, with_extremes
-from support import misaligned, randn
+from programs import Generated, Trained, seeds, with_extremes
+from support import differentiate, misaligned, randn
 
 
 @pytest.fixture
@@ -94,3 +94,60 @@ def test_a_longer_one_is_left_to_pytorch(device):
     generated = Generated(lambda x: F.interpolate(x + 1, scale_factor=3.0) * 2)
     generated.check(randn(1, 2, 2**18 + 1, device=device), limits="an axis is longer")
     assert generated.left
+
+
+@pytest.fixture
+def in_training(monkeypatch, at_any_width):
+    monkeypatch.setattr("epifuse._program.training.LARGE", 0)
+
+
+def finite_image(choose, where, dtype, *pixels, **options):
+    return image(choose, where, dtype, *pixels, **options).nan_to_num_(1, 2, -2)
+
+
+def check_gradients(function, *inputs, **options):
+    trained = Trained(function)
+    trained.check(*inputs, **options)
+    assert "= composite(" in trained.plan()
+
+
+@seeds(80)
+def test_the_gradient_of_pooling(where, seed, in_training):
+    choose = random.Random(seed)
+    pool, options = choose.choice([F.max_pool2d, F.avg_pool2d]), window(choose)
+    x = finite_image(choose, where, choose.choice(FLOATS), *sides(choose, where))
+    check_gradients(lambda x: pool(x * 2, *options).tanh(), x)
+
+
+@pytest.mark.parametrize("options", [(2,), (3, 2, 1), (3, 1, 1)], ids=str)
+@pytest.mark.parametrize("value", [1.0, -math.inf, math.nan])
+def test_a_maximum_hands_its_gradient_to_the_pixel_that_eager_does(device, options, value, in_training):
+    def pooled(x):
+        return -F.max_pool2d(-x, *options)
+
+    x = randn(2, 3, 8, 8, device=device).round().masked_fill(torch.rand(8, 8, device=device) < 0.7, -value)
+    trained = Trained(pooled)
+    torch.testing.assert_close(trained(x)[1], differentiate(pooled, [x])[1])
+    assert (trained.backward_launches > 0, trained.left) == (True, ())
+
+
+@seeds(60)
+def test_the_gradients_of_a_depthwise_convolution(where, seed, in_training):
+    choose = random.Random(seed)
+    (size, *options), dtype = window(choose), choose.choice([torch.float32, torch.bfloat16])
+    x = finite_image(choose, where, dtype, *sides(choose, where), may_be_channels_last=False)
+    kept_in = choose.choice([dtype, torch.float32])
+    weight, bias = (randn(x.shape[1], *rest, device=where, dtype=kept_in) for rest in ((1, *size), ()))
+    options += [choose.randint(1, 2), x.shape[1]]
+    with torch.autocast(where, torch.bfloat16, enabled=kept_in != dtype):
+        parameters = [weight, bias][: choose.randint(1, 2)]
+        check_gradients(lambda x, w, b=None: F.silu(F.conv2d(x.tanh(), w, b, *options)), x, *parameters)
+
+
+@seeds(60)
+def test_the_gradient_of_upsampling(where, seed, in_training):
+    choose = random.Random(seed)
+    pixels = [choose.randint(2, 7) for _ in range(choose.randint(1, 3))]
+    factors = choose.choice([2.0, tuple(float(choose.randint(2, 4)) for _ in pixels)])
+    x = finite_image(choose, where, choose.choice(FLOATS), *pixels)
+    check_gradients(lambda x: F.interpolate(x + 1, scale_factor=factors).sin(), x)

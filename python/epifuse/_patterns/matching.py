@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from epifuse._ops.convolution import depthwise
@@ -17,7 +18,7 @@ from epifuse._ops.routing import has_kernels
 from epifuse._patterns import runtime
 from epifuse._patterns.activations import patterns
 from epifuse._patterns.passes import Answers, run_pass
-from epifuse._patterns.spelling import example_of, surely
+from epifuse._patterns.spelling import example_of, read, surely
 from epifuse._patterns.symbols import value_of
 
 INEXACT = "it would round differently"
@@ -71,7 +72,16 @@ def _is_transposed_matrix(node: fx.Node) -> bool:
     return x is not None and x.dim() > 1 and surely(x.stride(-1) != 1) and all(surely(n == 1) for n in x.shape[:-2])
 
 
+def _is_planar_depthwise(node: fx.Node) -> bool:
+    """Eager's own kernel adds its bias, and a generated one may take it whole."""
+    call = read(node, "conv2d")
+    if call is None or call["groups"] == 1 or value_of(node).dtype == torch.float16:
+        return False
+    return surely(value_of(call["weight"]).shape[1] == 1) and surely(value_of(node).stride(-1) == 1)
+
+
 _ANSWERS: Answers = {
+    "is_planar_depthwise": _is_planar_depthwise,
     "form": form_of,
     "has_eagers_bits": _has_eagers_bits,
     "has_eagers_loss": _has_eagers_loss,

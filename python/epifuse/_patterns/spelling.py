@@ -56,6 +56,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
         **{"input": _NEEDED, "weight": _NEEDED, "padding_idx": None, "max_norm": None, "norm_type": 2.0},
         **{"scale_grad_by_freq": False, "sparse": False},
     },
+    **{name: dict.fromkeys(("input", "dim", "index"), _NEEDED) for name in ("gather", "index_select")},
     "addmm": dict.fromkeys(("input", "mat1", "mat2"), _NEEDED),
     "bmm": {"input": _NEEDED, "mat2": _NEEDED},
     "conv1d": _CONV,

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from epifuse._ops.convolution import depthwise, has_our_forward
@@ -74,10 +73,30 @@ def _transposed_convolution(name: str) -> Rule:
     )
 
 
+def _float_type(dtype: Any) -> int:
+    need(dtype is None or dtype in FLOATS)
+    return -1 if dtype is None else FLOATS.index(dtype)
+
+
+def _scaled_product(
+    b: Builder,
+    input: fx.Node,
+    mat2: fx.Node,
+    scale_a: fx.Node,
+    scale_b: fx.Node,
+    bias: Any = None,
+    scale_result: Any = None,
+    out_dtype: Any = None,
+    use_fast_accum: Any = False,
+) -> int:
+    operands = input, mat2, scale_a, scale_b, bias, scale_result
+    return _call(b, "scaled_mm", operands, [_float_type(out_dtype), use_fast_accum])
+
+
 def _softmax(name: str) -> Rule:
     def rule(b: Builder, input: fx.Node, dim: Any, _stacklevel: Any = 3, dtype: Any = None) -> int:
-        need(isinstance(_stacklevel, int) and dtype in (None, torch.float32))
-        return _call(b, name, [input], [dim, dtype is not None])
+        need(isinstance(_stacklevel, int))
+        return _call(b, name, [input], [dim, _float_type(dtype)])
 
     return rule
 
@@ -138,6 +157,7 @@ CALLS: dict[Any, Rule] = {
     "linear": lambda b, input, weight, bias=None: _call(b, "linear", (input, weight, bias)),
     "matmul": lambda b, input, other: _call(b, "matmul", (input, other)),
     "bmm": lambda b, input, mat2: _call(b, "bmm", (input, mat2)),
+    "scaled_mm": _scaled_product,
     "scaled_dot_product_attention": _attention,
     **{f"conv{axes}d": _convolution(f"conv{axes}d") for axes in (1, 2, 3)},
     **{f"conv_transpose{axes}d": _transposed_convolution(f"conv_transpose{axes}d") for axes in (1, 2, 3)},

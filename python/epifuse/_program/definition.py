@@ -10,21 +10,7 @@ from epifuse._compare import span_of
 from epifuse._patterns.symbols import is_symbolic, value_of
 from epifuse._program.builder import ABSENT, Builder, Step
 from epifuse._program.prepare.casts import restore_mode
-
-
-class _Kept(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kept: Tensor, worked_out: Tensor) -> Tensor:
-        return kept.view_as(kept)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, grad
-
-
-def with_kept_value(kept: Tensor | None, worked_out: Tensor) -> Tensor:
-    """The value that a forward pass kept, with the history of one that is worked out from stand-ins for its inputs."""
-    return worked_out if kept is None else _Kept.apply(kept.detach(), worked_out)
+from epifuse._program.rules import with_kept_value
 
 
 class _KeptSoftmax(torch.autograd.Function):
@@ -60,7 +46,12 @@ def _kept_result(steps: Sequence[Step], id_: int, kept: Collection[int]) -> int 
 
 
 def eager_graph(
-    builder: Builder, nodes: Sequence[int], inputs: Sequence[int], outputs: Sequence[int], kept: Collection[int] = ()
+    builder: Builder,
+    nodes: Sequence[int],
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    kept: Collection[int] = (),
+    is_for_backward: bool = False,
 ) -> fx.Graph:
     """It takes the symbols and then `inputs`, which include `kept`."""
     graph = fx.Graph()
@@ -97,6 +88,8 @@ def eager_graph(
             made[node] = graph.node_copy(node, copy)
             if node.target is torch.empty_like:  # as our kernels fill it
                 made[node].target = torch.zeros_like
+            if node.target is with_kept_value and is_for_backward:  # which has only a stand-in for that
+                made[node].update_arg(0, None)
             restore_mode(made[node])
             made[node].meta = {}
             if id_ != ABSENT and builder.origins[id_] is node:

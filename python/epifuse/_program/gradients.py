@@ -13,9 +13,10 @@ from epifuse._ops.autograd import recomputing
 from epifuse._patterns.spelling import function_of
 from epifuse._program import proof
 from epifuse._program.builder import Builder
-from epifuse._program.definition import eager_graph, ones_laid_out, with_kept_value
+from epifuse._program.definition import eager_graph, ones_laid_out
 from epifuse._program.native import array_of, raise_problem
-from epifuse._program.runner import Program, Runner
+from epifuse._program.rules import with_kept_value
+from epifuse._program.runner import Program, Runner, places_of_indices
 
 # As in src/passes/derive.hpp.
 WANTED, SEEDED, KEPT, READ, CARRIES, ANSWERED, MEASURED = (1 << bit for bit in range(7))
@@ -29,6 +30,7 @@ class Definition(NamedTuple):
     operands: Sequence[int]
     results: Sequence[int]
     autocast: torch.dtype | None
+    indices: Collection[int]  # the places of the operands that decide what is gathered
 
 
 class Derivative(Runner):
@@ -48,7 +50,7 @@ class Derivative(Runner):
         self.roles, self.seeds = list(roles), sorted(seeded)
 
     def eager(self, stage: int, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        function, symbols, ids, results, dtype = self.definition
+        function, symbols, ids, results, dtype, _ = self.definition
         grads, device = inputs[: len(self.seeds)], inputs[0].device
 
         def stand_in(id_: int, x: Tensor) -> Tensor:
@@ -62,7 +64,8 @@ class Derivative(Runner):
         return list(torch.autograd.grad([values[id_] for id_ in self.seeds], wanted, grads))
 
     def prove(self, ours: proof.Stage, stage: int, inputs: Sequence[Tensor], sizes: Sequence[int]) -> str:
-        return proof.prove_close(ours, functools.partial(self.eager, stage, sizes=sizes), inputs, len(self.seeds))
+        eager, indices = functools.partial(self.eager, stage, sizes=sizes), self.definition.indices
+        return proof.prove_close(ours, eager, inputs, len(self.seeds), {len(self.seeds) + each for each in indices})
 
 
 class Chain(Program):
@@ -91,7 +94,10 @@ class Chain(Program):
         self.kept, self.results, self.operands = kept, [*outputs, *passed], sorted([*self.inputs, *kept])
         self.passed = [self.inputs.index(id_) for id_ in passed]
         self.places = [[*self.inputs, *outputs].index(snapshots.get(id_, id_)) for id_ in self.operands]
-        self._function = function_of(eager_graph(builder, range(self.size), self.operands, self.results, kept))
+        self._function = function_of(
+            eager_graph(builder, range(self.size), self.operands, self.results, kept, is_for_backward=True)
+        )
+        self._deciding = places_of_indices(builder.steps, range(self.size), self.operands)
 
     def _derivative(self, roles: Sequence[int], dtype: torch.dtype | None) -> Derivative:
         key = *roles, dtype
@@ -99,7 +105,9 @@ class Chain(Program):
             asked = list(zip([*self.inputs, *self.results], roles, strict=True))
             wanted, seeded = ({id_ for id_, each in asked if each & role} for role in (WANTED, SEEDED))
             made = Derivative(self, wanted, seeded, self.kept)
-            made.definition = Definition(self._function, self.symbols, self.operands, self.results, dtype)
+            made.definition = Definition(
+                self._function, self.symbols, self.operands, self.results, dtype, self._deciding
+            )
             self._derivatives.setdefault(key, made)
         return self._derivatives[key]
 

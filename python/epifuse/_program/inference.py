@@ -16,8 +16,6 @@ from epifuse._program.calls import CALLS
 from epifuse._program.nodes import ANSWERS, insert_call
 from epifuse._program.prepare.casts import is_outside_autocast
 from epifuse._program.rules import FRESH, SPLITS, VIEWS, has_tensor_for_size, translate
-from epifuse._program.rules.table import Rule
-from epifuse._program.rules.windows import depthwise_2d
 from epifuse._program.runner import Program
 from epifuse._torch import tree_leaves
 
@@ -31,12 +29,6 @@ def _is_seen_with_history(node: fx.Node) -> bool:
         key not in (*FRESH, "detach") and (key not in VIEWS or _is_seen_with_history(user))
         for user, key in keys.items()
     )
-
-
-def _translate(builder: Builder, node: fx.Node) -> int:
-    """A convolution is no entry of `RULES`, whose other readers take those for mere arithmetic."""
-    depthwise: Rule = depthwise_2d
-    return depthwise(builder, *node.args, **node.kwargs) if name_of(node) == "conv2d" else translate(builder, node)
 
 
 class _Translation:
@@ -57,7 +49,7 @@ class _Translation:
                     return None  # each part is a slice
             elif not _is_seen_with_history(node):
                 first = len(builder.steps)
-                builder.name(node, _translate(builder, node))
+                builder.name(node, translate(builder, node))
                 self.computed += any(step.name not in FREE for step in builder.steps[first:])
                 self.computed += name == "batch_norm"  # which takes eager three kernels
                 return None

@@ -83,15 +83,16 @@ def _gradient_difference(actual: Tensor, expected: Tensor) -> str | None:
     return distance(actual, expected)
 
 
-def prove_close(ours: Stage, eager: Stage, inputs: Sequence[Tensor], gradients: int) -> str:
+def prove_close(ours: Stage, eager: Stage, inputs: Sequence[Tensor], gradients: int, indices: Collection[int]) -> str:
     """The first inputs are gradients, which may be zero or infinite, and so are replaced.
 
-    A result that cancels to nothing is mere rounding, in eager too. So a second try replaces every input.
+    A result that cancels to nothing is mere rounding, in eager too. So a second try replaces all but `indices`.
     """
 
     def compare(generator: torch.Generator) -> str:
         for count in gradients, len(inputs):
-            given = [_hard(x, generator) if at < count and x.is_floating_point() else x for at, x in enumerate(inputs)]
+            drawn = {at for at in range(count) if inputs[at].is_floating_point() and at not in indices}
+            given = [_hard(x, generator) if at in drawn else x for at, x in enumerate(inputs)]
             problem = next(filter(None, map(_gradient_difference, ours(given), eager(given))), None)
             if problem is None:
                 return ""

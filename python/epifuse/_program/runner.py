@@ -33,7 +33,7 @@ class _Left(threading.local):
 left_to_pytorch = _Left()
 
 
-def _places_of_indices(steps: Sequence[Step], nodes: Sequence[int], inputs: Sequence[int]) -> set[int]:
+def places_of_indices(steps: Sequence[Step], nodes: Sequence[int], inputs: Sequence[int]) -> set[int]:
     """Among a stage's inputs, of those that decide what is gathered."""
     deciding: set[int] = set()
     for id_ in reversed(nodes):
@@ -78,7 +78,7 @@ class Program(Runner):
                 sums = [builder.orders[each] for each in nodes if each in builder.orders]
                 sources = eager_graph(builder, nodes, inputs, [builder.ids[terms.source] for _, terms in sums])
                 self._sums[at] = [(order, terms.shape_of) for order, terms in sums], sources
-        self._indices = [_places_of_indices(builder.steps, nodes, inputs) for nodes, inputs, _ in stages]
+        self._indices = [places_of_indices(builder.steps, nodes, inputs) for nodes, inputs, _ in stages]
         self._approvers = {
             at: builder.approvers[ids[0]] for at, (ids, *_) in enumerate(stages) if ids[0] in builder.approvers
         }

@@ -18,9 +18,10 @@ from epifuse._ops.blas import tell_conditions
 from epifuse._patterns.history import is_resident
 from epifuse._patterns.symbols import value_of
 from epifuse._program.builder import ABSENT
-from epifuse._program.definition import ones_laid_out, with_kept_value
+from epifuse._program.definition import ones_laid_out
 from epifuse._program.gradients import ANSWERED, CARRIES, KEPT, READ, SEEDED, WANTED
 from epifuse._program.native import Native, array_of, hand_over, raise_problem
+from epifuse._program.rules import with_kept_value
 from epifuse._program.span_calls import Calls
 from epifuse._torch import clear_saved_tensors, copy_each, is_graph_kept, set_grad_enabled, top_saved_hooks
 
@@ -63,6 +64,7 @@ class Span(Native):
         self.symbols, self._sizes_of = len(builder.symbols.nodes), builder.symbols.function(list(builder.sizes))
         self.multiplies_on_gpu = bool(calls.products) and self.device.type == "cuda"
         self.calls_cudnn, self.keeps_state_on_host = calls.may_call_cudnn, calls.keeps_state_on_host
+        self.adds_in_any_order = calls.may_call_cudnn or calls.scatters  # going backward
         self.generator = torch.cuda.default_generators[self.device.index] if calls.draws else None
         self._has_half = any(step.dtype == torch.float16 for step in self.steps)
         self.apart: Callable[..., Sequence[Tensor]] | None = None  # the same, with a node for each call
@@ -148,9 +150,8 @@ class _Way(Native):
         self.replayer: Replayer | None = None
 
     def replay_with(self, span: Span, copied: int, is_backward: bool) -> None:
-        """Going backward, attention and convolutions add in any order."""
         if span.make_replayer and not span.keeps_state_on_host:
-            repeats, generator = (not span.calls_cudnn, None) if is_backward else (True, span.generator)
+            repeats, generator = (not span.adds_in_any_order, None) if is_backward else (True, span.generator)
             self.replayer = span.make_replayer(Replayed(self.run, copied, span.calls_cudnn, repeats, generator))
 
     def replayed(self, inputs: list[Tensor], sizes: list[int], route: int) -> Sequence[Tensor] | None:

@@ -1,7 +1,8 @@
 """The calls that a span may hold, and its program of them."""
 
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,15 +16,18 @@ from epifuse._patterns.history import needs_gradient
 from epifuse._patterns.spelling import name_of, read
 from epifuse._patterns.symbols import expression_of, value_of
 from epifuse._program import attention
-from epifuse._program.builder import Builder
+from epifuse._program.builder import WHOLE, Builder, Untranslatable
 from epifuse._program.gradients import Chain
-from epifuse._program.prepare.statistics import batch_statistics
+from epifuse._program.prepare.statistics import batch_norm_and_statistics, batch_statistics
+from epifuse._program.rules import is_indexing
+from epifuse._program.rules.gathers import axis_and_indices
 from epifuse._program.span_products import (
     CONVOLVING,
     Call,
     Definition,
     Product,
     call_for,
+    define_for_spans,
     normed_convolution_of,
     product_of,
 )
@@ -69,18 +73,59 @@ def _statistics(node: fx.Node, _: Builder) -> Call | None:
     return Call("batch statistics", definition, [x, *running], dtypes, [has_eagers_statistics(value_of(x))], [momentum])
 
 
-def _embedding(node: fx.Node, builder: Builder) -> Call | None:
+def _whole_batch_norm(given: Sequence[Tensor], momentum: float, eps: float) -> list[Tensor]:
+    means, variances = given[1].clone(), given[2].clone()
+    mean, scale, y = batch_norm_and_statistics(given[0], means, variances, given[3], given[4], momentum, eps)
+    return [mean, scale, means, variances, y]
+
+
+define_for_spans("batch_norm(Tensor[] given, float momentum, float eps)", _whole_batch_norm)
+
+
+def _batch_norm(node: fx.Node, _: Builder) -> Call | None:
+    """Its third and fourth items are those new values too."""
+    if node.target is not batch_norm_and_statistics:
+        return None
+    *inputs, momentum, eps = cast(Any, node.args)
+    definition: Definition = lambda _, given, __: _whole_batch_norm(given, momentum, eps)  # noqa: E731
+    dtypes = [*[torch.float32] * 4, value_of(node)[2].dtype]
+    return Call("batch norm", definition, inputs, dtypes, scalars=[momentum, eps], results=[0, 1, 4])
+
+
+_GATHERS: dict[str, Callable[[Tensor, int, Tensor], Tensor]] = {
+    "embedding": lambda table, skipped, indices: torch.embedding(table, indices, skipped),
+    "index_select": torch.index_select,
+    "gather": torch.gather,
+    "index": lambda source, axis, indices: source[(*[slice(None)] * axis, indices)],
+}
+
+
+def _read_gather(node: fx.Node) -> tuple[str, Any, Any, Any] | None:
+    """Its name and arguments, as `_GATHERS` has them."""
+    if (name := name_of(node)) in ("index_select", "gather") and (call := read(node, name)):
+        return name, call["input"], call["dim"], call["index"]
+    with contextlib.suppress(Untranslatable):
+        if is_indexing(node):
+            return "index", node.args[0], *axis_and_indices(*cast(Any, node.args))
     call = read(node, "embedding")
     if not call or any(call[name] for name in ("max_norm", "scale_grad_by_freq", "sparse")):
         return None
-    (indices, table), padding = map(value_of, inputs := [call["input"], call["weight"]]), call["padding_idx"]
-    if not (builder.suits(indices) and builder.suits(table) and table.dtype in FLOATS and needs_gradient(node)):
+    padding, rows = call["padding_idx"], value_of(call["weight"]).shape[0]
+    skipped = -1 if padding is None else padding % rows if type(padding) is type(rows) is int else None
+    return "embedding", call["weight"], skipped, call["input"]
+
+
+def _gather(node: fx.Node, builder: Builder) -> Call | None:
+    if not (needs_gradient(node) and (found := _read_gather(node))):
         return None
-    if not (padding is None or type(padding) is type(table.shape[0]) is int):
+    name, source, number, indices = found
+    x, places = value_of(source), value_of(indices)
+    if not (
+        type(number) is int and all(map(builder.suits, (x, places))) and x.dtype in FLOATS and places.dtype in WHOLE
+    ):
         return None
-    skipped = -1 if padding is None else padding % table.shape[0]
-    definition: Definition = lambda _, given, __: [torch.embedding(given[1], given[0], skipped)]  # noqa: E731
-    return Call("embedding", definition, inputs, [table.dtype], [skipped])
+    definition: Definition = lambda _, given, __: [_GATHERS[name](given[1], number, given[0])]  # noqa: E731
+    return Call(name, definition, [indices, source], [x.dtype], [number])
 
 
 def _mask(node: fx.Node, builder: Builder) -> Call:
@@ -96,7 +141,7 @@ def _mask(node: fx.Node, builder: Builder) -> Call:
 
 def _call_of(node: fx.Node, builder: Builder) -> Call | None:
     """Unless it is a product."""
-    kinds = _chain, _batches, _attention, _statistics, _embedding, normed_convolution_of
+    kinds = _chain, _batches, _attention, _statistics, _batch_norm, _gather, normed_convolution_of
     return next(filter(None, (kind(node, builder) for kind in kinds)), None)
 
 
@@ -126,7 +171,7 @@ class Calls:
         self.casts: dict[int, int] = {}  # from each weight to its cast
         self.stores: dict[int, int] = {}  # from each input that is edited to its new value
         self.draws = any(map(draws, nodes))
-        self.may_call_cudnn = self.keeps_state_on_host = False
+        self.may_call_cudnn = self.scatters = self.keeps_state_on_host = False
         for node in inputs:
             builder.any_tensor(node)
         self.products = {node: product for node in nodes if (product := product_of(node, builder))}
@@ -151,11 +196,12 @@ class Calls:
     def _add_node(self, node: fx.Node, call: Call, cast_weights: Collection[fx.Node]) -> None:
         id_ = self._add(call, cast_weights)
         self.may_call_cudnn |= call.name in ("attention", *CONVOLVING)
+        self.scatters |= call.name in ("index_select", "gather")
         self.keeps_state_on_host |= call.keeps_state_on_host
         if call.name == "chain":
             self.chains[id_] = node.meta["program"]
-        if node.target is batch_statistics:
-            self.stores |= dict(zip(self.builder.steps[id_].inputs[1:], (id_ + 3, id_ + 4), strict=True))
+        if node.target in (batch_statistics, batch_norm_and_statistics):
+            self.stores |= dict(zip(self.builder.steps[id_].inputs[1:3], (id_ + 3, id_ + 4), strict=True))
         if isinstance(value_of(node), Tensor):
             return self.builder.name(node, id_ + 1)
         for item in node.users:

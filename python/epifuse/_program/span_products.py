@@ -21,8 +21,8 @@ from epifuse._patterns.spelling import name_of, read, surely_equal
 from epifuse._patterns.symbols import value_of
 from epifuse._program.builder import Builder, Untranslatable
 from epifuse._program.calls import for_each_axis, in_numbers
-from epifuse._program.definition import with_kept_value
 from epifuse._program.native import library
+from epifuse._program.rules import with_kept_value
 from epifuse._program.rules.rows import is_dense
 from epifuse._torch import tree_leaves
 
@@ -147,15 +147,18 @@ def _convolved(options: Sequence[Any], _: Any, inputs: Sequence[Any], __: Any) -
     return [CONVOLUTIONS[inputs[1].dim()](*inputs, *options or depthwise_options(inputs[1]))]
 
 
-def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-    """Nothing if it fails, since no error may pass through C++. The span then meets that again."""
-    with contextlib.suppress(Exception):
-        return [depthwise(x, weight, bias)]
-    return []
+def define_for_spans(signature: str, function: Callable[..., list[Tensor]]) -> None:
+    """It gives nothing if it fails, since no error may pass through C++. The span then meets that again."""
+
+    def run(*arguments: Any) -> list[Tensor]:
+        with contextlib.suppress(Exception):
+            return function(*arguments)
+        return []
+
+    library.impl(library.define(f"{signature} -> Tensor[]"), run, "CompositeImplicitAutograd")
 
 
-library.define("depthwise(Tensor x, Tensor weight, Tensor? bias) -> Tensor[]")
-library.impl("depthwise", _depthwise, "CompositeImplicitAutograd")
+define_for_spans("depthwise(Tensor x, Tensor weight, Tensor? bias)", lambda *operands: [depthwise(*operands)])
 
 
 def _mlp(forms: Sequence[Form], _: Any, inputs: Sequence[Any], saved: Sequence[Any]) -> Sequence[Tensor]:

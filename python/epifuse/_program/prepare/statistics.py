@@ -1,7 +1,7 @@
 """Parts a batch norm in training from its statistics. Nothing sees what it edits, so no span need end at it."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from epifuse._patterns.effects import edited_by
 from epifuse._patterns.history import SHARES_TENSORS, as_saving_like, needs_gradient
 from epifuse._patterns.spelling import memories_in, memory_of, name_of, read, surely
 from epifuse._patterns.symbols import elements_of, value_of
+from epifuse._program.rules import with_kept_value
 from epifuse._program.rules.batch_norms import is_cudnns, normalised, suits_our_kernel
+from epifuse._torch import batch_norm_with_statistics
 
 _BYTES_SPARED = 16  # of the GPU's traffic, for each element
 _LEAST_GAIN = 3e-4  # seconds. A span costs a slow host about so much more than eager's own calls
@@ -22,6 +24,15 @@ _LEAST_GAIN = 3e-4  # seconds. A span costs a slow host about so much more than 
 def batch_statistics(x: Tensor, running_mean: Any, running_var: Any, momentum: float) -> tuple[Tensor, Tensor]:
     """The mean and variance of each channel. It moves the running ones."""
     return torch.batch_norm_update_stats(x.detach(), running_mean, running_var, momentum)
+
+
+def batch_norm_and_statistics(
+    x: Tensor, running_mean: Any, running_var: Any, weight: Tensor, bias: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """cuDNN gives neither without the other. The mean, one over the deviation, and the result, with no history."""
+    operands = x.detach(), weight.detach(), bias.detach(), running_mean, running_var
+    y, mean, scale, *_ = batch_norm_with_statistics(*operands, True, momentum, eps, True)
+    return mean, scale, y
 
 
 def _is_unseen(buffer: Any, editor: fx.Node) -> bool:
@@ -40,7 +51,7 @@ def _arguments_of(node: fx.Node) -> dict[str, Any] | None:
     if not (_is_unseen(call["running_mean"], node) and _is_unseen(call["running_var"], node)):
         return None
     has_spread = x.dim() > 2 and surely(x.numel() > x.shape[1]) and x.dtype == value_of(node).dtype
-    return call if has_spread and suits_our_kernel(x, parameters) and not is_cudnns(x, parameters) else None
+    return call if has_spread and suits_our_kernel(x, parameters) else None
 
 
 def _gains(nodes: Collection[fx.Node]) -> bool:
@@ -52,12 +63,25 @@ def _gains(nodes: Collection[fx.Node]) -> bool:
     return _BYTES_SPARED * sum(map(elements_of, nodes)) >= _LEAST_GAIN * bandwidth
 
 
+def _items(before: fx.Node, function: Any, arguments: Sequence[Any], examples: Sequence[Tensor]) -> list[fx.Node]:
+    call = insert(before, function, *arguments, example=tuple(examples))
+    return [insert(before, operator.getitem, call, place) for place in range(len(examples))]
+
+
 def _split(node: fx.Node, call: dict[str, Any]) -> None:
-    x, running = call["input"], [call["running_mean"], call["running_var"]]
-    examples = tuple(torch.empty_like(value_of(each), dtype=torch.float32) for each in running)
-    statistics = insert(node, batch_statistics, x, *running, call["momentum"], example=examples)
-    operands = x, *(insert(node, operator.getitem, statistics, place) for place in (0, 1)), call["weight"], call["bias"]
-    replace(node, as_saving_like(insert(node, normalised, *operands, call["eps"], example=value_of(node)), node))
+    x, running, affine = call["input"], [call["running_mean"], call["running_var"]], [call["weight"], call["bias"]]
+    examples = [torch.empty_like(value_of(each), dtype=torch.float32) for each in running]
+    momentum, eps, example = call["momentum"], call["eps"], value_of(node)
+    if not is_cudnns(value_of(x), [*map(value_of, running + affine)]):
+        mean, variance = _items(node, batch_statistics, [x, *running, momentum], examples)
+        result = insert(node, normalised, x, mean, variance, *affine, eps, example=example)
+        return replace(node, as_saving_like(result, node))
+    examples.append(torch.empty_like(example))
+    mean, scale, y = _items(node, batch_norm_and_statistics, [x, *running, *affine, momentum, eps], examples)
+    variance = insert(node, "reciprocal", insert(node, "square", scale))  # with eps in it
+    ours = insert(node, normalised, x, mean, variance, *affine, 0.0, example=example.clone())
+    as_saving_like(ours, node)
+    return replace(node, insert(node, with_kept_value, y, ours, example=example))
 
 
 def split_batch_norms(graph: fx.Graph) -> None:

@@ -2,7 +2,7 @@
 
 from epifuse._program.rules import batch_norms, gathers, integers, rows, sums, views, windows  # noqa: F401 (they fill the table)
 from epifuse._program.rules.arithmetic import complex_product, times
-from epifuse._program.rules.copies import assigned, folded, restrided, snapshot
+from epifuse._program.rules.copies import assigned, folded, restrided, snapshot, with_kept_value
 from epifuse._program.rules.table import FRESH, RULES, SPLITS, VIEWS, has_tensor_for_size, is_indexing, translate
 
 __all__ = [
@@ -19,4 +19,5 @@ __all__ = [
     "snapshot",
     "times",
     "translate",
+    "with_kept_value",
 ]

@@ -66,6 +66,27 @@ def _restrided(b: Builder, values: fx.Node, like: fx.Node) -> int:
     return b.add("copy", [b.tensor(values), b.tensor(like)])
 
 
+class _Kept(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kept: Tensor, worked_out: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return kept.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, grad
+
+
+def with_kept_value(kept: Tensor | None, worked_out: Tensor) -> Tensor:
+    """The value that a forward pass gave, with the history of one that is worked out otherwise, as from stand-ins."""
+    return worked_out if kept is None else _Kept.apply(kept.detach(), worked_out)
+
+
+@move_for(with_kept_value)
+def _given(b: Builder, kept: fx.Node, worked_out: fx.Node) -> int:
+    return b.add("given", [b.tensor(kept), b.tensor(worked_out)])
+
+
 def folded(x: Tensor) -> Tensor:
     """What `F.linear` multiplies, if its weight needs a gradient."""
     return x if x.is_contiguous() else x.flatten(0, -2)
@@ -110,7 +131,6 @@ def _scalar(b: Builder, data: Any, *, dtype: Any = None, device: Any = None) -> 
 
 def _repeated(b: Builder, input: fx.Node, pairs: Sequence[tuple[Any, Any]], first: bool) -> int:
     """Each axis has a size and a count, of the whole if that comes `first`, and else of each element."""
-    need(not b.result.requires_grad)
     order = slice(None, None, -1 if first else 1)
     apart = b.add("reshape", [b.tensor(input)], [each for size, _ in pairs for each in [size, 1][order]])
     spread = b.add("expand", [apart], [each for pair in pairs for each in pair[order]])

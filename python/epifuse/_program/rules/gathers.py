@@ -15,16 +15,21 @@ _MOST_ELEMENTS = 2**30
 
 
 def _need_plain(b: Builder, x: fx.Node, *indices: Any) -> None:
+    """With a gradient for x, a gather by other people's indices is a call of a span."""
     need(all(getattr(value_of(each), "dtype", None) in WHOLE for each in indices) and elements_of(x) <= _MOST_ELEMENTS)
-    need(value_of(x).dtype == b.result.dtype in WRITABLE and not b.result.requires_grad)
+    need(value_of(x).dtype == b.result.dtype in WRITABLE and not (indices and b.result.requires_grad))
+
+
+def _everywhere(b: Builder, places: int, shape: Sequence[Any], axis: int, count: Any) -> int:
+    dtype = b.steps[places].dtype
+    along = b.add("reshape", [places], [count, *[1] * (len(shape) - axis - 1)], dtype=dtype)
+    return b.add("expand", [along], [*shape[:axis], count, *shape[axis + 1 :]], dtype=dtype)
 
 
 def _selected(b: Builder, source: int, shape: Sequence[Any], axis: int, places: int, count: Any, wraps: bool) -> int:
     """So many whole slices of the source, which has this shape."""
-    dtype = b.steps[places].dtype
-    along = b.add("reshape", [places], [count, *[1] * (len(shape) - axis - 1)], dtype=dtype)
-    everywhere = b.add("expand", [along], [*shape[:axis], count, *shape[axis + 1 :]], dtype=dtype)
-    return b.add("reshape", [b.add("gather", [source, everywhere], [axis, wraps])], b.result.shape)
+    gathered = b.add("gather", [source, _everywhere(b, places, shape, axis, count)], [axis, wraps])
+    return b.add("reshape", [gathered], b.result.shape)
 
 
 @move_for("gather")
@@ -58,14 +63,18 @@ def _in_order(b: Builder, node: fx.Node) -> int:
     return b.add("reshape", [flat], x.shape, dtype=x.dtype)
 
 
-@move_for(INDEXING)
-def _indexed(b: Builder, input: fx.Node, index: Any) -> int:
-    """Along one axis."""
+def axis_and_indices(input: fx.Node, index: Any) -> tuple[int, Any]:
+    """Of `input[index]`, which must pick along one axis."""
     entries = [*index] if isinstance(index, tuple) else [index]
     (axis, chosen), *others = ((at, each) for at, each in enumerate(entries) if each != slice(None) and each is not ...)
     need(not others and isinstance(value_of(input), Tensor))
+    return axis + (rank_of(input) - len(entries)) * (... in entries[:axis]), chosen
+
+
+@move_for(INDEXING)
+def _indexed(b: Builder, input: fx.Node, index: Any) -> int:
+    axis, chosen = axis_and_indices(input, index)
     _need_plain(b, input, chosen)
-    axis += (rank_of(input) - len(entries)) * (... in entries[:axis])
     source, places = _in_order(b, input), _in_order(b, chosen)
     return _selected(b, source, value_of(input).shape, axis, places, value_of(chosen).numel(), True)
 
@@ -80,6 +89,12 @@ def _roll(b: Builder, input: fx.Node, shifts: Any, dims: Any) -> int:
     ):
         axis = axis_of(dim, len(shape))
         need(type(shift) is int)
-        terms = b.add("arange", sizes=[shape[axis]], dtype=torch.int64), b.integer(shift % shape[axis])
-        value = _selected(b, value, shape, axis, b.add("whole_sub", terms, dtype=torch.int64), shape[axis], True)
+        places = b.add("arange", sizes=[shape[axis]], dtype=torch.int64)
+        ways = (
+            b.add("whole_sub", [places, b.integer(each % shape[axis])], dtype=torch.int64)
+            for each in (shift, -shift)[: 1 + b.result.requires_grad]
+        )
+        value = b.add(
+            "gather", [value, *(_everywhere(b, each, shape, axis, shape[axis]) for each in ways)], [axis, True]
+        )
     return value

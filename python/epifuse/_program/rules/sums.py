@@ -13,7 +13,7 @@ from epifuse._patterns.symbols import hint_of, value_of
 from epifuse._program import orders
 from epifuse._program.builder import Builder, need
 from epifuse._program.rules.rows import add_in_eagers_order, is_dense, suits_a_row
-from epifuse._program.rules.table import FRESH, Rule, axis_of, rank_of, rule_for
+from epifuse._program.rules.table import FRESH, Derivation, Rule, as_one_operator, axis_of, rank_of, rule_for
 
 # As src/ir/region.cpp lays columns out: in one kernel; with one thread for each; and with no second block for any.
 _SHORT_COLUMN, _ONE_THREADS_COLUMN, _LONGEST_COLUMN, _MANY_COLUMNS = 16, 63, 1020, 128
@@ -36,12 +36,12 @@ def _sizes_in(groups: Sequence[Sequence[int]], x: Tensor) -> list[Any]:
 
 
 def _over(b: Builder, name: str, input: fx.Node, axes: set[int]) -> int:
-    """The result's elements come in its own order, and in any shape."""
+    """The axes stay, and the result is contiguous."""
     x = value_of(input)
     order = sorted(range(x.dim()), key=lambda axis: -hint_of(x.stride(axis)))
     long = [axis for axis in order if not surely(x.shape[axis] == 1)]
     places = [place for place, axis in enumerate(long) if axis in axes]
-    need(places and is_dense(x, order) and not b.result.requires_grad)
+    need(places and is_dense(x, order))
     outer, summed, inner = long[: places[0]], long[places[0] : places[-1] + 1], long[places[-1] + 1 :]
     need(len(summed) == len(places) and outer + inner == sorted(outer + inner))
     terms = orders.Terms(input, functools.partial(_sizes_in, [outer, summed, inner][: 2 + bool(inner)]))
@@ -50,7 +50,9 @@ def _over(b: Builder, name: str, input: fx.Node, axes: set[int]) -> int:
     in_order = b.add("permute", [b.tensor(input)], order, dtype=x.dtype)
     flat = b.add("reshape", [in_order], [x.numel()], [True], x.dtype)  # which checks that order
     candidate = orders.Order(name, b.result.dtype, sizes=(1,) * bool(inner))
-    return add_in_eagers_order(b, [candidate], terms, [b.add("reshape", [flat], shape, dtype=x.dtype)])
+    sums = add_in_eagers_order(b, [candidate], terms, [b.add("reshape", [flat], shape, dtype=x.dtype)])
+    kept = b.add("reshape", [sums], [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    return as_one_operator(b, kept, Derivation[name.upper()], input)
 
 
 def _reduction(name: str) -> Rule:
@@ -79,6 +81,6 @@ def _over_pixels(b: Builder, input: fx.Node, output_size: Any) -> int:
     need(all(type(size) is int and size > 1 for size in x.shape[1:]))
     means = _over(b, "mean", input, {2, 3})
     if is_dense(x, range(4)):
-        return b.add("reshape", [means], b.result.shape)
+        return means
     need(is_dense(x, (0, 2, 3, 1)))
     return b.add("permute", [b.add("reshape", [means], [x.shape[0], 1, 1, x.shape[1]])], [0, 3, 1, 2])

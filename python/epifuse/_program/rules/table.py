@@ -1,5 +1,6 @@
 """The rules by operator. A rule takes the builder and the call's arguments."""
 
+import enum
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ VIEWS: set[Any] = {*SPLITS}  # whose result may share its input's memory
 FRESH: set[Any] = set()
 _FACTORIES = ("arange", "zeros", "ones", "full")
 _GO_BY_SHAPE = (*_FACTORIES, "new_zeros", "new_ones", "new_full", "repeat", "repeat_interleave", "roll")
+CONVOLUTION_RULES: dict[Any, Rule] = {}  # apart, since the readers of `RULES` take those for mere arithmetic
 INDEXING = "getitem, by a tensor"
 
 
@@ -60,7 +62,7 @@ def translate(b: Builder, node: fx.Node) -> int:
     """Raises Untranslatable, or TypeError for an argument that the rule does not know."""
     name, args = name_of(node) or node.target, node.args
     need(b.suits(b.result) and (name in VIEWS or b.result.dtype in WRITABLE))
-    rules = WHOLE_RULES if b.result.dtype in WHOLE else RULES
+    rules = CONVOLUTION_RULES if name in CONVOLUTION_RULES else WHOLE_RULES if b.result.dtype in WHOLE else RULES
     if is_indexing(node):
         return rules[INDEXING](b, *args)
     need(name in rules and not has_tensor_for_size(node))
@@ -70,6 +72,19 @@ def translate(b: Builder, node: fx.Node) -> int:
         need(node.target is operator.truediv)
         return b.add("mul", [b.add("reciprocal", [b.tensor(args[1])]), b.constant(args[0])])
     return rules[name](b, *args, **node.kwargs)
+
+
+class Derivation(enum.IntEnum):
+    """As in src/ir/program.hpp."""
+
+    CONTIGUOUS, POOLING, UPSAMPLING, SUM, MEAN = range(5)
+
+
+def as_one_operator(b: Builder, result: int, derivation: Derivation, *operands: Any, overlaps: bool = False) -> int:
+    """So that the operands' gradients have eager's strides, whatever steps have led to the result."""
+    if not b.result.requires_grad:
+        return result
+    return b.add("composite", [result, *(b.tensor(x) for x in operands if x is not None)], [int(derivation), overlaps])
 
 
 def axis_of(dim: Any, rank: int) -> int:

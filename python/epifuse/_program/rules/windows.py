@@ -16,7 +16,7 @@ from epifuse._patterns.spelling import surely, surely_equal
 from epifuse._patterns.symbols import hint_of, value_of
 from epifuse._program.builder import Builder, need
 from epifuse._program.rules.rows import is_dense
-from epifuse._program.rules.table import rule_for
+from epifuse._program.rules.table import CONVOLUTION_RULES, Derivation, as_one_operator, rule_for
 
 _MOST_TAPS = 25
 _LEAST_WIDTH = 14  # of the result. At 7 our kernel is slower than PyTorch's, and takes seconds to compile
@@ -32,7 +32,7 @@ def _pair(option: Any) -> Sequence[int]:
 def _taps(b: Builder, image: int, outside: float, size: Any, stride: Any, padding: Any, dilation: Any) -> Iterator[int]:
     """What each place in the window sees, in eager's order."""
     size, stride, padding, dilation = map(_pair, (size, stride, padding, dilation))
-    need(b.result.dim() == 4 and b.result.dtype in FLOATS and not b.result.requires_grad)
+    need(b.result.dim() == 4 and b.result.dtype in FLOATS)
     need(math.prod(size) <= _MOST_TAPS and hint_of(b.result.shape[3]) >= _LEAST_WIDTH)
     if any(padding):
         image = b.add("pad", [image, b.constant(outside, b.result.dtype)], [padding[1]] * 2 + [padding[0]] * 2)
@@ -45,11 +45,34 @@ def _taps(b: Builder, image: int, outside: float, size: Any, stride: Any, paddin
         yield tap
 
 
-def _image(b: Builder, x: fx.Node, size: Any, stride: Any) -> int:
+def _overlap(size: Any, stride: Any, *_: Any) -> bool:
+    return any(width > step for width, step in zip(_pair(size), _pair(stride), strict=True))
+
+
+def _image(b: Builder, x: fx.Node, *options: Any) -> int:
     """Windows that overlap would each work it out again."""
     need(value_of(x).dtype == b.result.dtype)
-    overlaps = any(width > step for width, step in zip(_pair(size), _pair(stride), strict=True))
-    return b.add("stored", [b.tensor(x)]) if overlaps else b.tensor(x)
+    return b.add("stored", [b.tensor(x)]) if _overlap(*options) else b.tensor(x)
+
+
+def _insides(b: Builder, image: int, *options: Any) -> Iterator[int]:
+    """For each tap, whether it lies in the image and not in its padding."""
+    return _taps(b, b.add("copy", [b.constant(1.0), image]), 0, *options)
+
+
+def _chosen(b: Builder, taps: Sequence[int], insides: Iterator[int], overlaps: bool) -> int:
+    """The largest by its number, so that a derivative looks at each window once. The padding is never chosen."""
+    most, none = taps[0], b.constant(-1)
+    numbers = [b.add("where", [inside, b.constant(place), none]) for place, inside in enumerate(insides)]
+    best = numbers[0]
+    for tap, number in zip(taps[1:], numbers[1:], strict=True):
+        wins = b.add("displaces", [most, tap], dtype=torch.bool), b.add("eq", [best, none], dtype=torch.bool)
+        best = b.add("where", [b.add("maximum", wins, dtype=torch.bool), number, best])
+        most = b.add("first_largest", [most, tap])
+    best, result = b.add("stored", [best], [True]) if overlaps else best, taps[0]
+    for place, tap in enumerate(taps[1:], 1):
+        result = b.add("where", [b.add("eq", [best, b.constant(place)], dtype=torch.bool), tap, result])
+    return result
 
 
 @rule_for("max_pool2d")
@@ -65,8 +88,12 @@ def _max_pool(
 ) -> int:
     need(ceil_mode is False and math.prod(_pair(kernel_size)) > 1)
     options = kernel_size, stride or kernel_size, padding, dilation
-    taps = _taps(b, _image(b, input, *options[:2]), -math.inf, *options)
-    return functools.reduce(lambda most, tap: b.add("first_largest", [most, tap]), taps)
+    image, overlaps = _image(b, input, *options), _overlap(*options)
+    taps = [*_taps(b, image, -math.inf, *options)]
+    if not b.result.requires_grad:
+        return functools.reduce(lambda most, tap: b.add("first_largest", [most, tap]), taps)
+    largest = _chosen(b, taps, _insides(b, image, *options), overlaps)
+    return as_one_operator(b, largest, Derivation.POOLING, input, overlaps=overlaps)
 
 
 @rule_for("avg_pool2d")
@@ -82,13 +109,22 @@ def _average_pool(
 ) -> int:
     need(ceil_mode is False and divisor_override is None and (count_include_pad is True or not any(_pair(padding))))
     options, total = (kernel_size, stride or kernel_size, padding, 1), b.constant(0.0)
-    for tap in _taps(b, _image(b, input, *options[:2]), 0, *options):
+    for tap in _taps(b, _image(b, input, *options), 0, *options):
         total = b.add("add", [total, tap], dtype=torch.float32)
     mean = b.add("div", [total, b.constant(math.prod(_pair(kernel_size)))], dtype=torch.float32)
-    return b.add("copy", [mean] * 2)
+    return as_one_operator(b, b.add("copy", [mean] * 2), Derivation.POOLING, input, overlaps=_overlap(*options))
 
 
-def depthwise_2d(
+def _by_channel(b: Builder, parameter: fx.Node, *shape: Any) -> int:
+    """In training, autocast has yet to round it."""
+    value = b.tensor(parameter)
+    return b.add(
+        "reshape", [value if value_of(parameter).dtype == b.result.dtype else b.add("copy", [value] * 2)], shape
+    )
+
+
+@rule_for("conv2d", kind=set(), tables=[CONVOLUTION_RULES])
+def _depthwise(
     b: Builder,
     input: fx.Node,
     weight: fx.Node,
@@ -101,20 +137,21 @@ def depthwise_2d(
     """As PyTorch's own kernel, which starts from the bias and skips the padding. cuDNN's order is not known."""
     x, w, dtype = value_of(input), value_of(weight), b.result.dtype
     need(x.dim() == 4 and surely_equal((x.shape[1], *w.shape[:2]), (groups, groups, 1)) and surely(groups > 1))
-    need(dtype != torch.float16 and all(each is None or value_of(each).dtype == dtype for each in (weight, bias)))
+    need(dtype in (torch.float32, torch.bfloat16))
     need(is_dense(x, range(4)) and is_dense(w, range(4)))
     options = tuple(w.shape[2:]), *map(_pair, (stride, padding, dilation))
     # Another release may hand some sizes to cuDNN.
     need(is_verified_pytorch() or all(type(size) is int for size in x.shape))
-    need(x.is_cpu or is_pytorchs_depthwise(x.new_empty([*map(hint_of, x.shape)]), w, *options[1:]))
-    image = b.add("reshape", [b.add("reshape", [_image(b, input, *options[:2])], [x.numel()], [True])], x.shape)
-    weights = b.add("reshape", [b.tensor(weight)], [groups, math.prod(options[0]), 1, 1])
-    total = b.constant(0.0) if bias is None else b.add("reshape", [b.tensor(bias)], [groups, 1, 1])
-    insides = _taps(b, b.add("copy", [b.constant(1.0), image]), 0, *options)
-    for place, (tap, inside) in enumerate(zip(_taps(b, image, 0, *options), insides, strict=True)):
-        more = b.add("addcmul", [total, b.add("select", [weights], [1, place]), tap], dtype=torch.float32)
-        total = b.add("where", [inside, more, total], dtype=torch.float32)
-    return b.add("contiguous", [b.add("copy", [total] * 2)], [False, False])
+    need(x.is_cpu or is_pytorchs_depthwise(x.new_empty([*map(hint_of, x.shape)]), x.new_empty(w.shape), *options[1:]))
+    image = b.add("reshape", [b.add("reshape", [_image(b, input, *options)], [x.numel()], [True])], x.shape)
+    weights = _by_channel(b, weight, groups, math.prod(options[0]), 1, 1)
+    total = b.constant(0.0) if bias is None else _by_channel(b, bias, groups, 1, 1)
+    for place, (tap, inside) in enumerate(zip(_taps(b, image, 0, *options), _insides(b, image, *options), strict=True)):
+        # Adding -0.0 changes nothing.
+        factor = b.add("where", [inside, b.add("select", [weights], [1, place]), b.constant(-0.0)], dtype=torch.float32)
+        total = b.add("addcmul", [total, factor, tap], dtype=torch.float32)
+    result = b.add("contiguous", [b.add("copy", [total] * 2)], [False, False])
+    return as_one_operator(b, result, Derivation.CONTIGUOUS, input, weight, bias, overlaps=_overlap(*options))
 
 
 @rule_for("interpolate")
@@ -130,7 +167,7 @@ def _nearest(
 ) -> int:
     """By whole factors, so that each pixel is repeated."""
     x, rank = value_of(input), b.result.dim()
-    need(mode in ("nearest", "nearest-exact") and size is None and x.dtype in FLOATS and not b.result.requires_grad)
+    need(mode in ("nearest", "nearest-exact") and size is None and x.dtype in FLOATS)
     factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * (rank - 2)
     need(all(type(each) in (int, float) and each in range(1, _MOST_REPEATS + 1) for each in factors))
     is_planar = is_dense(x, range(rank))
@@ -148,4 +185,5 @@ def _nearest(
     value = b.add("reshape", [value], [b.result.shape[axis] for axis in order])
     value = b.add("permute", [value], [order.index(axis) for axis in range(rank)])
     looks_planar = hint_of(x.stride(0)) < hint_of(math.prod(x.shape[1:]))  # to eager, as a lone image may
-    return b.add("contiguous", [value], [False, False]) if looks_planar else value
+    value = b.add("contiguous", [value], [False, False]) if looks_planar else value
+    return as_one_operator(b, value, Derivation.UPSAMPLING, input)
