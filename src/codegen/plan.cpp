@@ -223,7 +223,8 @@ class Planner {
   std::vector<int> take_siblings(int result) {
     std::vector<int> members{result};
     std::set<int> sources = sources_of(result);
-    const bool is_small = region_[domain_of(result)].layout.count() <= kElementsPerLaunchTime;
+    const bool is_small = region_[domain_of(result)].layout.count() <= kElementsPerLaunchTime ||
+                          (sums(result) && sums(region_.owner(domain_of(result))));
     for (const int root : region_.is_backward ? std::vector(roots_.rbegin(), roots_.rend()) : std::vector<int>{}) {
       std::set<int> own = sources_of(root);
       const bool is_related = is_small || std::ranges::any_of(own, [&](int id) { return sources.contains(id); });

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import epifuse
-from epifuse._program import evaluating_on_the_cpu
+from epifuse._program import evaluating_on_the_cpu, gains
 from epifuse._program.prepare import statistics
 from epifuse._program.statistics import difference, has_eagers_statistics
 from hazards import Teller, assert_as_eager, assert_one_node
@@ -19,7 +19,7 @@ from support import assert_exact, runs
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(statistics, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(gains, "_LEAST_GAIN", 0)
     monkeypatch.setattr("epifuse._program.training.LARGE", 0)
 
 
@@ -30,7 +30,7 @@ def either_kernel(request, device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(statistics, "is_cudnns", lambda _, parameters: is_cudnns and parameters[2] is not None)
     with torch.backends.cudnn.flags(enabled=is_cudnns, deterministic=True):
-        yield
+        yield request.param
 
 
 def residual(s, x):
@@ -59,6 +59,8 @@ def test_a_residual_block(device, seed, either_kernel):
         choose, found = random.Random(seed), []
         dtype, layout = choose.choice([torch.float32, torch.bfloat16]), torch.contiguous_format
         layout = choose.choice([layout, torch.channels_last])
+        if either_kernel == "cuDNN's" and seed > 1:  # whose channels-last one is left to it
+            layout = torch.contiguous_format
         block = block_of(t, momentum=choose.choice([0.1, 0.7]), affine=seed > 1).to(memory_format=layout)
         for side in choose.sample([4, 5, 7, *[24, 31] * (device == "cuda")], 3):
             x = t.data(4, 8, side, side, dtype=dtype).contiguous(memory_format=layout).requires_grad_()
@@ -134,7 +136,7 @@ def test_a_channels_last_block_under_autocast_takes_them():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_under_float16_autocast_the_result_and_statistics_are_cudnns(layout):
     found = []
 
@@ -143,11 +145,12 @@ def test_under_float16_autocast_the_result_and_statistics_are_cudnns(layout):
         x = t.data(8, 64, 20, 20, dtype=torch.float16).contiguous(memory_format=layout).requires_grad_()
         with torch.autocast("cuda", torch.float16):
             y = block(x)
-        assert_one_node(t, y)
+        if layout == torch.contiguous_format:
+            assert_one_node(t, y)
         found.append([y, *block.buffers()])
         return torch.autograd.grad(y, x, torch.randn_like(y))
 
-    assert_as_eager(story, "cuda", "generated_backward")
+    assert_as_eager(story, "cuda", "generated")
     assert_exact(*found)
 
 

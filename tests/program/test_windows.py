@@ -32,8 +32,8 @@ def sides(choose, where):
     return [choose.choice([9, 12, 16, *[33, 56] * (where == "cuda")]) for _ in range(2)]
 
 
-def window(choose):
-    size = choose.choice([2, 3, 5]), choose.choice([1, 2, 3, 5])
+def window(choose, widths=(2, 3, 5)):
+    size = choose.choice(widths), choose.choice([1, *widths])
     return size, (choose.randint(1, 3), choose.randint(1, 2)), tuple(choose.randint(0, each // 2) for each in size)
 
 
@@ -99,6 +99,7 @@ def test_a_longer_one_is_left_to_pytorch(device):
 @pytest.fixture
 def in_training(monkeypatch, at_any_width):
     monkeypatch.setattr("epifuse._program.training.LARGE", 0)
+    monkeypatch.setattr("epifuse._program.gains._LEAST_GAIN", 0)
 
 
 def finite_image(choose, where, dtype, *pixels, **options):
@@ -114,8 +115,11 @@ def check_gradients(function, *inputs, **options):
 @seeds(80)
 def test_the_gradient_of_pooling(where, seed, in_training):
     choose = random.Random(seed)
-    pool, options = choose.choice([F.max_pool2d, F.avg_pool2d]), window(choose)
-    x = finite_image(choose, where, choose.choice(FLOATS), *sides(choose, where))
+    pool, options = choose.choice([F.max_pool2d, F.avg_pool2d]), window(choose, (2, 3))
+    may_be_channels_last = pool is F.max_pool2d or not any(options[2])
+    x = finite_image(
+        choose, where, choose.choice(FLOATS), *sides(choose, where), may_be_channels_last=may_be_channels_last
+    )
     check_gradients(lambda x: pool(x * 2, *options).tanh(), x)
 
 
@@ -134,7 +138,7 @@ def test_a_maximum_hands_its_gradient_to_the_pixel_that_eager_does(device, optio
 @seeds(60)
 def test_the_gradients_of_a_depthwise_convolution(where, seed, in_training):
     choose = random.Random(seed)
-    (size, *options), dtype = window(choose), choose.choice([torch.float32, torch.bfloat16])
+    (size, *options), dtype = window(choose, (2, 3)), choose.choice([torch.float32, torch.bfloat16])
     x = finite_image(choose, where, dtype, *sides(choose, where), may_be_channels_last=False)
     kept_in = choose.choice([dtype, torch.float32])
     weight, bias = (randn(x.shape[1], *rest, device=where, dtype=kept_in) for rest in ((1, *size), ()))
@@ -151,3 +155,9 @@ def test_the_gradient_of_upsampling(where, seed, in_training):
     factors = choose.choice([2.0, tuple(float(choose.randint(2, 4)) for _ in pixels)])
     x = finite_image(choose, where, choose.choice(FLOATS), *pixels)
     check_gradients(lambda x: F.interpolate(x + 1, scale_factor=factors).sin(), x)
+
+
+def test_a_padded_mean_over_a_channels_last_image_goes_back_as_in_eager(device, in_training):
+    trained = Trained(lambda x: F.avg_pool2d(x.tanh() * 2, 3, 1, 1).sin() * 2)
+    trained.check(randn(2, 8, 9, 9, device=device).contiguous(memory_format=torch.channels_last))
+    assert "= composite(" not in trained.plan()

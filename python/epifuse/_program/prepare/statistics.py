@@ -1,7 +1,7 @@
 """Parts a batch norm in training from its statistics. Nothing sees what it edits, so no span need end at it."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ from epifuse._patterns.effects import edited_by
 from epifuse._patterns.history import SHARES_TENSORS, as_saving_like, needs_gradient
 from epifuse._patterns.spelling import memories_in, memory_of, name_of, read, surely
 from epifuse._patterns.symbols import elements_of, value_of
+from epifuse._program.gains import repays_the_host
 from epifuse._program.rules import with_kept_value
 from epifuse._program.rules.batch_norms import is_cudnns, normalised, suits_our_kernel
 from epifuse._torch import batch_norm_with_statistics
 
 _BYTES_SPARED = 16  # of the GPU's traffic, for each element
-_LEAST_GAIN = 3e-4  # seconds. A span costs a slow host about so much more than eager's own calls
 
 
 def batch_statistics(x: Tensor, running_mean: Any, running_var: Any, momentum: float) -> tuple[Tensor, Tensor]:
@@ -51,16 +51,8 @@ def _arguments_of(node: fx.Node) -> dict[str, Any] | None:
     if not (_is_unseen(call["running_mean"], node) and _is_unseen(call["running_var"], node)):
         return None
     has_spread = x.dim() > 2 and surely(x.numel() > x.shape[1]) and x.dtype == value_of(node).dtype
-    return call if has_spread and suits_our_kernel(x, parameters) else None
-
-
-def _gains(nodes: Collection[fx.Node]) -> bool:
-    """By a rule and not by a timing, so that gradients repeat."""
-    if (device := value_of(next(iter(nodes))).device).type != "cuda":
-        return True
-    gpu = torch.cuda.get_device_properties(device)
-    bandwidth = 2 * 1e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
-    return _BYTES_SPARED * sum(map(elements_of, nodes)) >= _LEAST_GAIN * bandwidth
+    is_as_fast = is_cudnns(x, parameters) and surely(x.stride(1) == 1)  # as ours, going backward
+    return call if has_spread and suits_our_kernel(x, parameters) and not is_as_fast else None
 
 
 def _items(before: fx.Node, function: Any, arguments: Sequence[Any], examples: Sequence[Tensor]) -> list[fx.Node]:
@@ -86,7 +78,9 @@ def _split(node: fx.Node, call: dict[str, Any]) -> None:
 
 def split_batch_norms(graph: fx.Graph) -> None:
     found = {node: call for node in graph.nodes if (call := _arguments_of(node))}
-    if not (found and _gains(found)) or any("norm" in x for x in overrides.overridden()):
+    if not found or any("norm" in x for x in overrides.overridden()):
+        return
+    if not repays_the_host(value_of(next(iter(found))).device, _BYTES_SPARED * sum(map(elements_of, found))):
         return
     if any(edited_by(node) is None or node.meta.get(SHARES_TENSORS) for node in graph.nodes):
         return

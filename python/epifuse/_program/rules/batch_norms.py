@@ -64,7 +64,8 @@ class _Normalised(torch.autograd.Function):
         found = torch.ops.aten.native_batch_norm_backward(
             grad, x, _widened(weight), None, None, *statistics, True, ctx.eps, needed
         )
-        return found[0], None, None, *found[1:], None
+        grad_x, *others = (each if is_needed else None for each, is_needed in zip(found, needed, strict=True))
+        return grad_x, None, None, *others, None
 
 
 def normalised(x: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:

@@ -13,12 +13,14 @@ from epifuse._ops.blas import is_verified_pytorch
 from epifuse._ops.convolution import is_pytorchs_depthwise
 from epifuse._ops.routing import FLOATS
 from epifuse._patterns.spelling import surely, surely_equal
-from epifuse._patterns.symbols import hint_of, value_of
+from epifuse._patterns.symbols import elements_of, hint_of, value_of
 from epifuse._program.builder import Builder, need
+from epifuse._program.gains import repays_the_host
 from epifuse._program.rules.rows import is_dense
 from epifuse._program.rules.table import CONVOLUTION_RULES, Derivation, as_one_operator, rule_for
 
-_MOST_TAPS = 25
+_MOST_TAPS, _MOST_TAPS_IN_TRAINING = 25, 9
+_BYTES_SPARED = 120  # for each element of a depthwise convolution in training
 _LEAST_WIDTH = 14  # of the result. At 7 our kernel is slower than PyTorch's, and takes seconds to compile
 _MOST_REPEATS, _LONGEST = 8, 2**18  # up to here, eager's float32 never takes a neighbouring pixel
 
@@ -33,7 +35,8 @@ def _taps(b: Builder, image: int, outside: float, size: Any, stride: Any, paddin
     """What each place in the window sees, in eager's order."""
     size, stride, padding, dilation = map(_pair, (size, stride, padding, dilation))
     need(b.result.dim() == 4 and b.result.dtype in FLOATS)
-    need(math.prod(size) <= _MOST_TAPS and hint_of(b.result.shape[3]) >= _LEAST_WIDTH)
+    need(math.prod(size) <= (_MOST_TAPS_IN_TRAINING if b.result.requires_grad else _MOST_TAPS))
+    need(hint_of(b.result.shape[3]) >= _LEAST_WIDTH)
     if any(padding):
         image = b.add("pad", [image, b.constant(outside, b.result.dtype)], [padding[1]] * 2 + [padding[0]] * 2)
     for place in itertools.product(*map(range, size)):
@@ -108,6 +111,8 @@ def _average_pool(
     divisor_override: Any = None,
 ) -> int:
     need(ceil_mode is False and divisor_override is None and (count_include_pad is True or not any(_pair(padding))))
+    # Some releases go wrongly back through a channels-last image's padding, and no proof would then pass.
+    need(not (b.result.requires_grad and any(_pair(padding))) or is_dense(b.result, range(4)))
     options, total = (kernel_size, stride or kernel_size, padding, 1), b.constant(0.0)
     for tap in _taps(b, _image(b, input, *options), 0, *options):
         total = b.add("add", [total, tap], dtype=torch.float32)
@@ -139,6 +144,7 @@ def _depthwise(
     need(x.dim() == 4 and surely_equal((x.shape[1], *w.shape[:2]), (groups, groups, 1)) and surely(groups > 1))
     need(dtype in (torch.float32, torch.bfloat16))
     need(is_dense(x, range(4)) and is_dense(w, range(4)))
+    need(not b.result.requires_grad or repays_the_host(x.device, _BYTES_SPARED * elements_of(input)))
     options = tuple(w.shape[2:]), *map(_pair, (stride, padding, dilation))
     # Another release may hand some sizes to cuDNN.
     need(is_verified_pytorch() or all(type(size) is int for size in x.shape))
