@@ -127,6 +127,7 @@ def gathers_and_windows():
         Generated(lambda x, at: (x[at] * 2).sum(1) + x[0].index_select(0, at % 37 // 2))(x, index)
         Generated(lambda x: x.gather(2, (x > 0).long() * (x.shape[2] - 1)).roll(3, 1) * 2)(x)
         Generated(lambda x, w: F.max_pool2d(x * 2, 3, 1, 1) + F.conv2d(x, w, None, 1, 1, 1, 8))(image, taps)
+        Generated(lambda x: F.interpolate(x, (9, 50), mode="bilinear") + F.interpolate(x, (9, 50)))(image)
         Trained(lambda x, w: F.silu(F.group_norm(x, 2, w)).softmax(-1))(image, taps[:, 0, 0, 0].clone())
         Trained(lambda x, w: F.max_pool2d(x * 2, 3, 1, 1).roll(3, 2) + F.conv2d(x, w, None, 1, 1, 1, 8))(image, taps)
         Trained(lambda x: F.interpolate(F.avg_pool2d(x, 3, 1, 1) * x.mean(1, True), scale_factor=2.0).sin())(image)

@@ -232,6 +232,7 @@ _FOR_CAPTURE = {
     "variable_builder": "torch._dynamo.variables:builder",
     "choose_free_sizes": "torch._dynamo.variables.builder:_automatic_dynamic",
     "mark_static_address": "torch._dynamo:mark_static_address",
+    "check_with": "torch:_check_with",
     "comptime": "torch._dynamo.comptime:comptime",
     "translator_of": "torch._dynamo.comptime:ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",

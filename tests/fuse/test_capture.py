@@ -93,6 +93,8 @@ ODD = {
         made(lambda self, x: body(self, x) * self.k, k=1 / np.sqrt(8)),
         lambda m: setattr(m, "k", m.k + 1),
     ),
+    "NumPy's root": (made(lambda self, x: body(self, x) / np.sqrt(self.k), k=8), lambda m: setattr(m, "k", m.k + 1)),
+    "NumPy's dtype": (made(lambda self, x: body(self, x) * torch.tensor([np.log(3)], device=x.device)), None),
     "NumPy rate": (made(lambda self, x: F.dropout(body(self, x), self.p), p=np.linspace(0, 1, 5)[1]), None),
     "closure": (closing_over, lambda m: m.train(not m.training)),
     "list index": (made(lambda self, x: body(self, x)[self.order], order=[2, 0]), lambda m: m.order.append(1)),
@@ -159,6 +161,25 @@ def test_odd_modules_give_eagers_results(device, name, needs_grad):
     for pair in zip(actual[0], expected[0], strict=True):
         assert_same(*pair)
     assert actual[1:] == expected[1:]
+
+
+def checks_its_length(self, x):
+    torch._check_with(ValueError, len(x) < 9, lambda: f"{len(x)} is too long")
+    return F.gelu(self.a(x)) * np.log(len(x)) / np.sqrt(x.shape[-1])
+
+
+@torch.no_grad()
+def test_a_check_and_numpys_arithmetic_on_sizes_are_captured(device):
+    model = module_of(checks_its_length).to(device)
+    plain, report = copy.deepcopy(model), epifuse.fuse(model)
+    with evaluating_on_the_cpu():
+        for length in 5, 6, 7:
+            x = torch.randn(length, 32, device=device)
+            with runs("generated"):
+                assert_near(model(x), plain(x))
+        assert not report.skipped
+        with pytest.raises(ValueError, match="9 is too long"):
+            model(torch.randn(9, 32, device=device))
 
 
 def test_a_rare_random_branch_is_taken_when_eager_takes_it():

@@ -84,6 +84,29 @@ def test_nearest_upsampling(where, seed):
     check(lambda x: F.interpolate(x + 1, scale_factor=factors, mode=mode) * 2, x, launches=1)
 
 
+@seeds(200)
+def test_resampling_by_any_ratio(where, seed):
+    choose = random.Random(seed)
+    pixels = [choose.randint(3, 40 if where == "cuda" else 9) for _ in range(choose.choice([1, 2, 2]))]
+    options = {"mode": choose.choice(["nearest", "nearest-exact", *[["linear", "bilinear"][len(pixels) - 1]] * 3])}
+    options |= {"align_corners": choose.random() < 0.4} if "linear" in options["mode"] else {}
+    by_factor = {"scale_factor": choose.choice([0.7, 1.5, 2.0, 3.3]), "recompute_scale_factor": choose.random() < 0.3}
+    options |= choose.choice([by_factor, {"size": [each + choose.choice([-1, 1, 5, each, 50]) for each in pixels]}])
+    x = image(choose, where, choose.choice(FLOATS), *pixels)
+    check(lambda x: F.interpolate(x + 1, **options) * 2, x, launches=2)
+
+
+def test_resampling_to_a_new_size_compiles_nothing(device):
+    def resized(x):
+        return F.interpolate(x, [x.shape[2] * 2, x.shape[3] + 8], mode="bilinear").sin()
+
+    generated, sources = Generated(resized, dynamic=True), set()
+    for side in 16, 24, 40:
+        generated.check(randn(2, 3, side - 5, side, device=device), launches=1)
+        sources.add(generated.programs[0].describe(source=True))
+    assert len(sources) == 1
+
+
 @pytest.mark.parametrize("factor", range(2, 9))
 def test_a_long_signal_is_upsampled_as_in_eager(device, factor):
     x = randn(1, 2, 2**18 if device == "cuda" else 50, device=device)

@@ -83,7 +83,7 @@ class Observer:
         self.branches, self._may_branch = Branches(output), may_branch
         self.output, self.reads, self._lengths = output, Reads(output), Lengths()
         self.handles_errors = False  # round some operator
-        self.reads_whole_cache = False
+        self.reads_whole_cache = self.has_number_from_numpy = False
         self.limits: list[float] = []  # see draws.py
         self.asked_for_strides: dict[fx.Node, None] = {}
         self.cache_indices = CacheIndices(self.reads)
@@ -243,6 +243,9 @@ class Observer:
             found = _attention_settings()
             self.reads.require_call(_attention_settings, lambda: _attention_settings() == found)
         used = {getattr(node.target, "__name__", node.target) for node in graph.nodes}
+        # We have it as a Python float, from which these would make another dtype.
+        if self.has_number_from_numpy and (used & {"tensor", "as_tensor", "asarray"} or self.edited_objects()):
+            raise Uncapturable("it may keep a number of NumPy's, or make a tensor of it")
         for name, member in (*vars(Tensor).items(), *vars(nn.Parameter).items()):
             if _is_foreign(member) and not used.isdisjoint([name, name.strip("_"), name.strip("_")[1:]]):
                 raise Uncapturable(f"Tensor.{name} has been replaced")

@@ -92,7 +92,7 @@ def _batch_norm(node: fx.Node, _: Builder) -> Call | None:
     return Call("batch norm", definition, inputs, dtypes, scalars=[momentum, eps], results=[0, 1, 4])
 
 
-_GATHERS: dict[str, Callable[[Tensor, int, Tensor], Tensor]] = {
+_GATHERS: dict[str, Callable[[Any, int, Tensor], Tensor]] = {
     "embedding": lambda table, skipped, indices: torch.embedding(table, indices, skipped),
     "index_select": torch.index_select,
     "gather": torch.gather,

@@ -55,12 +55,12 @@ def _with_labels() -> Workload:
     return Workload(model, step, {"compile": torch.compile, **GRAPHED})
 
 
-def _resnet() -> Workload:
+def _classifier(name: str, autocast: torch.dtype, layout: torch.memory_format = torch.contiguous_format) -> Workload:
     import timm
 
-    model = build(timm.create_model, "resnet50", dtype=torch.float32).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    images = randn(128, 3, 224, 224, dtype=torch.float32).contiguous(memory_format=torch.channels_last)
-    return Workload(model, training_step(model, lambda variant: variant(images), torch.bfloat16), GRAPHED)
+    model = build(timm.create_model, name, dtype=torch.float32).to(memory_format=layout)  # type: ignore[call-overload]
+    images = randn(128, 3, 224, 224, dtype=torch.float32).contiguous(memory_format=layout)
+    return Workload(model, training_step(model, lambda variant: variant(images), autocast), GRAPHED)
 
 
 def _with_liger(model: Any) -> Any:
@@ -85,5 +85,7 @@ FINETUNING: dict[str, Make] = {
     "Qwen3 0.6B, 6 steps": lambda _: _qwen3(),
     "Qwen3 0.6B with labels": lambda _: _with_labels(),
     "Llama MLP": lambda _: _llama_mlp(),
-    "ResNet-50": lambda _: _resnet(),
+    "ResNet-50": lambda _: _classifier("resnet50", torch.bfloat16, torch.channels_last),
+    "ResNet-50, planar in float16": lambda _: _classifier("resnet50", torch.float16),
+    "MobileNetV2": lambda _: _classifier("mobilenetv2_100", torch.bfloat16),
 }

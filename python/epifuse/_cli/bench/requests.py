@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from epifuse._cli import checkouts
-from epifuse._cli.bench.case import Case, Checkouts, fused
+from epifuse._cli.bench.case import Case, Checkouts, Thunk, fused
 from epifuse._cli.bench.serving import QWEN3_SMALL
 from epifuse._cli.bench.timing import microseconds
 from epifuse._cli.bench.workloads import build, from_transformers, inference, tokens
@@ -53,7 +53,7 @@ def _quarter(name: str, server: _Server, ours: nn.Module, chance: random.Random)
     times: dict[str, list[float]] = {"epifuse": [], "eager": []}
     for turn in range(_QUARTER):
         inputs = server.request(chance.randint(8, server.longest))
-        steps = {
+        steps: dict[str, Thunk] = {
             key: partial(inference(each, *inputs).call, each)
             for key, each in zip(times, (ours, server.model), strict=True)
         }

@@ -20,7 +20,7 @@ def _need_plain(b: Builder, x: fx.Node, *indices: Any) -> None:
     need(value_of(x).dtype == b.result.dtype in WRITABLE and not (indices and b.result.requires_grad))
 
 
-def _everywhere(b: Builder, places: int, shape: Sequence[Any], axis: int, count: Any) -> int:
+def everywhere(b: Builder, places: int, shape: Sequence[Any], axis: int, count: Any) -> int:
     dtype = b.steps[places].dtype
     along = b.add("reshape", [places], [count, *[1] * (len(shape) - axis - 1)], dtype=dtype)
     return b.add("expand", [along], [*shape[:axis], count, *shape[axis + 1 :]], dtype=dtype)
@@ -28,7 +28,7 @@ def _everywhere(b: Builder, places: int, shape: Sequence[Any], axis: int, count:
 
 def _selected(b: Builder, source: int, shape: Sequence[Any], axis: int, places: int, count: Any, wraps: bool) -> int:
     """So many whole slices of the source, which has this shape."""
-    gathered = b.add("gather", [source, _everywhere(b, places, shape, axis, count)], [axis, wraps])
+    gathered = b.add("gather", [source, everywhere(b, places, shape, axis, count)], [axis, wraps])
     return b.add("reshape", [gathered], b.result.shape)
 
 
@@ -95,6 +95,6 @@ def _roll(b: Builder, input: fx.Node, shifts: Any, dims: Any) -> int:
             for each in (shift, -shift)[: 1 + b.result.requires_grad]
         )
         value = b.add(
-            "gather", [value, *(_everywhere(b, each, shape, axis, shape[axis]) for each in ways)], [axis, True]
+            "gather", [value, *(everywhere(b, each, shape, axis, shape[axis]) for each in ways)], [axis, True]
         )
     return value

@@ -22,7 +22,6 @@ from epifuse._program.rules.table import CONVOLUTION_RULES, Derivation, as_one_o
 _MOST_TAPS, _MOST_TAPS_IN_TRAINING = 25, 9
 _BYTES_SPARED = 120  # for each element of a depthwise convolution in training
 _LEAST_WIDTH = 14  # of the result. At 7 our kernel is slower than PyTorch's, and takes seconds to compile
-_MOST_REPEATS, _LONGEST = 8, 2**18  # up to here, eager's float32 never takes a neighbouring pixel
 
 
 def _pair(option: Any) -> Sequence[int]:
@@ -158,38 +157,3 @@ def _depthwise(
         total = b.add("addcmul", [total, factor, tap], dtype=torch.float32)
     result = b.add("contiguous", [b.add("copy", [total] * 2)], [False, False])
     return as_one_operator(b, result, Derivation.CONTIGUOUS, input, weight, bias, overlaps=_overlap(*options))
-
-
-@rule_for("interpolate")
-def _nearest(
-    b: Builder,
-    input: fx.Node,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: Any = "nearest",
-    align_corners: Any = None,
-    recompute_scale_factor: Any = None,
-    antialias: Any = False,
-) -> int:
-    """By whole factors, so that each pixel is repeated."""
-    x, rank = value_of(input), b.result.dim()
-    need(mode in ("nearest", "nearest-exact") and size is None and x.dtype in FLOATS)
-    factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * (rank - 2)
-    need(all(type(each) in (int, float) and each in range(1, _MOST_REPEATS + 1) for each in factors))
-    is_planar = is_dense(x, range(rank))
-    need(is_planar != (rank > 3 and is_dense(x, (0, *range(2, rank), 1))))
-    order, repeats = range(rank) if is_planar else (0, *range(2, rank), 1), [1, 1, *map(int, factors)]
-    value = b.tensor(input)
-    for axis in range(2, rank):
-        value = b.add("slice", [value], [axis, 0, _LONGEST, 1], dtype=x.dtype)
-    value = b.add("permute", [value], order, dtype=x.dtype)
-    value = b.add("reshape", [value], [x.numel()], [True], x.dtype)  # which checks that order, and that none was cut
-    sizes = [(x.shape[axis], repeats[axis])[: 1 + (repeats[axis] > 1)] for axis in order]
-    value = b.add("reshape", [value], [size for each in sizes for size in (each[0], 1)[: len(each)]], dtype=x.dtype)
-    value = b.add("expand", [value], [size for each in sizes for size in each], dtype=x.dtype)
-    value = b.add("copy", [b.add("contiguous", [value], [False, True], dtype=x.dtype)] * 2)
-    value = b.add("reshape", [value], [b.result.shape[axis] for axis in order])
-    value = b.add("permute", [value], [order.index(axis) for axis in range(rank)])
-    looks_planar = hint_of(x.stride(0)) < hint_of(math.prod(x.shape[1:]))  # to eager, as a lone image may
-    value = b.add("contiguous", [value], [False, False]) if looks_planar else value
-    return as_one_operator(b, value, Derivation.UPSAMPLING, input)
