@@ -138,19 +138,21 @@ def test_a_channels_last_block_under_autocast_takes_them():
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_under_float16_autocast_the_result_and_statistics_are_cudnns(layout):
-    found = []
+    found, is_ours = [], layout == torch.contiguous_format
 
     def story(t):
         block = block_of(t, channels=64).to(memory_format=layout)
         x = t.data(8, 64, 20, 20, dtype=torch.float16).contiguous(memory_format=layout).requires_grad_()
         with torch.autocast("cuda", torch.float16):
             y = block(x)
-        if layout == torch.contiguous_format:
+        if is_ours:
             assert_one_node(t, y)
         found.append([y, *block.buffers()])
         return torch.autograd.grad(y, x, torch.randn_like(y))
 
-    assert_as_eager(story, "cuda", "generated")
+    assert_as_eager(
+        story, "cuda", *["generated_backward"] * is_ours, because=None if is_ours else "nothing that we run faster"
+    )
     assert_exact(*found)
 
 

@@ -117,7 +117,8 @@ class Layers {
       return false;
     if (is_named(found.first, {"conv1d", "conv2d", "conv3d"})) {
       if ((*call)["bias"].is_none() || editor_.backend == Backend::inductor) return false;
-      if (editor_.backend == Backend::training && graph_.holds("is_planar_depthwise", found.first)) return false;
+      if (editor_.backend == Backend::training && !found.form.gated && graph_.holds("is_planar_depthwise", found.first))
+        return false;
       Rewrite rewrite = rewrite_for(found, "convolution's bias + ");
       rewrite.is_exact &= editor_.is_exact;
       const List arguments = List{found.dim, form, editor_.is_exact} + call->values;

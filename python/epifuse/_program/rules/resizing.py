@@ -17,12 +17,19 @@ from epifuse._program.rules.table import Derivation, as_one_operator, rule_for
 
 _NEAREST, _LINEAR = ("nearest", "nearest-exact"), ("linear", "bilinear")
 _MOST_REPEATS, _LONGEST = 8, 2**18  # up to here, eager's float32 never takes a neighbouring pixel
+_MANY_CHANNELS = 16  # from which a channels-last image has a kernel of its own
 
 
 class _Axis(NamedTuple):
     old: Any
     new: Any
     factor: float | None  # if one reaches eager's kernel
+
+
+class _Sampled(NamedTuple):
+    place: int
+    axis: _Axis
+    positions: int
 
 
 def _repeated(b: Builder, image: int, axes: Sequence[_Axis]) -> int:
@@ -55,21 +62,33 @@ def _positions(b: Builder, axis: _Axis, mode: str, aligns_corners: bool) -> int:
     return _in_float(b, "clamp_min", _in_float(b, "addcmul", b.constant(-0.5), scale, centres), b.constant(0.0))
 
 
-def _resampled(b: Builder, image: int, shape: Sequence[Any], at: int, axis: _Axis, positions: int, blends: bool) -> int:
-    def pixels(places: int) -> int:
+def _resampled(
+    b: Builder, image: int, shape: Sequence[Any], axes: Sequence[_Sampled], blends: bool, swaps: bool
+) -> int:
+    """Inner axes are blended first. With `swaps`, the first row fuses its second product and not its first."""
+    if not axes:
+        return image
+    (at, axis, positions), *inner = axes
+
+    def pixels(places: int, swaps: bool) -> int:
         inside = b.add("whole_clamp_max", [places, b.integer(axis.old - 1)], dtype=torch.int64)
         indices = everywhere(b, inside, shape, at, axis.new)
-        return b.add("gather", [image, indices], [at, False], dtype=b.steps[image].dtype)
+        picked = b.add("gather", [image, indices], [at, False], dtype=b.steps[image].dtype)
+        return _resampled(b, picked, [*shape[:at], axis.new, *shape[at + 1 :]], inner, blends, swaps)
 
     def weights(value: int) -> int:
         return b.add("reshape", [value], [axis.new, *[1] * (len(shape) - at - 1)], dtype=torch.float32)
 
     first = b.add("copy", [positions] * 2, dtype=torch.int64)
     if not blends:
-        return pixels(first)
-    share = _in_float(b, "sub", positions, first)
-    second = _in_float(b, "mul", pixels(b.add("whole_add", [first, b.integer(1)], dtype=torch.int64)), weights(share))
-    return _in_float(b, "addcmul", second, pixels(first), weights(_in_float(b, "sub", b.constant(1.0), share)))
+        return pixels(first, False)
+    share, second = _in_float(b, "sub", positions, first), b.add("whole_add", [first, b.integer(1)], dtype=torch.int64)
+    terms = [
+        (pixels(first, swaps), weights(_in_float(b, "sub", b.constant(1.0), share))),
+        (pixels(second, False), weights(share)),
+    ]
+    fused, rounded = terms[:: -1 if swaps and not inner else 1]
+    return _in_float(b, "addcmul", _in_float(b, "mul", *rounded), *fused)
 
 
 @rule_for("interpolate")
@@ -108,10 +127,10 @@ def _interpolate(
         need(mode in _NEAREST or any(surely(axis.old != axis.new) for axis in axes))
         need(not b.result.requires_grad and all(surely(size > 1) for size in b.result.shape[2:]))
         shape = [axis.old for axis in axes]
-        value = b.add("reshape", [value], shape, dtype=x.dtype)
-        for at in map(order.index, range(rank - 1, 1, -1)):
-            positions = _positions(b, axes[at], mode, bool(align_corners))
-            value, shape[at] = _resampled(b, value, shape, at, axes[at], positions, mode in _LINEAR), axes[at].new
+        places = map(order.index, range(2, rank))
+        sampled = [_Sampled(at, axes[at], _positions(b, axes[at], mode, bool(align_corners))) for at in places]
+        swaps = not is_planar and b.result.dtype == torch.float32 and hint_of(x.shape[1]) >= _MANY_CHANNELS
+        value = _resampled(b, b.add("reshape", [value], shape, dtype=x.dtype), shape, sampled, mode in _LINEAR, swaps)
         value = b.add("copy", [value] * 2)
     value = b.add("permute", [value], [order.index(axis) for axis in range(rank)])
     looks_planar = hint_of(x.stride(0)) < hint_of(math.prod(x.shape[1:]))  # to eager, as a lone image may
