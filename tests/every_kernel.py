@@ -110,6 +110,7 @@ def generated():
         x = randn(3, 8, width, device="cuda", dtype=torch.bfloat16)
         Generated(lambda x: F.group_norm(F.layer_norm(x, x.shape[-1:]).mT.contiguous(), 2) + x.mean(-1)[:, None])(x)
         Generated(lambda x, v: F.batch_norm(x[..., :1100].softmax(-1), v, v * v) * 2)(x, x[0, :, 0].clone())
+        Generated(lambda x: (x * 2).softmax(-1))(x)
         Trained(lambda x, w: F.layer_norm(x, w.shape, w) * x[:, :1])(x.repeat(1, 5, 1), x[0, 0])
 
 

@@ -24,8 +24,9 @@ Fold order_of(const Value& reduce, const Layout& x) {
   const auto length = static_cast<int>(x.width());
   if (reduce.summing() == Summing::as_norm)
     return {reduce.combiner() == Combiner::mean_square ? Fold::Kind::squares : Fold::Kind::moments, length, 4, 32, 4};
-  // Eager's softmax for short rows gives each of up to 32 lanes every so many elements.
-  return {Fold::Kind::serial_sum, length, 1, std::min(32, static_cast<int>(std::bit_ceil<unsigned>(length))), 1};
+  // Eager's softmax gives every so many elements to each of up to 32 lanes, or for a long row to those of 32 warps.
+  const int lanes = std::min(32, static_cast<int>(std::bit_ceil<unsigned>(length)));
+  return {Fold::Kind::serial_sum, length, 1, lanes, length <= 2048 ? 1 : 32};
 }
 
 Coordinates broadcast_at(const Layout& operand, const Coordinates& at) {

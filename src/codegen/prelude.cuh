@@ -237,6 +237,20 @@ EPIFUSE_INLINE Moments fold(const float* shared) {
   }
 }
 
+// For eager's 32 whole warps, which the team's share out. One warp's lanes would all meet in one bank of memory.
+template <class Fold, int Length, int Team>
+EPIFUSE_INLINE Moments fold_by_warps(const float* row) {
+  __shared__ Moments warps[32];
+  const int lane = threadIdx.x % 32;
+  __syncthreads();
+  for (int warp = threadIdx.x / 32; warp < 32; warp += Team / 32) {
+    const Moments state = across_lanes<Fold, 32, 1>(Fold::share(row, Length, 1, 32 * warp + lane, 1024));
+    if (lane == 0) warps[warp] = state;
+  }
+  __syncthreads();
+  return {0, __shfl_sync(~0U, across_lanes<Fold, 32, 1>(warps[lane]).squares, 0), 0};
+}
+
 struct Sum {
   static EPIFUSE_INLINE float of(float a, float b) { return a + b; }
 };

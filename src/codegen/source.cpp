@@ -170,9 +170,13 @@ class Printer {
   void fold(int id, const Fold& order) {
     constexpr std::array kNames = {"SumFold", "SquaresFold", "MomentsFold", "SerialFold"};
     const auto busy = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(order.length, order.vector * order.width)));
-    body_ << "  const Moments m" << id << " = fold<" << kNames[static_cast<int>(order.kind)] << ", " << order.length
-          << ", " << order.vector << ", " << order.width << ", " << order.height << ", " << std::min(busy, order.height)
-          << ", " << kernel_.lanes << ">(rows[threadIdx.y]);\n";
+    const bool is_by_warps = order.width * order.height == 1024;
+    body_ << "  const Moments m" << id << (is_by_warps ? " = fold_by_warps<" : " = fold<")
+          << kNames[static_cast<int>(order.kind)] << ", " << order.length << ", ";
+    if (!is_by_warps)
+      body_ << order.vector << ", " << order.width << ", " << order.height << ", " << std::min(busy, order.height)
+            << ", ";
+    body_ << kernel_.lanes << ">(rows[threadIdx.y]);\n";
     start_loads(id + 1);
   }
 

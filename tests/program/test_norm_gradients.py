@@ -32,7 +32,7 @@ def image(choose, device, dtype, channels):
 @seeds(12)
 def test_softmax(device, seed):
     choose = random.Random(seed)
-    dtype, width = choose.choice(DTYPES), choose.choice([2, 7, 33, 77, 128, 600, 2048])
+    dtype, width = choose.choice(DTYPES), choose.choice([2, 7, 33, 77, 128, 600, 2048, 2051, 5000])
     function, widens = choose.choice([F.softmax, F.log_softmax]), choose.choice([None, torch.float32])
     x, bias = randn(3, 5, width, device=device, dtype=dtype, scale=3), randn(5, width, device=device, dtype=dtype)
     hidden = torch.arange(width, device=device) > torch.arange(5, device=device)[:, None] * width // 5

@@ -25,12 +25,12 @@ def anywhere(x, choose):
     return choose.choice([x, permuted, misaligned(x, choose.randrange(1, 8)), x.repeat_interleave(2, -1)[..., ::2]])
 
 
-@seeds(120)
+@seeds(200)
 def test_softmax(where, seed):
     choose = random.Random(seed)
-    width = choose.choice(
-        [choose.randrange(2, 70), choose.randrange(70, 1025), 2 ** choose.randrange(1, 11), 2048, 1500]
-    )
+    short = [choose.randrange(2, 70), choose.randrange(70, 1025), 2 ** choose.randrange(1, 11), 2048, 1500]
+    long = [choose.randrange(2049, 4097), 4 * choose.randrange(513, 2304), 9216]
+    width = choose.choice(short if seed % 5 < 3 else long)
     shape, dtype = (choose.randrange(2, 5), choose.randrange(3, 9), width), choose.choice(FLOATS)
     function = choose.choice([F.softmax, F.log_softmax])
     wide = torch.float32 if choose.random() < 0.4 and (dtype != torch.float16 or width <= 1024) else None

@@ -16,7 +16,8 @@ from epifuse._program.builder import Builder, Untranslatable, need
 from epifuse._program.rules.table import Rule, axis_of, rank_of, rule_for
 
 _LONGEST_ROW = 12000  # as in src/codegen/threads.cpp
-_LONGEST_SOFTMAX = 2048  # eager sums a longer row with many warps
+_LONGEST_SOFTMAX = 9216  # eager's order for a longer row depends on its alignment
+_LONGEST_ODD_ROW = 4096  # for which a team has enough threads, with no vectors
 
 
 def suits_a_row(width: Any, multiple: int) -> bool:
@@ -105,6 +106,7 @@ def safe_softmax(x: Tensor) -> Tensor:
 def _softmax(name: str, is_safe: bool = False) -> Rule:
     def rule(b: Builder, input: fx.Node, dim: Any = None, _stacklevel: Any = 3, dtype: Any = None) -> int:
         need(_is_row(input, 1) and value_of(input).shape[-1] <= _LONGEST_SOFTMAX)
+        need(value_of(input).shape[-1] <= _LONGEST_ODD_ROW or _is_row(input, 4))
         need(is_safe or axis_of(dim, rank_of(input)) == rank_of(input) - 1)
         need(b.result.dtype in (value_of(input).dtype, torch.float32))
         return _add_sum(b, [orders.Order(name, b.result.dtype, sizes=(is_safe,))], input, [])
