@@ -39,7 +39,7 @@ Int team_for(Int vectors, bool is_backward) {
   const auto team_with = [&](Int each) { return kWarp * ceil_div(vectors, each * kWarp); };
   if (is_backward) return team_with(ceil_div(vectors, 512));
   return team_with(std::ranges::min({Int{3}, Int{4}, Int{2}}, {}, [&](Int each) {
-    return std::pair(team_with(each) > 512, each * team_with(each));
+    return std::pair(std::max<Int>(team_with(each), 512), each * team_with(each));
   }));
 }
 
