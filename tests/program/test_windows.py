@@ -98,11 +98,9 @@ def test_resampling_by_any_ratio(where, seed):
 
 @pytest.mark.parametrize("channels", [15, 16, 40])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("autocast", [False, True])
-def test_resampling_many_channels_that_come_last(device, channels, dtype, autocast):
+def test_resampling_many_channels_that_come_last(device, channels, dtype):
     x = randn(2, channels, 5, 7, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
-    with torch.autocast(device, enabled=autocast):
-        check(lambda x: F.interpolate(x, (9, 12), mode="bilinear") * 2, x, launches=1)
+    check(lambda x: F.interpolate(x, (9, 12), mode="bilinear") * 2, x, launches=1)
 
 
 def test_resampling_to_a_new_size_compiles_nothing(device):

@@ -21,7 +21,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from epifuse import _torch
-from epifuse._capture import causes, comfy, draws, questions
+from epifuse._capture import autocast, causes, comfy, draws, questions
 from epifuse._capture.block_calls import BlockCalls
 from epifuse._capture.calls import NODES, Calls
 from epifuse._capture.flag import OUR_FAULT, Uncapturable, capture, is_capturing
@@ -202,6 +202,7 @@ def _capturing(calls: Calls | BlockCalls) -> Iterator[contextlib.ExitStack]:
 
 
 def _refuse_what_would_differ(graph: fx.Graph, inputs: list[Any]) -> None:
+    autocast.refuse_doubtful_dtypes(graph)
     for each in inputs:
         if isinstance(each, Tensor) and (type(each) not in PLAIN_TYPES or each.layout != torch.strided):
             raise Uncapturable(f"it reads a tensor subclass or a sparse tensor ({type(each).__name__})")

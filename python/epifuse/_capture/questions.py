@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from epifuse import _torch
+from epifuse._capture import autocast
 from epifuse._capture.narrowing import OwnLayer
 from epifuse._capture.reads import is_literal
 from epifuse._capture.variables import value_in
@@ -81,6 +82,8 @@ def answer(translator: Any, observer: Any, function: Any, args: Any, kwargs: Any
         return make(OwnLayer.mark_static_address), [own, *args], {}
     if called is torch.nn.functional.scaled_dot_product_attention and hasattr(kwargs.get("is_causal"), "sym_num"):
         return function, args, {**kwargs, "is_causal": make(kwargs["is_causal"].evaluate_expr())}  # a test of a length
+    if called is torch.nn.functional.interpolate and autocast.widens_to_interpolate(args, kwargs):
+        return make(autocast.interpolate_widened), args, kwargs
     if called is _torch.check_with and not kwargs:
         return make(_require), args, {}
     if (number := _number_from_numpy(function, args, kwargs)) is not None:
