@@ -27,6 +27,7 @@ class _Server(NamedTuple):
     model: nn.Module
     request: Callable[[int], tuple[Tensor, ...]]
     longest: int
+    autocast: bool = False
 
 
 def _of_tokens(name: str, longest: int, **sizes: Any) -> _Server:
@@ -34,10 +35,8 @@ def _of_tokens(name: str, longest: int, **sizes: Any) -> _Server:
 
 
 def _lynxnet2(found: Checkouts) -> _Server:
-    def request(frames: int) -> tuple[Tensor, ...]:
-        return tuple(each.bfloat16() for each in denoising_batch(128, 1, frames, "cuda", seed=frames)[0])
-
-    return _Server(build(checkouts.lynxnet2, found.diffsinger, 1024, 128), request, 2000)
+    model = build(checkouts.lynxnet2, found.diffsinger, 1024, 128, dtype=torch.float32)
+    return _Server(model, lambda frames: denoising_batch(128, 1, frames, "cuda", seed=frames)[0], 2000, autocast=True)
 
 
 _SERVERS: dict[str, Callable[[Checkouts], _Server]] = {
@@ -73,7 +72,7 @@ def rows(match: str, found: Checkouts) -> Iterator[dict[str, Any]]:
         server, chance = _SERVERS[name](found), random.Random(0)
         ours = fused(server.model)
         torch.cuda.empty_cache()
-        with sdpa_kernel(_ATTENTIONS):
+        with sdpa_kernel(_ATTENTIONS), torch.autocast("cuda", torch.bfloat16, server.autocast):
             quarters = [_quarter(name, server, ours, chance) for _ in range(4)]
         yield {
             "name": name,
