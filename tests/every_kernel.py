@@ -120,7 +120,7 @@ def statistics():
         in_our_kernel(x, [*randn(2, shape[1], device="cuda")], 0.1)
 
 
-@mock.patch("epifuse._program.gains._LEAST_GAIN", 0)
+@mock.patch("epifuse._program.gains._LAUNCH_SECONDS", 0)
 def gathers_and_windows():
     for dtype, width in itertools.product(FLOATS, (7, 64)):
         x, index = randn(5, 37, width, device="cuda", dtype=dtype), torch.tensor([4, -5, 0, 2], device="cuda")

@@ -19,7 +19,7 @@ from support import assert_exact, runs
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(gains, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(gains, "_LAUNCH_SECONDS", 0)
     monkeypatch.setattr("epifuse._program.training.LARGE", 0)
 
 

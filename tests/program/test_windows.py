@@ -129,7 +129,7 @@ def test_a_longer_one_is_left_to_pytorch(device):
 @pytest.fixture
 def in_training(monkeypatch, at_any_width):
     monkeypatch.setattr("epifuse._program.training.LARGE", 0)
-    monkeypatch.setattr("epifuse._program.gains._LEAST_GAIN", 0)
+    monkeypatch.setattr("epifuse._program.gains._LAUNCH_SECONDS", 0)
 
 
 def finite_image(choose, where, dtype, *pixels, **options):

@@ -2,12 +2,13 @@
 
 import torch
 
-_LEAST_GAIN = 3e-4  # seconds. A span, or a dozen launches, cost a slow host about so much more than eager's own calls
+_LAUNCH_SECONDS = 2.5e-5  # of a slow host, with the launch's allocations
 
 
-def repays_the_host(device: torch.device, bytes_spared: int) -> bool:
+def repays_the_host(device: torch.device, bytes_spared: int, more_launches: int) -> bool:
     """The gain is given as the memory traffic that would take as long."""
     if device.type != "cuda":
         return True
     gpu = torch.cuda.get_device_properties(device)
-    return bytes_spared >= _LEAST_GAIN * 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
+    bandwidth = 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
+    return bytes_spared / bandwidth >= more_launches * _LAUNCH_SECONDS

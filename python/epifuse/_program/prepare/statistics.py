@@ -18,7 +18,9 @@ from epifuse._program.rules import with_kept_value
 from epifuse._program.rules.batch_norms import is_cudnns, normalised, suits_our_kernel
 from epifuse._torch import batch_norm_with_statistics
 
-_BYTES_SPARED = 16  # of the GPU's traffic, for each element
+_PARAMETERS = ("running_mean", "running_var", "weight", "bias")
+_BYTES_SPARED, _BYTES_SPARED_IF_PLANAR = 16, 80  # for each element. PyTorch's own planar kernels are slow
+_MORE_LAUNCHES = 40  # what such a span costs the host, beyond eager's own calls
 
 
 def batch_statistics(x: Tensor, running_mean: Any, running_var: Any, momentum: float) -> tuple[Tensor, Tensor]:
@@ -47,12 +49,21 @@ def _arguments_of(node: fx.Node) -> dict[str, Any] | None:
     call = read(node, "batch_norm")
     if not call or call["training"] is not True or {type(call["momentum"]), type(call["eps"])} != {float}:
         return None
-    x, *parameters = (value_of(call[name]) for name in ("input", "running_mean", "running_var", "weight", "bias"))
+    x, *parameters = (value_of(call[name]) for name in ("input", *_PARAMETERS))
     if not (_is_unseen(call["running_mean"], node) and _is_unseen(call["running_var"], node)):
         return None
     has_spread = x.dim() > 2 and surely(x.numel() > x.shape[1]) and x.dtype == value_of(node).dtype
     is_as_fast = is_cudnns(x, parameters) and surely(x.stride(1) == 1)  # as ours, going backward
     return call if has_spread and suits_our_kernel(x, parameters) and not is_as_fast else None
+
+
+def _is_cudnns(call: dict[str, Any]) -> bool:
+    return is_cudnns(value_of(call["input"]), [value_of(call[name]) for name in _PARAMETERS])
+
+
+def _bytes_spared(call: dict[str, Any]) -> int:
+    is_slow = surely(value_of(call["input"]).stride(-1) == 1) and not _is_cudnns(call)
+    return elements_of(call["input"]) * (_BYTES_SPARED_IF_PLANAR if is_slow else _BYTES_SPARED)
 
 
 def _items(before: fx.Node, function: Any, arguments: Sequence[Any], examples: Sequence[Tensor]) -> list[fx.Node]:
@@ -64,7 +75,7 @@ def _split(node: fx.Node, call: dict[str, Any]) -> None:
     x, running, affine = call["input"], [call["running_mean"], call["running_var"]], [call["weight"], call["bias"]]
     examples = [torch.empty_like(value_of(each), dtype=torch.float32) for each in running]
     momentum, eps, example = call["momentum"], call["eps"], value_of(node)
-    if not is_cudnns(value_of(x), [*map(value_of, running + affine)]):
+    if not _is_cudnns(call):
         mean, variance = _items(node, batch_statistics, [x, *running, momentum], examples)
         result = insert(node, normalised, x, mean, variance, *affine, eps, example=example)
         return replace(node, as_saving_like(result, node))
@@ -80,7 +91,7 @@ def split_batch_norms(graph: fx.Graph) -> None:
     found = {node: call for node in graph.nodes if (call := _arguments_of(node))}
     if not found or any("norm" in x for x in overrides.overridden()):
         return
-    if not repays_the_host(value_of(next(iter(found))).device, _BYTES_SPARED * sum(map(elements_of, found))):
+    if not repays_the_host(value_of(next(iter(found))).device, sum(map(_bytes_spared, found.values())), _MORE_LAUNCHES):
         return
     if any(edited_by(node) is None or node.meta.get(SHARES_TENSORS) for node in graph.nodes):
         return

@@ -20,7 +20,7 @@ from epifuse._program.rules.rows import is_dense
 from epifuse._program.rules.table import CONVOLUTION_RULES, Derivation, as_one_operator, rule_for
 
 _MOST_TAPS, _MOST_TAPS_IN_TRAINING = 25, 9
-_BYTES_SPARED = 120  # for each element of a depthwise convolution in training
+_BYTES_SPARED, _MORE_LAUNCHES = 120, 12  # the first for each element, by a depthwise convolution in training
 _LEAST_WIDTH = 14  # of the result. At 7 our kernel is slower than PyTorch's, and takes seconds to compile
 
 
@@ -143,7 +143,7 @@ def _depthwise(
     need(x.dim() == 4 and surely_equal((x.shape[1], *w.shape[:2]), (groups, groups, 1)) and surely(groups > 1))
     need(dtype in (torch.float32, torch.bfloat16))
     need(is_dense(x, range(4)) and is_dense(w, range(4)))
-    need(not b.result.requires_grad or repays_the_host(x.device, _BYTES_SPARED * elements_of(input)))
+    need(not b.result.requires_grad or repays_the_host(x.device, _BYTES_SPARED * elements_of(input), _MORE_LAUNCHES))
     options = tuple(w.shape[2:]), *map(_pair, (stride, padding, dilation))
     # Another release may hand some sizes to cuDNN.
     need(is_verified_pytorch() or all(type(size) is int for size in x.shape))
