@@ -18,7 +18,7 @@ from epifuse._cli.bench.workloads import build, from_transformers, inference, to
 from epifuse._cli.lynxnet2 import denoising_batch
 
 _QUARTER = 500  # requests
-_EAGER_EVERY = 10  # such a request is checked, and eager's time shows how the host itself has drifted
+_EAGER_EVERY = 10  # such a request is checked. Eager finds its length warm, so its time shows only the host's drift
 # cuDNN's attention keeps a plan for each length, in eager too, which would hide any growth of ours.
 _ATTENTIONS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
