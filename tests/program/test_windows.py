@@ -191,3 +191,12 @@ def test_a_padded_mean_over_a_channels_last_image_goes_back_as_in_eager(device, 
     trained = Trained(lambda x: F.avg_pool2d(x.tanh() * 2, 3, 1, 1).sin() * 2)
     trained.check(randn(2, 8, 9, 9, device=device).contiguous(memory_format=torch.channels_last))
     assert "= composite(" not in trained.plan()
+
+
+def test_resampling_channels_that_may_be_few_or_many_stays_with_pytorch(device):
+    generated = Generated(
+        lambda x: F.interpolate(x * 2 + 1, [2 * x.shape[2], 9], mode="bilinear").sin() * 2, dynamic=True
+    )
+    for channels in 8, 24:
+        generated.check(randn(2, channels, 5, 7, device=device).contiguous(memory_format=torch.channels_last))
+    assert "= gather(" not in generated.plan()

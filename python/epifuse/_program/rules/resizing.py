@@ -129,7 +129,8 @@ def _interpolate(
         shape = [axis.old for axis in axes]
         places = map(order.index, range(2, rank))
         sampled = [_Sampled(at, axes[at], _positions(b, axes[at], mode, bool(align_corners))) for at in places]
-        swaps = not is_planar and b.result.dtype == torch.float32 and hint_of(x.shape[1]) >= _MANY_CHANNELS
+        swaps = not is_planar and b.result.dtype == torch.float32 and not surely(x.shape[1] < _MANY_CHANNELS)
+        need(not swaps or surely(x.shape[1] >= _MANY_CHANNELS))
         value = _resampled(b, b.add("reshape", [value], shape, dtype=x.dtype), shape, sampled, mode in _LINEAR, swaps)
         value = b.add("copy", [value] * 2)
     value = b.add("permute", [value], [order.index(axis) for axis in range(rank)])
