@@ -223,11 +223,12 @@ class Planner {
   std::vector<int> take_siblings(int result) {
     std::vector<int> members{result};
     std::set<int> sources = sources_of(result);
-    const bool is_small = region_[domain_of(result)].layout.count() <= kElementsPerLaunchTime ||
-                          (sums(result) && sums(region_.owner(domain_of(result))));
+    const bool is_small = region_[domain_of(result)].layout.count() <= kElementsPerLaunchTime;
+    const bool sums_sums = sums(result) && sums(region_.owner(domain_of(result)));  // and so has few threads
     for (const int root : region_.is_backward ? std::vector(roots_.rbegin(), roots_.rend()) : std::vector<int>{}) {
       std::set<int> own = sources_of(root);
-      const bool is_related = is_small || std::ranges::any_of(own, [&](int id) { return sources.contains(id); });
+      const bool is_related =
+          is_small || sums_sums || std::ranges::any_of(own, [&](int id) { return sources.contains(id); });
       if (!is_related || !std::ranges::all_of(members, [&](int each) { return can_share_kernel(each, root); }))
         continue;
       members.push_back(root);
@@ -330,8 +331,8 @@ class Planner {
 
 Plan plan(const Region& region) {
   const std::set<int> needs_memory(region.stored.begin(), region.stored.end());
-  std::set<int> pinned,
-      read(region.outputs.begin(), region.outputs.end());  // a derivative has much that it only measures
+  std::set<int> read(region.outputs.begin(), region.outputs.end());  // a derivative has much that it only measures
+  std::set<int> pinned;
   for (int id = static_cast<int>(region.values.size()) - 1; id >= 0; --id) {
     if (!read.contains(id)) continue;
     read.insert(region[id].inputs.begin(), region[id].inputs.end());

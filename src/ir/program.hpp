@@ -80,14 +80,8 @@ enum class Op : std::uint8_t {
   partial_sum,  // x; an axis, and the turns: element i is the sum of i, i + n, i + 2n and so on, n being its own length
 };
 
-enum class Combiner : std::uint8_t {
-  sum,
-  mean,
-  mean_square,
-  variance,
-  maximum,
-  moments
-};  // the last gives two numbers
+// The last gives two numbers.
+enum class Combiner : std::uint8_t { sum, mean, mean_square, variance, maximum, moments };
 
 // The order of the terms: any, or that of one of eager's kernels.
 enum class Summing : std::uint8_t { quickest, as_sum, as_norm, as_softmax, as_group_norm };

@@ -234,6 +234,12 @@ int Region::reduce(int id, Combiner combiner, Summing summing, Type type) {
   return add({Op::reduce, layout, {id}, {static_cast<int>(combiner), static_cast<int>(summing)}});
 }
 
+int Region::averaged(int sums, Int terms) {
+  const Int bits = Int::apply(Arithmetic::float_quotient, values[sums].layout.count(), terms);
+  const int share = add({.op = Op::constant, .sizes = {bits}});
+  return pointwise({.op = Op::pointwise, .inputs = {sums, share}, .row = row_named("mul")});
+}
+
 int Region::along_rows(const Value& value) {
   const Layout x = values[value.inputs[0]].layout;
   require(x.width() > 1 && x.strides.back() == 1, "it sums along an axis that is not contiguous");
@@ -285,10 +291,7 @@ int Region::down_columns(const Value& value) {
   for (Int offset = threads / 2; offset > 0; offset /= 2) {
     for (Int at = 0; at < offset; ++at) totals[at] = apply("add", totals[at], totals[at + offset]);
   }
-  if (value.op == Op::mean) {
-    const int share = add({.op = Op::constant, .sizes = {Int::apply(Arithmetic::float_quotient, columns, x.count())}});
-    totals[0] = apply("mul", totals[0], share);
-  }
+  if (value.op == Op::mean) totals[0] = averaged(totals[0], x.count());
   return add({Op::copy, dense_layout(value.layout.type, {x.shape[0], 1, x.width()}, row_major(3)), {totals[0]}});
 }
 

@@ -57,6 +57,7 @@ class Region {
   int padded(const Value& value);
   int constant(double number) { return add({.op = Op::constant, .scalar = number}); }
   int reduce(int id, Combiner combiner, Summing summing, Type type = Type::float32);
+  int averaged(int sums, Int terms);
   int along_rows(const Value& value);
   int down_columns(const Value& value);
   void require_aligned(int id, Int elements) const;

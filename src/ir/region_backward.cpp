@@ -56,11 +56,8 @@ int Region::place_backward(const Value& value) {
   const int first = value.inputs[0];
   const Layout x = values[first].layout, model = values[value.inputs.back()].layout;
   switch (value.op) {
-    case Op::averaged: {
-      const Int bits = Int::apply(Arithmetic::float_quotient, x.count(), model.count());
-      const int share = add({.op = Op::constant, .sizes = {bits}});
-      return pointwise({.op = Op::pointwise, .inputs = {first, share}, .row = row_named("mul")});
-    }
+    case Op::averaged:
+      return averaged(first, model.count());
     case Op::group_moments:
       return group_moments(first, value.sizes[0]);
     case Op::summed:

@@ -1,5 +1,6 @@
 """Adds nodes, with their examples."""
 
+import operator
 from typing import Any
 
 from torch import Tensor, fx
@@ -17,6 +18,11 @@ def insert(before: fx.Node, target: Any, *args: Any, example: Any = None, **kwar
         example = function(*fx.map_arg(args, value_of), **fx.map_arg(kwargs, value_of))
     node.meta.update(example_value=example, epifuse_pure=True)
     return node
+
+
+def insert_items(before: fx.Node, call: fx.Node) -> list[fx.Node]:
+    """A node for each of the call's results."""
+    return [insert(before, operator.getitem, call, place) for place in range(len(value_of(call)))]
 
 
 def replace(node: fx.Node, new: fx.Node) -> None:

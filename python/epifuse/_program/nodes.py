@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, fx
 
-from epifuse._patterns.editing import insert
+from epifuse._patterns.editing import insert, insert_items
 from epifuse._patterns.effects import leaving_modes_on_error
 from epifuse._patterns.history import STAYS_IN_PYTHON
 from epifuse._patterns.passes import Answers
@@ -91,7 +91,7 @@ def insert_call(program: Runnable, builder: Builder, before: fx.Node, results: S
 
     call = insert(before, run_program, *builder.symbols.nodes, *builder.inputs, example=tuple(map(value_of, results)))
     call.meta["program"] = program
-    items = [insert(before, operator.getitem, call, place) for place in range(len(results))]
+    items = insert_items(before, call)
     for item, node in zip(items, results, strict=True):
         item.meta = dict(node.meta)
     return [call, *items]

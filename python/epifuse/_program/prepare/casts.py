@@ -1,6 +1,5 @@
 """What src/passes/casts.cpp asks of PyTorch, as it spells out autocast's casts."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from epifuse._ops.autocast import cast_weight, cast_weights
-from epifuse._patterns.editing import insert
+from epifuse._patterns.editing import insert, insert_items
 from epifuse._patterns.history import STAYS_IN_PYTHON
 from epifuse._patterns.passes import Answers, run_pass
 from epifuse._patterns.spelling import has_inplace_flag, name_of
@@ -25,7 +24,7 @@ def _cast_weights(before: fx.Node, weights: Sequence[fx.Node], name: str) -> lis
     examples = tuple(cast_weight(value_of(each), dtype) for each in weights)
     call = insert(before, cast_weights, dtype, list(weights), example=examples)
     call.meta[STAYS_IN_PYTHON] = True
-    return [call, *(insert(before, operator.getitem, call, place) for place in range(len(weights)))]
+    return [call, *insert_items(before, call)]
 
 
 _ANSWERS: Answers = {

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from epifuse._ops.convolution import CONVOLUTIONS, adds_bias_after_rounding
 from epifuse._ops.layout import contiguous
 from epifuse._ops.proofs import unobserved
 from epifuse._ops.routing import AUTO, HALVES, strided_route
-from epifuse._patterns.editing import insert, replace
+from epifuse._patterns.editing import insert, insert_items, replace
 from epifuse._patterns.history import as_saving_like, needs_gradient
 from epifuse._patterns.spelling import example_of, name_of, read, surely, surely_equal
 from epifuse._patterns.symbols import Symbols, hint_of, value_of
@@ -46,7 +45,7 @@ def split_linear_bias(symbols: Symbols, node: fx.Node) -> None:
     if is_alike and surely(y.numel() > 0) and _is_surely_strided(x):
         rows = insert(node, folded, call["input"], example=x)
         both = insert(node, linear_and_bias, rows, call["weight"], call["bias"], example=(y, bias))
-        product, shift = (insert(node, operator.getitem, both, place) for place in range(2))
+        product, shift = insert_items(node, both)
         product = insert(node, "reshape", product, _sizes(symbols, y.shape), example=y)
         replace(node, insert(node, "add", product, shift, example=y))
 
@@ -184,7 +183,7 @@ def split_convolution_bias(symbols: Symbols, node: fx.Node) -> None:
             replace(node, insert(node, "contiguous", product, example=y) if transposes else product)
         return
     both = insert(node, function, *call.values(), example=(y, bias))
-    product, shift = (insert(node, operator.getitem, both, place) for place in range(2))
+    product, shift = insert_items(node, both)
     shift = insert(node, "reshape", insert(node, "to", shift, y.dtype), -1, *[1] * (y.dim() - 2))
     total = insert(node, "add", product, shift, example=y)
     as_eagers = ("contiguous", total) if transposes else (restrided, total, product)

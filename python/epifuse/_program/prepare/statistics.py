@@ -1,14 +1,12 @@
 """Parts a batch norm in training from its statistics. Nothing sees what it edits, so no span need end at it."""
 
-import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from epifuse._ops import overrides
-from epifuse._patterns.editing import insert, replace
+from epifuse._patterns.editing import insert, insert_items, replace
 from epifuse._patterns.effects import edited_by
 from epifuse._patterns.history import SHARES_TENSORS, as_saving_like, needs_gradient
 from epifuse._patterns.spelling import memories_in, memory_of, name_of, read, surely
@@ -53,7 +51,7 @@ def _arguments_of(node: fx.Node) -> dict[str, Any] | None:
     if not (_is_unseen(call["running_mean"], node) and _is_unseen(call["running_var"], node)):
         return None
     has_spread = x.dim() > 2 and surely(x.numel() > x.shape[1]) and x.dtype == value_of(node).dtype
-    is_as_fast = is_cudnns(x, parameters) and surely(x.stride(1) == 1)  # as ours, going backward
+    is_as_fast = _is_cudnns(call) and surely(x.stride(1) == 1)  # as ours, going backward
     return call if has_spread and suits_our_kernel(x, parameters) and not is_as_fast else None
 
 
@@ -66,21 +64,17 @@ def _bytes_spared(call: dict[str, Any]) -> int:
     return elements_of(call["input"]) * (_BYTES_SPARED_IF_PLANAR if is_slow else _BYTES_SPARED)
 
 
-def _items(before: fx.Node, function: Any, arguments: Sequence[Any], examples: Sequence[Tensor]) -> list[fx.Node]:
-    call = insert(before, function, *arguments, example=tuple(examples))
-    return [insert(before, operator.getitem, call, place) for place in range(len(examples))]
-
-
 def _split(node: fx.Node, call: dict[str, Any]) -> None:
     x, running, affine = call["input"], [call["running_mean"], call["running_var"]], [call["weight"], call["bias"]]
-    examples = [torch.empty_like(value_of(each), dtype=torch.float32) for each in running]
+    examples = tuple(torch.empty_like(value_of(each), dtype=torch.float32) for each in running)
     momentum, eps, example = call["momentum"], call["eps"], value_of(node)
     if not _is_cudnns(call):
-        mean, variance = _items(node, batch_statistics, [x, *running, momentum], examples)
+        mean, variance = insert_items(node, insert(node, batch_statistics, x, *running, momentum, example=examples))
         result = insert(node, normalised, x, mean, variance, *affine, eps, example=example)
         return replace(node, as_saving_like(result, node))
-    examples.append(torch.empty_like(example))
-    mean, scale, y = _items(node, batch_norm_and_statistics, [x, *running, *affine, momentum, eps], examples)
+    examples = *examples, torch.empty_like(example)
+    whole = insert(node, batch_norm_and_statistics, x, *running, *affine, momentum, eps, example=examples)
+    mean, scale, y = insert_items(node, whole)
     variance = insert(node, "reciprocal", insert(node, "square", scale))  # with eps in it
     ours = insert(node, normalised, x, mean, variance, *affine, 0.0, example=example.clone())
     as_saving_like(ours, node)

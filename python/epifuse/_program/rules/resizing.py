@@ -42,18 +42,22 @@ def _repeated(b: Builder, image: int, axes: Sequence[_Axis]) -> int:
 
 
 def _in_float(b: Builder, name: str, *operands: int) -> int:
-    return b.add(name, operands * (1 + (name == "copy")), dtype=torch.float32)
+    return b.add(name, operands, dtype=torch.float32)
+
+
+def _as_float(b: Builder, integer: int) -> int:
+    return _in_float(b, "copy", integer, integer)
 
 
 def _positions(b: Builder, axis: _Axis, mode: str, aligns_corners: bool) -> int:
     """Of the new pixels, among the old."""
     if axis.factor is None or aligns_corners:
-        sizes = (_in_float(b, "copy", b.integer(size - int(aligns_corners))) for size in axis[:2])
+        sizes = (_as_float(b, b.integer(size - int(aligns_corners))) for size in axis[:2])
         scale = _in_float(b, "div", *sizes)
     else:
         need(axis.factor == 1 or surely(axis.old != axis.new))  # else eager may copy the axis
         scale = b.constant(1 / axis.factor)
-    places = _in_float(b, "copy", b.add("arange", sizes=[axis.new], dtype=torch.int64))
+    places = _as_float(b, b.add("arange", sizes=[axis.new], dtype=torch.int64))
     if mode == "nearest" or aligns_corners:
         return _in_float(b, "mul", places, scale)
     centres = _in_float(b, "add", places, b.constant(0.5))
