@@ -42,6 +42,7 @@ class Optimised:
     calls_cudnn: bool
     has_eagers_bits: bool  # and no gradients, so that the block's own forward may take its place at any call
     loses_on_cpu: bool
+    operators: int  # that eager calls
 
     function = property(lambda self: self.outline.function)
     graph = property(lambda self: self.outline.graph)
@@ -67,6 +68,7 @@ def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Opti
         (can_start_again(graph), devices_drawn_on(graph), any(map(changes_mode, graph.nodes))),
     )
     is_on_cpu = all(each.is_cpu for each in tensors_in(graph))
+    operators = sum(node.op.startswith("call") for node in graph.nodes)
     found = rewrite(graph, exact, backend)
     loses_on_cpu = is_on_cpu and not gains_on_cpu(found.epilogues)
     may_replay = replays and backend is Backend.INFERENCE
@@ -78,5 +80,5 @@ def optimise(module: fx.GraphModule, exact: bool, replays: bool = False) -> Opti
     for_spans = section_for_span if replays and trains and not is_on_cpu and not process_obstacle() else None
     programs = [] if backend is Backend.NONE else make_programs(graph, trains, for_spans)
     has_eagers_bits = backend is Backend.INFERENCE and all(each.exact for each in found.rewrites)
-    facts = *effects, obstacle, *recording, has_eagers_bits, loses_on_cpu
+    facts = *effects, obstacle, *recording, has_eagers_bits, loses_on_cpu, operators
     return Optimised(outline(graph, module, parts), found.rewrites, found.misses, programs, *facts)

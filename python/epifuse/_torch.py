@@ -145,6 +145,7 @@ SET_ATTENTION = [_find(f"torch.nn.attention:{name}", noted_in=[]) for name in ("
 choose_attention = _find("torch:_fused_sdp_choice")
 dropout_from = _find("torch:_fused_dropout")  # a generator of the caller's
 raw_stream = _find("torch._C:_cuda_getCurrentRawStream", noted_in=missing if torch.version.cuda else [])
+is_stream_capturing = _find("torch._C:_cuda_isCurrentStreamCapturing", noted_in=missing if torch.version.cuda else [])
 gpu_sleep = _find("torch.cuda:_sleep", noted_in=[])  # for the benchmark alone
 
 _is_cudnn_on = _find("torch._C:_get_cudnn_enabled")

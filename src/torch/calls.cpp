@@ -101,6 +101,7 @@ constexpr CallRow kCalls[] = {
     {"multi_linear", merged_linears},
     {"linear, bias apart", linear_apart},
     {"convolution, bias apart", convolution_apart, true},
+    {"convolution, channels last", convolution_apart, true},
     {"convolution, as a product", convolution_as_product, true},
     {"depthwise", depthwise_convolution, true},
     {"linear", pytorchs<"aten::linear", "", Tensor, Tensor, MaybeTensor>},

@@ -17,6 +17,7 @@ using program::Layout;
 using program::Type;
 
 constexpr std::size_t kMostPlans = 256;  // filled in, for a stage. A growing cache brings a new length at every step
+constexpr std::size_t kMostApprovals = 4096;  // for a program
 constexpr std::string_view kLater = "later";  // from python/epifuse/_program/proof.py: no verdict can be had now
 
 // In the order of Type.
@@ -92,10 +93,12 @@ std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors
   facts.add_sizes(program, program.stages[stage], sizes);
   const std::scoped_lock lock(mutex_);
   Memory& memory = memories_[stage];
+  if (memory.latest && memory.latest->facts == facts.numbers) return memory.latest;  // as for each block but the first
   if (const auto found = memory.prepared.find(facts.numbers); found != memory.prepared.end())
     return memory.latest = found->second;
 
   auto prepared = std::make_shared<Prepared>();
+  prepared->facts = facts.numbers;
   try {
     const int device = device_for(inputs);
     for (const Tensor& tensor : inputs) {
@@ -185,16 +188,17 @@ std::string Runner::prove(int stage, const Tensors& inputs, const Sizes& sizes) 
 }
 
 bool Runner::is_approved(int stage, const Tensors& inputs, const Sizes& sizes) {
-  Sizes key = facts_of(inputs).numbers;
-  key.push_back(sizes.back());  // Python's digest of cuDNN's settings
+  std::pair question(calls_[stage], facts_of(inputs).numbers);
+  for (const program::Size& option : program.nodes[program.stages[stage].nodes[0]].sizes)
+    question.second.push_back(option.in(sizes));
+  question.second.push_back(sizes.back());  // Python's digest of cuDNN's settings
   std::unique_lock lock(mutex_);
-  auto& approvals = memories_[stage].approvals;
-  if (const auto found = approvals.find(key); found != approvals.end()) return found->second;
+  if (const auto found = approvals_.find(question); found != approvals_.end()) return found->second;
   lock.unlock();
   const std::string failure = prove(stage, inputs, sizes);
   lock.lock();
-  if (approvals.size() >= kMostPlans) approvals.clear();
-  return failure != kLater && (approvals[key] = failure.empty());
+  if (approvals_.size() >= kMostApprovals) approvals_.clear();
+  return failure != kLater && (approvals_[question] = failure.empty());
 }
 
 std::string Runner::obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Sizes& sizes) {

@@ -49,6 +49,7 @@ class Runner {
 
   // A stage's schedule, filled in for one layout of its inputs.
   struct Prepared : runtime::Filled {
+    Sizes facts;
     std::string refusal;
     std::shared_ptr<Verdict> verdict;
   };
@@ -58,7 +59,6 @@ class Runner {
     std::map<Sizes, std::shared_ptr<const Prepared>> prepared;
     std::map<std::tuple<int, Sizes, std::vector<std::string>>, std::shared_ptr<Verdict>, std::less<>> verdicts;
     std::shared_ptr<const Prepared> latest;
-    std::map<Sizes, bool> approvals;
   };
 
   [[nodiscard]] int device_for(const Tensors& inputs) const;
@@ -75,6 +75,7 @@ class Runner {
   std::vector<const CallRow*> calls_;  // for each stage
   std::mutex mutex_;                   // never held across a call of Python
   std::map<int, Memory> memories_;
+  std::map<std::pair<const CallRow*, Sizes>, bool> approvals_;  // which like layers share
 };
 
 }  // namespace epifuse::binding

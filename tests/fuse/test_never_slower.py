@@ -11,6 +11,7 @@ import epifuse
 from epifuse import _native
 from epifuse._fuse import pace, site, trial
 from models import GatedMLP, sequential
+from recordings import linking_on, on_a_waiting_gpu, with_no_links
 from support import assert_exact
 
 
@@ -112,3 +113,52 @@ def test_no_timing_decides_bits(monkeypatch, why):
     monkeypatch.setattr(site, "attempt", slowed(site.attempt))
     with torch.set_grad_enabled(why == "it trains"):
         assert all(kernels_of(lambda: block(x)) for _ in range(30))
+
+
+def replayed_calls(call, count):
+    found = []
+    with on_a_waiting_gpu():
+        for _ in range(count):
+            before, actual = _native.replays(), call()
+            found.append(_native.replays() > before)
+            assert_exact(actual, trial.as_eager(call))
+    return found
+
+
+class Tiny(Small):
+    def forward(self, x):
+        return self.linear(self.linear(x).tanh() * 2).sin() + x
+
+
+class Deep(Tiny):
+    def forward(self, x):
+        for _ in range(4):
+            x = super().forward(x)
+        return x
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [Tiny, Deep])
+@torch.no_grad()
+def test_only_a_tiny_block_races_its_replay(monkeypatch, kind):
+    block, x = kind().cuda(), torch.randn(50, 64, device="cuda")
+    epifuse.fuse(block)
+    monkeypatch.setattr(site, "attempt", slowed(site.attempt))
+    monkeypatch.setattr(pace, "_MOST_GPU_TIME", 1e3)
+    found = replayed_calls(lambda: block(x), 40)
+    assert all(found[5:20])
+    assert set(found[30:]) == {kind is Deep}
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_blocks_whose_replays_have_lost_are_linked_all_the_same(monkeypatch):
+    model, x = nn.Sequential(Tiny(), Tiny(), Tiny()).cuda(), torch.randn(50, 64, device="cuda")
+    report = epifuse.fuse(model)
+    monkeypatch.setattr(site, "attempt", slowed(site.attempt))
+    monkeypatch.setattr(pace, "_MOST_GPU_TIME", 1e3)
+    with with_no_links():
+        assert not any(replayed_calls(lambda: model(x), 40)[30:])
+    with linking_on("cuda"):
+        assert all(replayed_calls(lambda: model(x), 12)[-2:])
+    assert "3 blocks, linked" in str(report)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from epifuse._program.prepare import products
 from epifuse._program.runner import Program
 from programs import Generated
 from support import assert_exact, randn, runs
@@ -113,3 +114,30 @@ def test_a_product_in_float8(device, options, monkeypatch):
     monkeypatch.delattr(Program, "eager")
     torch.testing.assert_close(generated(*inputs), layer(*inputs), **{"rtol": 0, "atol": 0} if device == "cuda" else {})
     assert "call scaled_mm(" in generated.plan()
+
+
+def test_a_cache_starts_with_no_call_of_python(device):
+    def start(x):
+        nothing = torch.tensor([], dtype=x.dtype, device=x.device)
+        return torch.cat([nothing, (x.sin() * 2).permute(0, 3, 1, 2)], -2)
+
+    Generated(start).check(randn(2, 5, 3, 8, device=device), launches=1)
+
+
+def test_like_convolutions_share_one_approval_for_each_length(device, monkeypatch):
+    asked, prove = [], Program.prove
+    monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
+    monkeypatch.setattr(Program, "prove", lambda self, *given: (asked.append(given[1]), prove(self, *given))[1])
+
+    def block(x, weight, bias):
+        for dilation in 1, 1, 2, 1:
+            x = F.conv1d(x, weight, bias, padding=dilation, dilation=dilation).tanh()
+        return x
+
+    generated = Generated(block, dynamic=True)
+    weight, bias = randn(16, 16, 3, device=device, scale=0.1), randn(16, device=device)
+    generated.check(randn(2, 16, 40, device=device), weight, bias)
+    asked.clear()
+    generated.check(randn(2, 16, 56, device=device), weight, bias)
+    assert generated.plan().count("call convolution, bias apart") == 4
+    assert len(asked) == 2

@@ -193,10 +193,11 @@ def test_a_padded_mean_over_a_channels_last_image_goes_back_as_in_eager(device, 
     assert "= composite(" not in trained.plan()
 
 
-def test_resampling_channels_that_may_be_few_or_many_stays_with_pytorch(device):
+def test_resampling_is_ours_only_where_the_channels_are_surely_few_or_many(device):
+    """On a GPU, Dynamo guards on that."""
     generated = Generated(
         lambda x: F.interpolate(x * 2 + 1, [2 * x.shape[2], 9], mode="bilinear").sin() * 2, dynamic=True
     )
     for channels in 8, 24:
         generated.check(randn(2, channels, 5, 7, device=device).contiguous(memory_format=torch.channels_last))
-    assert "= gather(" not in generated.plan()
+    assert ("= gather(" in generated.plan()) == (device == "cuda")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from epifuse import _native
 from epifuse._capture import kv_cache
 from epifuse._capture.flag import OUR_FAULT, OnlyAGlance, Uncapturable
-from epifuse._fuse import trial
+from epifuse._fuse import pace, trial
 from epifuse._fuse.attempt import Ran
 from epifuse._fuse.costs import Costs
 from epifuse._fuse.graphs import kind_of_call
@@ -86,9 +86,9 @@ class Outer:
             if not candidate.leaves_gpu_waiting:
                 return self._run_timed(scope, candidate)
             return self._run_and_link(scope, key, candidate)
-        replays, start = _native.replays(), time.perf_counter()
+        replays, start = _count_replays(), time.perf_counter()
         result = forward(module, *args, **kwargs)
-        if _native.replays() - replays >= _LEAST_REPLAYS and (key := key or _key_of(scope)):
+        if _count_replays() - replays >= _LEAST_REPLAYS and (key := key or _key_of(scope)):
             if key not in self._candidates and len(self._candidates) >= _MOST_CANDIDATES:
                 self._candidates.clear()
             self._candidates.setdefault(key, _Candidate(price=self._price)).calls += 1
@@ -149,6 +149,10 @@ class Outer:
         self.costs.note_graph("a link is for one shape, and one state of the blocks" if self._links else None)
         self._links = [(key, link), *(each for each in self._links if each[1].is_alive())][:_MOST_LINKS]
         self.problem = "it has a link, which did not run its last call"
+
+
+def _count_replays() -> int:
+    return _native.replays() + pace.spared.replays
 
 
 def _key_of(scope: dict[str, Any]) -> tuple[Any, ...] | None:

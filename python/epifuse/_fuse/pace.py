@@ -12,13 +12,15 @@ from torch import Tensor
 
 from epifuse._fuse.refusals import Refusal
 from epifuse._ops import routing
+from epifuse._pipeline import Optimised
 from epifuse._torch import is_any_autocast_on
 
 TOO_SMALL = "on the CPU, so small an input would not repay our guards"
 _SLOWER = Refusal("its own forward was timed, and is faster while the GPU waits", tries_children=False)
 _LEAST_ON_CPU = 2**15  # elements. It must be a power of two: see `mode_of`
 _PATIENCE, _REST = 4, 15  # after so many calls with no graph to run, so many do not look for one
-_CALLS_BEFORE_A_RACE = 16  # by when a call that repeats has been recorded
+_CALLS_BEFORE_A_RACE = 16  # by when a call that repeats has been recorded, or linked
+_OPERATORS_FOR_A_REPLAY = 16  # so many of eager's surely take the host longer than our guards and a replay
 _LAPS = 3
 _MOST_GPU_TIME = 1.25  # for each unit of the host's. Beyond it the GPU is the limit, and there we win
 _TAIL = 1e-4  # seconds by which its last kernel may end after the host, even while the GPU waits
@@ -57,29 +59,38 @@ class _Lap(NamedTuple):
         return self.start.elapsed_time(self.end) / 1e3
 
 
+class _Spared:
+    replays = 0  # that resting blocks would have made. A link would still gain by them
+
+
+spared = _Spared()
+
+
 class Pace:
     def __init__(self) -> None:
         self.rest = 0  # calls that go straight to the block's own forward
+        self.has_lost = self.spares_replay = False  # of those calls
         self.refusal = _SLOWER  # of those calls
         self.is_racing = False
-        self._refusals = self._plain_runs = 0
+        self._refusals = self._runs = 0
         self._next_rest = _FIRST_REST  # 0 once it has won
         self._laps: list[_Lap] = []
 
-    @property
-    def has_lost(self) -> bool:
-        return self.refusal is _SLOWER
+    def call_off_race(self) -> None:
+        self.is_racing, self._runs, self._laps = False, 0, []
 
     def note_refusal(self, refusal: Refusal) -> None:
         self.refusal, self._refusals = refusal, self._refusals + 1 if refusal.is_lasting else 0
-        self.is_racing, self._plain_runs, self._laps = False, 0, []
+        self.call_off_race()
+        self.has_lost = self.spares_replay = False
         self.rest = _REST if self._refusals > _PATIENCE else 0
 
-    def note_run(self, may_race: bool) -> None:
-        self._refusals, self._plain_runs = 0, self._plain_runs + 1 if may_race else 0
-        self.is_racing = self._plain_runs >= _CALLS_BEFORE_A_RACE and self._next_rest > 0
-        if not may_race:
-            self._laps = []
+    def note_run(self, optimised: Optimised, is_replay: bool) -> None:
+        may_race = optimised.has_eagers_bits and not (is_replay and optimised.operators >= _OPERATORS_FOR_A_REPLAY)
+        if not may_race or is_replay != self.spares_replay:  # the times of the two ways must not be mixed
+            self.call_off_race()
+        self._refusals, self._runs, self.spares_replay = 0, self._runs + may_race, is_replay
+        self.is_racing = self._runs >= _CALLS_BEFORE_A_RACE and self._next_rest > 0
 
     def race(self, fused: Callable[[], Any], own: Callable[[], Any], device: torch.device) -> Any:
         """Runs one of the two. A few calls time the first, and a few more the second."""
@@ -104,7 +115,7 @@ class Pace:
         if not own and best <= _MOST_GPU_TIME * min(each.host_seconds for each in ours) + _TAIL:
             return False
         has_lost = bool(own) and min(max(each.seconds(), each.host_seconds) for each in own) < _MARGIN * best
-        self.refusal, self.rest = _SLOWER, self._next_rest * has_lost
+        self.refusal, self.has_lost, self.rest = _SLOWER, has_lost, self._next_rest * has_lost
         self._next_rest = min(2 * self.rest, _LONGEST_REST)
-        self.is_racing, self._plain_runs, self._laps = False, 0, []
+        self.call_off_race()
         return True

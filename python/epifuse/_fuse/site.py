@@ -19,7 +19,7 @@ from epifuse._fuse.refusals import Refusal
 from epifuse._ops import routing
 from epifuse._pipeline import Style
 from epifuse._program import evaluates_on_the_cpu
-from epifuse._torch import top_saved_hooks
+from epifuse._torch import is_stream_capturing, top_saved_hooks
 
 if TYPE_CHECKING:
     from epifuse._capture.dynamo import Capture
@@ -76,8 +76,14 @@ class Site:
         paced = self._paces[pace.mode_of(module.training, x)]
         self.chooser.calls += 1
         # In a CUDA graph the host's time counts for nothing.
-        if paced.rest > 0 and hooks is None and auditor.get() is None and (not paced.has_lost or trial.can_run_now()):
+        if (
+            paced.rest > 0
+            and hooks is None
+            and auditor.get() is None
+            and not (paced.has_lost and is_stream_capturing())
+        ):
             paced.rest -= 1
+            pace.spared.replays += paced.spares_replay
             self.last = paced.refusal
             return forward(module, *args, **kwargs)
         scope = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
@@ -100,8 +106,11 @@ class Site:
         if audit := auditor.get():
             return audit(self, choice, {**scope, "args": args, "kwargs": kwargs}, own)
         result = self.run_capture(choice, scope, own)
-        paced.note_run(choice.optimised.has_eagers_bits and isinstance(self.last, Ran) and not self.last.is_replay)
-        if choice.awaits_trial and isinstance(self.last, Ran) and trial.can_run_now():
+        if not isinstance(ran := self.last, Ran):
+            paced.call_off_race()
+            return result
+        paced.note_run(choice.optimised, ran.is_replay)
+        if choice.awaits_trial and trial.can_run_now():
             result = trial.checked(choice, result, own)
             self.last = Refusal(choice.fault) if choice.fault else self.last
         return result

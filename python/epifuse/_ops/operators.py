@@ -28,10 +28,11 @@ def call(operator: Any, *arguments: object) -> Any:
     """Runs an operator whose gradient the caller sees to."""
     if is_dynamo_compiling():
         return operator(*arguments)
-    with BelowAutograd():
-        if count_dispatch_modes():
-            return call_boxed(handle_of(operator), *arguments)
+    is_watched = count_dispatch_modes()
+    if not (is_watched or torch.is_grad_enabled()):  # the guard would take a tenth of a small call's time
         return _call_natively(operator, *arguments)
+    with BelowAutograd():
+        return call_boxed(handle_of(operator), *arguments) if is_watched else _call_natively(operator, *arguments)
 
 
 def _call_natively(operator: Any, *arguments: object) -> Any:
@@ -78,6 +79,7 @@ def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
             return call(operator, *arguments)
 
         _library.impl(name, refuse_gradients, "Autograd")
+        native_library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         for device in "CPU", "CUDA":
             _library.impl(name, functools.partial(_call_natively, operator), device)
         torch.library.register_fake(operator, fake, lib=_library)

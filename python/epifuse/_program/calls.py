@@ -28,7 +28,7 @@ def for_each_axis(weight: fx.Node, *options: Any) -> list[list[Any]]:
     return [each * (value_of(weight).dim() - 2) if len(each) == 1 else each for each in lists]
 
 
-def _convolution_apart(approves: Callable[..., bool], how: str = "bias apart") -> Rule:
+def _convolution_apart(approves: Callable[..., bool], how: str) -> Rule:
     def rule(b: Builder, x: fx.Node, weight: fx.Node, bias: Any, *options: Any) -> int:
         need(len({x, weight, bias}) == 3 and not any(isinstance(each, fx.Node) for each in tree_leaves(options)))
         call = _call(b, f"convolution, {how}", (x, weight, bias), [*for_each_axis(weight, *options[:3]), options[3]])
@@ -173,8 +173,8 @@ CALLS: dict[Any, Rule] = {
     ),
     **{name: _softmax(name) for name in ("softmax", "log_softmax")},
     products.linear_and_bias: lambda b, *operands: _call(b, "linear, bias apart", operands),
-    products.convolution_and_bias: _convolution_apart(products.has_late_bias),
-    products.planar_convolution: _convolution_apart(products.is_alike_channels_last),
+    products.convolution_and_bias: _convolution_apart(products.has_late_bias, "bias apart"),
+    products.planar_convolution: _convolution_apart(products.is_alike_channels_last, "channels last"),
     products.pointwise_convolution: _convolution_apart(products.is_a_product, "as a product"),
     depthwise: _depthwise,
     run_mlp: _mlp,

@@ -18,7 +18,7 @@ from epifuse._cli.bench.workloads import build, from_transformers, inference, to
 from epifuse._cli.lynxnet2 import denoising_batch
 
 _QUARTER = 500  # requests
-_EAGER_EVERY = 10  # such a request is checked. Eager finds its length warm, so its time shows only the host's drift
+_EAGER_EVERY = 8  # it draws a length of its own, since the first call at one pays for cuBLAS's and cuDNN's plans
 # cuDNN's attention keeps a plan for each length, in eager too, which would hide any growth of ours.
 _ATTENTIONS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -41,6 +41,7 @@ def _lynxnet2(found: Checkouts) -> _Server:
 
 _SERVERS: dict[str, Callable[[Checkouts], _Server]] = {
     "BERT base": lambda _: _of_tokens("BertModel", 512),
+    "BERT base, short": lambda _: _of_tokens("BertModel", 40),  # lengths recur, so recordings come and go
     "Qwen3 0.6B, a prompt": lambda _: _of_tokens("Qwen3Model", 1024, **QWEN3_SMALL),
     "LYNXNet2": _lynxnet2,
 }
@@ -50,16 +51,17 @@ def _quarter(name: str, server: _Server, ours: nn.Module, chance: random.Random)
     import psutil
 
     times: dict[str, list[float]] = {"epifuse": [], "eager": []}
+
+    def request(timed: str) -> dict[str, Thunk]:
+        call = inference(server.model, *server.request(chance.randint(8, server.longest))).call
+        steps: dict[str, Thunk] = {"epifuse": partial(call, ours), "eager": partial(call, server.model)}
+        times[timed].append(microseconds(steps[timed], 1))
+        return steps
+
     for turn in range(_QUARTER):
-        inputs = server.request(chance.randint(8, server.longest))
-        steps: dict[str, Thunk] = {
-            key: partial(inference(each, *inputs).call, each)
-            for key, each in zip(times, (ours, server.model), strict=True)
-        }
-        times["epifuse"].append(microseconds(steps["epifuse"], 1))
+        request("epifuse")
         if turn % _EAGER_EVERY == 0:
-            times["eager"].append(microseconds(steps["eager"], 1))
-            Case(name, steps).check()
+            Case(name, request("eager")).check()
     return {
         **{f"{key} us": statistics.median(each) for key, each in times.items()},
         "reserved MB": torch.cuda.memory_reserved() / 1e6,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import fx
 
 from epifuse._patterns.symbols import Symbols
-from epifuse._program.prepare import attention, casts, dropout, edits, products, statistics
+from epifuse._program.prepare import attention, caches, casts, dropout, edits, products, statistics
 from epifuse._torch import is_erased, set_grad_enabled
 
 
@@ -28,6 +28,6 @@ def prepare(graph: fx.Graph, symbols: Symbols, trains: bool) -> None:
     if trains:
         for_each_node(*(functools.partial(step, symbols) for step in (products.as_batches, dropout.split_dropout_mask)))
     else:
-        for_each_node(attention.spell_out_attention)
+        for_each_node(attention.spell_out_attention, caches.copy_instead_of_appending_to_nothing)
         parts = (products.split_linear_bias, products.split_convolution_bias, products.as_batches)
         for_each_node(products.pack_sequence, *(functools.partial(step, symbols) for step in parts))
