@@ -1,5 +1,6 @@
 """Runs one of the passes in src/passes over a graph. Python describes the nodes, and makes the edits."""
 
+import array
 import ctypes
 import json
 import operator
@@ -37,24 +38,29 @@ class _Table:
             self._objects.append(held)
         return self._places[key]
 
-    def words_of(self, value: Any) -> list[int]:
-        value = expression_of(value) if isinstance(value, torch.SymInt) and value.node.expr.is_number else value
+    def write(self, value: Any, words: list[int]) -> None:
+        """The commonest kinds come first."""
         if value is None or value is ...:
-            return [_NONE if value is None else _ELLIPSIS, 0]
-        if isinstance(value, fx.Node):
-            return [_NODE, self._place_of(value, value)]
-        if isinstance(value, int) and abs(value) < 2**63:
-            return [_FLAG if isinstance(value, bool) else _INTEGER, value]
-        if isinstance(value, float):
-            return [_REAL, *struct.unpack("q", struct.pack("d", value))]
-        if isinstance(value, str) and value.isascii() and value.isprintable():
-            return [_TEXT, len(value), *value.encode()]
-        if isinstance(value, torch.SymInt):
-            return [_SYMBOL, *(self._place_of(("size", each * value.node.expr)) for each in (1, 2))]
-        if isinstance(value, (list, tuple, slice)) and not hasattr(value, "_fields"):
+            words += _NONE if value is None else _ELLIPSIS, 0
+        elif isinstance(value, int) and abs(value) < 2**63:
+            words += _FLAG if isinstance(value, bool) else _INTEGER, value
+        elif isinstance(value, (list, tuple, slice)) and not hasattr(value, "_fields"):
             tag, items = (_SLICE, (value.start, value.stop, value.step)) if isinstance(value, slice) else (_LIST, value)
-            return [tag, len(items), *(word for item in items for word in self.words_of(item))]
-        return [_THING, self._place_of(id(value), value)]
+            words += tag, len(items)
+            for item in items:
+                self.write(item, words)
+        elif isinstance(value, str) and value.isascii() and value.isprintable():
+            words += _TEXT, len(value), *value.encode()
+        elif isinstance(value, fx.Node):
+            words += _NODE, self._place_of(value, value)
+        elif isinstance(value, float):
+            words += _REAL, *struct.unpack("q", struct.pack("d", value))
+        elif not isinstance(value, torch.SymInt):
+            words += _THING, self._place_of(id(value), value)
+        elif value.node.expr.is_number:
+            self.write(expression_of(value), words)
+        else:
+            words += _SYMBOL, *(self._place_of(("size", each * value.node.expr)) for each in (1, 2))
 
     def objects_in(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -132,9 +138,10 @@ def run_pass(name: str, graph: fx.Graph, *options: Any, answers: Answers, functi
     def answer(text: bytes) -> int | None:
         try:
             question, *arguments = table.objects_in(json.loads(text))
-            words = table.words_of(every[question](*arguments))
-            outcome["words"] = (ctypes.c_int64 * len(words))(*words)
-            return ctypes.addressof(outcome["words"])
+            words: list[int] = []
+            table.write(every[question](*arguments), words)
+            outcome["words"] = array.array("q", words)
+            return outcome["words"].buffer_info()[0]
         except BaseException as error:  # which cannot pass through C++
             outcome["error"] = error
             return None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from epifuse._cli import checkouts
-from epifuse._cli.bench.case import Case, Checkouts, Thunk, fused
+from epifuse._cli.bench.case import Case, Checkouts, Thunk, fused, randn
 from epifuse._cli.bench.serving import QWEN3_SMALL
 from epifuse._cli.bench.timing import microseconds
 from epifuse._cli.bench.workloads import build, from_transformers, inference, tokens
@@ -39,11 +39,18 @@ def _lynxnet2(found: Checkouts) -> _Server:
     return _Server(model, lambda frames: denoising_batch(128, 1, frames, "cuda", seed=frames)[0], 2000, autocast=True)
 
 
+def _resnet(_: Checkouts) -> _Server:
+    import timm
+
+    return _Server(build(timm.create_model, "resnet50"), lambda extra: (randn(1, 3, 224, 224 + extra),), 1024)
+
+
 _SERVERS: dict[str, Callable[[Checkouts], _Server]] = {
     "BERT base": lambda _: _of_tokens("BertModel", 512),
     "BERT base, short": lambda _: _of_tokens("BertModel", 40),  # lengths recur, so recordings come and go
     "Qwen3 0.6B, a prompt": lambda _: _of_tokens("Qwen3Model", 1024, **QWEN3_SMALL),
     "LYNXNet2": _lynxnet2,
+    "ResNet-50": _resnet,
 }
 
 
