@@ -47,3 +47,14 @@ def cache(tmp_path):
         _start_afresh()
         yield folder
     _start_afresh()
+
+
+@pytest.fixture
+def set_backend(request):
+    """`monkeypatch` may try to delete such a setting afterwards, since it is in no dict."""
+
+    def put(backend, name, value):
+        request.addfinalizer(functools.partial(setattr, backend, name, getattr(backend, name)))
+        setattr(backend, name, value)
+
+    return put

@@ -130,13 +130,17 @@ BLAS_SETTINGS = _matching(
     "_get_cublas_allow_.*_reduction|_get_blas_preferred_backend|_get_sm_carveout.*|_cuda_getCublas.*WorkspaceSize"
     "|_cuda_tunableop_is_enabled"
 )
-CUDNN_SETTINGS = [
-    getter
-    for name, getter in _matching("_get_cudnn_(?!.*tf32).*").items()
-    if hasattr(torch._C, name.replace("_get", "_set", 1))
-]
-PRECISION_SETTINGS = [
-    functools.partial(_find("torch._C:_get_fp32_precision_getter"), "cuda", each) for each in ("matmul", "conv")
+_precision_of = _find("torch._C:_get_fp32_precision_getter")
+# Whatever may choose another kernel for the same product or convolution.
+KERNEL_SETTINGS: list[Callable[[], object]] = [
+    *BLAS_SETTINGS.values(),
+    sums_in_half,
+    *(functools.partial(_precision_of, "cuda", each) for each in ("matmul", "conv")),
+    *(
+        getter
+        for name, getter in _matching("_get_cudnn_(?!.*tf32).*|_get_deterministic_algorithms").items()
+        if hasattr(torch._C, name.replace("_get", "_set", 1))
+    ),
 ]
 _sdp_priorities = _find("torch._C:_get_sdp_priority_order")
 ATTENTION_SETTINGS = [*_matching("_get_.*_sdp_.*").values(), lambda: tuple(_sdp_priorities())]

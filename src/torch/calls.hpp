@@ -73,10 +73,13 @@ Type Arguments::next() {
 
 inline constexpr std::string_view kCallPrefix = "call ";  // of a node's name
 
+// Whether Python must first say, for each layout of a call's inputs, that it has eager's bits, and how it finds out.
+enum class Approval : std::uint8_t { none, by_asking, by_trial };
+
 struct CallRow {
   std::string_view name;
-  Tensors (*run)(Arguments&);   // nothing, to leave these inputs to Python
-  bool needs_approval = false;  // Python must first say, for each layout of its inputs, that it has eager's bits
+  Tensors (*run)(Arguments&);  // nothing, to leave these inputs to Python
+  Approval approval = Approval::none;
 };
 
 // Null for a call that goes back to Python.

@@ -59,4 +59,7 @@ class Recording {
   std::vector<Result> results_;
 };
 
+// Whether this thread's last call of `replay` should now be recorded.
+bool is_recording_due();
+
 }  // namespace epifuse::binding

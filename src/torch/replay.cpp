@@ -157,8 +157,10 @@ STABLE_TORCH_LIBRARY_IMPL(epifuse_replay, CompositeImplicitAutograd, library) {
   library.impl("play_draft", boxed<play_draft>);
 }
 
-// Whether this thread's last call of `replay` should now be recorded. The functions below are for that one.
-EPIFUSE_EXPORT bool epifuse_has_draft() { return draft.has_value(); }
+bool is_recording_due() { return draft.has_value(); }
+
+// The functions below are for that recording.
+EPIFUSE_EXPORT bool epifuse_has_draft() { return is_recording_due(); }
 
 // PyTorch hands its own streams out again and again, so another thread might be using one.
 EPIFUSE_EXPORT const char* epifuse_capture_stream(bool for_pytorch, void** stream) {

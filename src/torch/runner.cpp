@@ -8,6 +8,7 @@
 #include "core/launches.hpp"
 #include "driver/driver.hpp"
 #include "torch/eager.hpp"
+#include "torch/recording.hpp"
 #include "torch/tensors.hpp"
 
 namespace epifuse::binding {
@@ -16,8 +17,10 @@ namespace {
 using program::Layout;
 using program::Type;
 
-constexpr std::size_t kMostPlans = 256;  // filled in, for a stage. A growing cache brings a new length at every step
-constexpr std::size_t kMostApprovals = 4096;  // for a program
+constexpr std::size_t kMostPlans = 256;     // filled in, for a stage. A growing cache brings a new length at every step
+constexpr std::size_t kMostAnswers = 4096;  // for a program
+// A trial costs what about ten calls gain by it. So once shapes vary, each must first come often, or be recorded.
+constexpr std::int64_t kFewShapes = 4, kCallsForATrial = 8;
 constexpr std::string_view kLater = "later";  // from python/epifuse/_program/proof.py: no verdict can be had now
 
 // In the order of Type.
@@ -191,14 +194,21 @@ bool Runner::is_approved(int stage, const Tensors& inputs, const Sizes& sizes) {
   std::pair question(calls_[stage], facts_of(inputs).numbers);
   for (const program::Size& option : program.nodes[program.stages[stage].nodes[0]].sizes)
     question.second.push_back(option.in(sizes));
-  question.second.push_back(sizes.back());  // Python's digest of cuDNN's settings
+  question.second.push_back(sizes.back());  // Python's digest of the settings that choose kernels
   std::unique_lock lock(mutex_);
-  if (const auto found = approvals_.find(question); found != approvals_.end()) return found->second;
+  if (answers_.size() >= kMostAnswers) answers_.clear();
+  Answer& answer = answers_[question];
+  if (answer.is_approved) return *answer.is_approved;
+  std::int64_t& shapes = memories_[stage].shapes;
+  if (++answer.calls == 1) ++shapes;
+  const bool may_repay = shapes <= kFewShapes || answer.calls >= kCallsForATrial || is_recording_due();
+  if (question.first->approval == Approval::by_trial && !may_repay) return false;
   lock.unlock();
   const std::string failure = prove(stage, inputs, sizes);
+  if (failure == kLater) return false;
   lock.lock();
-  if (approvals_.size() >= kMostApprovals) approvals_.clear();
-  return failure != kLater && (approvals_[question] = failure.empty());
+  answers_[question].is_approved = failure.empty();
+  return failure.empty();
 }
 
 std::string Runner::obstacle(const Prepared& prepared, int stage, const Tensors& inputs, const Sizes& sizes) {
@@ -217,7 +227,8 @@ Tensors Runner::run_stage(int stage, Tensors inputs, const Sizes& sizes, std::in
   std::string reason;
   try {
     if (const program::Stage& steps = program.stages[stage]; steps.is_call) {
-      if (const CallRow* row = calls_[stage]; row && (!row->needs_approval || is_approved(stage, inputs, sizes))) {
+      const CallRow* row = calls_[stage];
+      if (row && (row->approval == Approval::none || is_approved(stage, inputs, sizes))) {
         Arguments arguments(program.nodes[steps.nodes[0]], inputs, sizes, route);
         if (Tensors results = row->run(arguments); !results.empty() || !has_definition) return results;
       }

@@ -59,6 +59,12 @@ class Runner {
     std::map<Sizes, std::shared_ptr<const Prepared>> prepared;
     std::map<std::tuple<int, Sizes, std::vector<std::string>>, std::shared_ptr<Verdict>, std::less<>> verdicts;
     std::shared_ptr<const Prepared> latest;
+    std::int64_t shapes = 0;  // for which it was the first to want an approval
+  };
+
+  struct Answer {
+    std::optional<bool> is_approved;
+    std::int64_t calls = 0;  // that have waited for it
   };
 
   [[nodiscard]] int device_for(const Tensors& inputs) const;
@@ -75,7 +81,7 @@ class Runner {
   std::vector<const CallRow*> calls_;  // for each stage
   std::mutex mutex_;                   // never held across a call of Python
   std::map<int, Memory> memories_;
-  std::map<std::pair<const CallRow*, Sizes>, bool> approvals_;  // which like layers share
+  std::map<std::pair<const CallRow*, Sizes>, Answer> answers_;  // which like layers share
 };
 
 }  // namespace epifuse::binding

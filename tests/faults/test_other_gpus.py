@@ -68,13 +68,13 @@ def test_verified_conditions_need_no_trial(cache, products):
 
 @pytest.mark.parametrize("setting", ["library", "workspace", "reduction", "tunable", "release"])
 @pytest.mark.parametrize("differs", [False, True])
-def test_other_conditions_try_each_shape_once(cache, products, monkeypatch, request, setting, differs):
+def test_other_conditions_try_each_shape_once(cache, products, monkeypatch, set_backend, request, setting, differs):
     gated(5000)()
     if setting == "library":
         request.addfinalizer(lambda: torch.backends.cuda.preferred_blas_library("cublas"))
         torch.backends.cuda.preferred_blas_library("cublaslt")
     elif setting == "reduction":
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
+        set_backend(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
     elif setting == "tunable":
         monkeypatch.setitem(blas.BLAS_SETTINGS, "_cuda_tunableop_is_enabled", lambda: True)
     else:  # these are fixed when a process starts

@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import epifuse
+from epifuse._replay import section
 from support import run_python
 
 PACKAGE = Path(epifuse.__file__).parent
@@ -67,3 +69,20 @@ def test_they_are_gathered_in_one_module():
                 names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
             found += [(path.name, name) for name in names if re.match(r"(torch|nn|fx|F|Tensor)(\.\w+)*\._[^_]", name)]
     assert found == []
+
+
+def switches():
+    names = (re.fullmatch(r"_get_(.*(cublas|cudnn|sdp).*|deterministic_algorithms)", each) for each in dir(torch._C))
+    return [each[1] for each in names if each and hasattr(torch._C, f"_set_{each[1]}") and "order" not in each[1]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", switches())
+def test_a_recording_knows_of_every_switch_of_cublas_and_cudnn(name):
+    value, put = getattr(torch._C, f"_get_{name}")(), getattr(torch._C, f"_set_{name}")
+    values, before = value if isinstance(value, tuple) else (value,), section._settings()
+    put(*[not each for each in values])
+    try:
+        assert section._settings() != before
+    finally:
+        put(*values)

@@ -202,9 +202,9 @@ def test_a_plain_layer_takes_our_kernel_where_the_host_is_the_limit(dtype, rows,
     assert ran["linear"] == launches
 
 
-def test_half_accumulation_takes_portable(monkeypatch):
+def test_half_accumulation_takes_portable(set_backend):
     inputs = (randn(4096, 512, device="cuda", dtype=torch.float16), *layer(1024, 512, "cuda", torch.float16))
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    set_backend(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     with runs("elementwise", never=["linear"]):
         assert_exact(epifuse.linear(*inputs, activation="silu"), eager(epifuse.linear, *inputs, activation="silu"))
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from chains import POINTWISE, ROTARY, ROWS, modulated
 from epifuse._compare import hard_values
 from epifuse._program.prepare import casts, products
+from epifuse._program.runner import Program
 from programs import Generated
 from support import assert_exact, every_float, every_half, randn
 
@@ -140,6 +141,50 @@ def test_a_convolution_runs_in_another_form_if_a_trial_finds_the_same_bits(devic
     with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recorded:
         generated.compiled(*inputs)
     assert any("in_python" in each.name for each in recorded.events()) != is_alike
+
+
+@pytest.fixture
+def tried_widths(device, monkeypatch):
+    """Of each trial of a convolution with one tap, and a call that checks one at a width."""
+    widths, prove = [], Program.prove
+
+    def noting(program, ours, stage, inputs, sizes):
+        widths.extend([inputs[0].shape[-1]] * (stage in program._approvers))
+        return prove(program, ours, stage, inputs, sizes)
+
+    monkeypatch.setattr(Program, "prove", noting)
+    if device == "cpu":
+        monkeypatch.setattr(products, "adds_bias_after_rounding", lambda *_: True)
+    channels, height = (256, 64) if device == "cuda" else (16, 2)
+    generated = Generated(CONVOLUTIONS["a product"][0], dynamic=True)
+    weight = torch.nn.Parameter(randn(channels, channels, 1, 1, device=device, dtype=torch.float16, scale=0.1))
+    bias = torch.nn.Parameter(randn(channels, device=device, dtype=torch.float16))
+
+    def check(width):
+        x = randn(3, height, width, channels, device=device, dtype=torch.float16)
+        generated.check(x.permute(0, 3, 1, 2), weight, bias)
+
+    return widths, check
+
+
+def test_once_shapes_vary_only_one_that_keeps_coming_gets_a_trial(tried_widths):
+    widths, check = tried_widths
+    for width in range(21, 29):
+        check(width)
+    assert widths == [21, 22, 23, 24]
+    for _ in range(4):
+        check(26)
+    assert widths == [21, 22, 23, 24, 26]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_trial_stands_only_for_the_settings_that_it_had(tried_widths, set_backend):
+    widths, check = tried_widths
+    check(21)
+    set_backend(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    check(21)
+    assert widths == [21, 21]
 
 
 @pytest.mark.parametrize("batch", [1, 3])

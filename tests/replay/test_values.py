@@ -135,7 +135,7 @@ def test_autocasts_cache_of_weights(is_one_region):
     assert_replayed(call, 1, report)
 
 
-def test_settings_that_choose_other_kernels(monkeypatch):
+def test_settings_that_choose_other_kernels(set_backend):
     block = module_of(lambda s, x: s.block(s.conv(x.mT).mT), block=Block(), conv=nn.Conv1d(128, 128, 3)).cuda()
     x, report = randn(2, 66, 128, device="cuda"), epifuse.fuse(block)
     warm(lambda: block(x))
@@ -144,10 +144,20 @@ def test_settings_that_choose_other_kernels(monkeypatch):
         results.append(block(x))
         assert_as_own_forward(results[-1], lambda: block(x))
     for backend in torch.backends.cudnn, torch.backends.cuda.matmul:
-        monkeypatch.setattr(backend, "allow_tf32", True)
+        set_backend(backend, "allow_tf32", True)
         results.append(block(x))
         assert_as_own_forward(results[-1], lambda: block(x))
     assert len({each.double().sum().item() for each in results}) == 4
+
+
+def test_sums_in_float16_may_be_allowed_after_a_recording(set_backend):
+    block, x = Block(1024).cuda().half(), randn(2, 66, 1024, device="cuda", dtype=torch.float16)
+    report = epifuse.fuse(block)
+    warm(lambda: block(x))
+    before = assert_replayed(lambda: block(x), 1, report)
+    set_backend(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_as_own_forward(after := block(x), lambda: block(x))
+    assert not torch.equal(before, after)
 
 
 def test_an_adapters_scale():

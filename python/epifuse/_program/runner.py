@@ -19,10 +19,9 @@ from epifuse._program import orders, proof
 from epifuse._program.builder import Builder, Step
 from epifuse._program.definition import eager_graph
 from epifuse._program.native import STAGE, Native, library
-from epifuse._torch import CUDNN_SETTINGS, without_dispatch_modes
+from epifuse._torch import KERNEL_SETTINGS, without_dispatch_modes
 
 _GEMMS = {"call mlp", "call multi_linear"}
-_CUDNN_SETTINGS = [*CUDNN_SETTINGS, torch.are_deterministic_algorithms_enabled]
 _by_address = weakref.WeakValueDictionary[int, "Runner"]()
 
 
@@ -65,6 +64,7 @@ class Program(Runner):
         self.symbols, self.sizes_of = len(builder.symbols.nodes), builder.symbols.function(list(builder.sizes))
         self._has_half = any(step.dtype == torch.float16 for step in builder.steps)
         self._has_gemm = builder.device.type == "cuda" and any(step.name in _GEMMS for step in builder.steps)
+        self._settings = KERNEL_SETTINGS if builder.device.type == "cuda" else []  # some of them ask the driver
         self._awaits_compiling = builder.device.type == "cuda"
         self._functions: dict[int, Callable[..., Any]] = {}
 
@@ -92,7 +92,7 @@ class Program(Runner):
         if self._has_gemm:
             tell_conditions()
         if self._approvers:
-            sizes.append(hash(tuple([setting() for setting in _CUDNN_SETTINGS])))
+            sizes.append(hash(tuple([setting() for setting in self._settings])))
         if self._awaits_compiling and not torch.cuda.is_current_stream_capturing():
             self._awaits_compiling = False
             self.compile_side_by_side(arguments[self.symbols :], sizes, route)

@@ -21,13 +21,10 @@ from epifuse._replay.native import REPLAY
 from epifuse._torch import count_dispatch_modes
 
 _numbers = itertools.count()
-# Whatever may choose another kernel for the same operands. Autocast's cache decides how eager multiplies.
+# Autocast's cache decides how eager multiplies.
 _SETTINGS: list[Callable[[], object]] = [
-    *_torch.BLAS_SETTINGS.values(),
-    *_torch.PRECISION_SETTINGS,
-    *_torch.CUDNN_SETTINGS,
+    *_torch.KERNEL_SETTINGS,
     *_torch.ATTENTION_SETTINGS,
-    torch.are_deterministic_algorithms_enabled,
     torch.is_autocast_cache_enabled,
     torch.is_inference_mode_enabled,
 ]
