@@ -15,6 +15,7 @@ from torch import fx
 from epifuse import _native
 from epifuse._ops import routing
 from epifuse._patterns import rewrite
+from epifuse._patterns.autocast import call_of_doubtful_dtype
 from epifuse._patterns.matching import Backend, Finding
 from epifuse._patterns.spelling import function_of
 from epifuse._pipeline import optimise
@@ -100,6 +101,8 @@ def backend(
         raise ValueError(f"options has {', '.join(options)}, which need Inductor, but 'inductor' is False")
     if not with_inductor:
         plain, settings = function_of(module.graph, module), spelt_out_settings()
+        if call_of_doubtful_dtype(module.graph):
+            return plain
         optimised = optimise(module, exact=True)
         _note(optimised.rewrites, optimised.misses)
         return lambda *inputs: (optimised.function if spelt_out_settings() == settings else plain)(*inputs)

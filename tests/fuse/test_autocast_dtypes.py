@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from epifuse._ops.routing import HALVES
+from epifuse.compiler import backend
 from hazards import assert_as_eager
+from support import assert_exact
 
 MODES = [{"mode": "nearest"}, {"mode": "bilinear"}, {"mode": "bicubic"}, {"mode": "area"}]
 
@@ -48,3 +50,15 @@ def test_an_rnn(kind, dtype):
         return told(t, forward, dtype, False, rnn=kind(t.width, 8))
 
     assert_as_eager(story, "cuda", because="only eager knows the dtype")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", MODES, ids=str)
+def test_the_backend_keeps_a_cast_after_interpolation(options):
+    def forward(x):
+        return F.interpolate(x.sin() * 2, scale_factor=2.0, **options).bfloat16().sin() * 3
+
+    compiled = torch.compile(forward, backend=backend, options={"inductor": False}, fullgraph=True)
+    x = torch.randn(2, 4, 64, 32, device="cuda", dtype=torch.bfloat16)
+    with torch.autocast("cuda", torch.bfloat16), torch.no_grad():
+        assert_exact(compiled(x), forward(x))

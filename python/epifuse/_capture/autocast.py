@@ -1,4 +1,4 @@
-"""Dynamo's examples miss what autocast does to upsampling and RNNs, so a trace would go on in the wrong dtype."""
+"""Where Dynamo would miss a cast of autocast's, it is spelt out, or the block is refused."""
 
 import contextlib
 import inspect
@@ -12,11 +12,9 @@ from epifuse._capture.flag import Uncapturable
 from epifuse._capture.variables import tensor_node_in
 from epifuse._ops.autocast import dtype_on
 from epifuse._ops.routing import HALVES
-from epifuse._patterns.spelling import example_of, name_of
-from epifuse._patterns.symbols import value_of
-from epifuse._torch import enter_autocast, outside_fake_mode, tree_leaves
-
-_RNNS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
+from epifuse._patterns.autocast import call_of_doubtful_dtype
+from epifuse._patterns.spelling import example_of
+from epifuse._torch import outside_fake_mode
 
 
 def interpolate_widened(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -37,12 +35,5 @@ def widens_to_interpolate(args: Any, kwargs: Any) -> bool:
 
 
 def refuse_doubtful_dtypes(graph: fx.Graph) -> None:
-    entries = graph.find_nodes(op="call_function", target=enter_autocast)
-    if not dtype_on("cuda") and all(each.args[2:3] == (False,) for each in entries):
-        return
-    for node in graph.nodes:
-        name = name_of(node) or ""
-        if name in _RNNS or "upsample" in name:
-            result = tree_leaves(value_of(node))[0]
-            if result.is_cuda and result.dtype != (torch.float16 if name in _RNNS else torch.float32):
-                raise Uncapturable(f"it calls {name} under autocast, and only eager knows the dtype of its result")
+    if name := call_of_doubtful_dtype(graph, seen_to=["interpolate"]):
+        raise Uncapturable(f"it calls {name} under autocast, and only eager knows the dtype of its result")

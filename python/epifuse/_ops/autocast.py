@@ -11,7 +11,7 @@ from torch import Tensor
 
 from epifuse._ops import operators
 from epifuse._ops.autograd import saving_plainly
-from epifuse._torch import count_dispatch_modes, is_view, version_of
+from epifuse._torch import count_dispatch_modes, is_any_autocast_on, is_view, version_of
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 _CACHES_WITH_GRADIENT = torch.__version__ >= "2.11"
@@ -24,7 +24,7 @@ def dtype_on(device: str) -> torch.dtype | None:
 
 def dtype_for(x: Tensor) -> torch.dtype | None:
     """The dtype to which autocast would cast x for a linear layer, if it is on."""
-    if not isinstance(x, Tensor) or x.dtype == torch.float64:
+    if not isinstance(x, Tensor) or (x.is_cuda and not is_any_autocast_on()) or x.dtype == torch.float64:
         return None
     return dtype_on("cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type)
 
