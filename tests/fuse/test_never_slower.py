@@ -1,6 +1,7 @@
 """A block that would lose to its own forward runs that. What is timed here is made to differ by a hundred times."""
 
 import time
+import types
 
 import pytest
 import torch
@@ -162,3 +163,23 @@ def test_blocks_whose_replays_have_lost_are_linked_all_the_same(monkeypatch):
     with linking_on("cuda"):
         assert all(replayed_calls(lambda: model(x), 12)[-2:])
     assert "3 blocks, linked" in str(report)
+
+
+def lap(microseconds):
+    event = types.SimpleNamespace(elapsed_time=lambda _: microseconds / 1e3)
+    return pace._Lap(microseconds / 1e6, event, event)
+
+
+@pytest.mark.parametrize(
+    ("own", "laps", "has_lost"),
+    [
+        ([480, 411, 120, 110, 90], 5, True),
+        ([480, 90, 90], 3, True),
+        ([480, 411, 200], 3, False),
+        ([110] * 20, 12, False),
+    ],
+)
+def test_a_close_race_goes_on_until_the_own_forward_is_warm(own, laps, has_lost):
+    paced = pace.Pace()
+    ended = next(count for count in range(3, 20) if paced._decide([lap(100)] * 3, [*map(lap, own[:count])]))
+    assert (ended, paced.has_lost) == (laps, has_lost)

@@ -3,6 +3,7 @@
 On a GPU the two have the same bits, so they are timed. On the CPU they do not, so a fixed rule decides.
 """
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,10 +22,10 @@ _LEAST_ON_CPU = 2**15  # elements. It must be a power of two: see `mode_of`
 _PATIENCE, _REST = 4, 15  # after so many calls with no graph to run, so many do not look for one
 _CALLS_BEFORE_A_RACE = 16  # by when a call that repeats has been recorded, or linked
 _OPERATORS_FOR_A_REPLAY = 16  # so many of eager's surely take the host longer than our guards and a replay
-_LAPS = 3
+_LAPS, _MOST_OWN_LAPS = 3, 12  # the own forward starts cold, and a win is for good
 _MOST_GPU_TIME = 1.25  # for each unit of the host's. Beyond it the GPU is the limit, and there we win
 _TAIL = 1e-4  # seconds by which its last kernel may end after the host, even while the GPU waits
-_MARGIN = 0.97
+_MARGIN, _CLEAR_WIN = 0.97, 1.5  # its time for each unit of ours
 _FIRST_REST, _LONGEST_REST = 128, 4096  # after a lost race. Then it is tried again, since its calls may now repeat
 
 
@@ -114,7 +115,10 @@ class Pace:
         best = min(each.seconds() for each in ours)
         if not own and best <= _MOST_GPU_TIME * min(each.host_seconds for each in ours) + _TAIL:
             return False
-        has_lost = bool(own) and min(max(each.seconds(), each.host_seconds) for each in own) < _MARGIN * best
+        theirs = min((max(each.seconds(), each.host_seconds) for each in own), default=math.inf)
+        has_lost = theirs < _MARGIN * best
+        if not has_lost and theirs < _CLEAR_WIN * best and len(own) < _MOST_OWN_LAPS:
+            return False
         self.refusal, self.has_lost, self.rest = _SLOWER, has_lost, self._next_rest * has_lost
         self._next_rest = min(2 * self.rest, _LONGEST_REST)
         self.call_off_race()
