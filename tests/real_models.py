@@ -52,10 +52,10 @@ def unet():
     return model, (randn(2, 4, 8, 8), torch.rand(2), randn(2, 9, 32)), "down_blocks.0.resnets up_blocks.1.resnets"
 
 
-def whisper():
+def whisper(layers=20):
     sizes = {"d_model": 64, "encoder_attention_heads": 2, "encoder_ffn_dim": 96, "max_source_positions": 20}
     # Its two convolutions' activations are outside the blocks, so it needs about as many layers as a real one.
-    config = transformers.WhisperConfig(encoder_layers=20, **sizes)
+    config = transformers.WhisperConfig(encoder_layers=layers, **sizes)
     return transformers.models.whisper.modeling_whisper.WhisperEncoder(config), (randn(2, 80, 40),), "layers"
 
 

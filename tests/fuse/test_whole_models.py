@@ -57,6 +57,15 @@ def test_every_block_is_fused(device, build):
         assert sum(program.compile(86) for program in capture.optimised.programs) >= 2
 
 
+@torch.no_grad()
+def test_a_shallow_model_is_fused_with_its_stem(device):
+    model, inputs, _ = placed(lambda: whisper(layers=4), device, torch.float32)
+    expected, report = first(model.eval()(*inputs)), epifuse.fuse(model)
+    with evaluating_on_the_cpu():
+        (assert_exact if device == "cuda" else assert_near)(first(model(*inputs)), expected)
+    assert [each.name for each in report.fused] == [""]
+
+
 @pytest.mark.parametrize(
     ("name", "lists"),
     [

@@ -38,12 +38,16 @@ def _is_plain(forward: Callable[..., object]) -> bool:
     return all(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
 
 
+def _names_an_activation(forward: object) -> bool:
+    return inspect.isfunction(forward) and not ACTIVATIONS.keys().isdisjoint(forward.__code__.co_names)
+
+
 def _has_work_of_its_own(module: nn.Module, is_repeated: bool) -> bool:
     """A model's outermost forward mostly sees to masks, caches and options, and its many arguments say so."""
     if not any(_is_pytorchs(child) and parameters_in(child) for child in module.children()):
         return False
     forward = inspect.unwrap(original_class(module).forward)
-    return is_repeated or _is_plain(forward) or not ACTIVATIONS.keys().isdisjoint(getattr(forward, "__code__").co_names)  # noqa: B009
+    return is_repeated or _is_plain(forward) or _names_an_activation(forward)
 
 
 def _is_out_of_reach(module: nn.Module) -> bool:
@@ -75,7 +79,9 @@ def _is_a_model(module: nn.Module) -> bool:
         isinstance(each, nn.ModuleList) and sum(map(bool, map(children_in, each))) > 1 for each in children
     )
     has_table = any(isinstance(each, nn.Embedding) for each in children)
-    return has_blocks and has_table and not _is_plain(inspect.unwrap(original_class(module).forward))
+    forward = inspect.unwrap(original_class(module).forward)
+    # An activation tells of a stem, which must be fused even where the GPU is the limit, and so nothing is linked.
+    return has_blocks and has_table and not (_is_plain(forward) or _names_an_activation(forward))
 
 
 def _is_block(module: nn.Module, is_repeated: bool) -> bool:

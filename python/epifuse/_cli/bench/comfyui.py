@@ -20,7 +20,7 @@ _STEPS = 4
 def _case(name: str, job: Job, patcher: Any, steps: int = _STEPS, **others: Any) -> Case:
     patchers = {"epifuse": EpifuseModel().fuse(patcher)[0], "eager": patcher}
     candidates = {key: functools.partial(job.sample, each, steps) for key, each in patchers.items()}
-    return Case(name, candidates | others, clock=functools.partial(wall, rounds=3))
+    return Case(name, candidates | others, clock=functools.partial(wall, rounds=5))
 
 
 def comfyui(found: Checkouts) -> Iterator[Case]:
