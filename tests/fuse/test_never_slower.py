@@ -96,14 +96,16 @@ def test_on_a_gpu_the_loser_of_a_race_rests_and_tries_again(monkeypatch):
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_the_winner_never_races_again(monkeypatch):
+def test_the_winner_races_again_ever_more_seldom(monkeypatch):
     block = Small().cuda()
     epifuse.fuse(block, replay=False)
     race = pace.Pace.race
+    monkeypatch.setattr(pace, "_MOST_GPU_TIME", 1e3)
     monkeypatch.setattr(pace.Pace, "race", lambda self, fused, own, device: race(self, fused, slowed(own), device))
     found = fused_calls(block, 60)
     assert all(found[24:])
     assert sum(found) >= 57
+    assert [fused_calls(block, count).count(False) for count in (140, 140, 140)] == [3, 0, 3]
 
 
 @pytest.mark.gpu

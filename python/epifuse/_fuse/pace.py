@@ -22,11 +22,11 @@ _LEAST_ON_CPU = 2**15  # elements. It must be a power of two: see `mode_of`
 _PATIENCE, _REST = 4, 15  # after so many calls with no graph to run, so many do not look for one
 _CALLS_BEFORE_A_RACE = 16  # by when a call that repeats has been recorded, or linked
 _OPERATORS_FOR_A_REPLAY = 16  # so many of eager's surely take the host longer than our guards and a replay
-_LAPS, _MOST_OWN_LAPS = 3, 12  # the own forward starts cold, and a win is for good
+_LAPS, _MOST_OWN_LAPS = 3, 12  # the own forward starts cold
 _MOST_GPU_TIME = 1.25  # for each unit of the host's. Beyond it the GPU is the limit, and there we win
 _TAIL = 1e-4  # seconds by which its last kernel may end after the host, even while the GPU waits
 _MARGIN, _CLEAR_WIN = 0.97, 1.5  # its time for each unit of ours
-_FIRST_REST, _LONGEST_REST = 128, 4096  # after a lost race. Then it is tried again, since its calls may now repeat
+_FIRST_GAP, _LONGEST_GAP = 128, 4096  # calls between races. Shapes may come to repeat, and cuDNN to have their plans
 
 
 def is_wanted() -> bool:
@@ -74,7 +74,7 @@ class Pace:
         self.refusal = _SLOWER  # of those calls
         self.is_racing = False
         self._refusals = self._runs = 0
-        self._next_rest = _FIRST_REST  # 0 once it has won
+        self._gap, self._runs_to_wait = _FIRST_GAP, _CALLS_BEFORE_A_RACE
         self._laps: list[_Lap] = []
 
     def call_off_race(self) -> None:
@@ -91,7 +91,7 @@ class Pace:
         if not may_race or is_replay != self.spares_replay:  # the times of the two ways must not be mixed
             self.call_off_race()
         self._refusals, self._runs, self.spares_replay = 0, self._runs + may_race, is_replay
-        self.is_racing = self._runs >= _CALLS_BEFORE_A_RACE and self._next_rest > 0
+        self.is_racing = self._runs >= self._runs_to_wait
 
     def race(self, fused: Callable[[], Any], own: Callable[[], Any], device: torch.device) -> Any:
         """Runs one of the two. A few calls time the first, and a few more the second."""
@@ -119,7 +119,8 @@ class Pace:
         has_lost = theirs < _MARGIN * best
         if not has_lost and theirs < _CLEAR_WIN * best and len(own) < _MOST_OWN_LAPS:
             return False
-        self.refusal, self.has_lost, self.rest = _SLOWER, has_lost, self._next_rest * has_lost
-        self._next_rest = min(2 * self.rest, _LONGEST_REST)
+        self.refusal, self.has_lost, self.rest = _SLOWER, has_lost, self._gap * has_lost
+        self._runs_to_wait = _CALLS_BEFORE_A_RACE if has_lost else self._gap
+        self._gap = min(2 * self._gap, _LONGEST_GAP)
         self.call_off_race()
         return True
