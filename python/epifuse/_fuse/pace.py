@@ -25,7 +25,7 @@ _OPERATORS_FOR_A_REPLAY = 16  # so many of eager's surely take the host longer t
 _LAPS, _MOST_OWN_LAPS = 3, 12  # the own forward starts cold
 _MOST_GPU_TIME = 1.25  # for each unit of the host's. Beyond it the GPU is the limit, and there we win
 _TAIL = 1e-4  # seconds by which its last kernel may end after the host, even while the GPU waits
-_MARGIN, _CLEAR_WIN = 0.97, 1.5  # its time for each unit of ours
+_MARGIN, _CLEAR_WIN = 1.05, 1.5  # its time for each unit of ours. Being cold, it has won at a tie
 _FIRST_GAP, _LONGEST_GAP = 128, 4096  # calls between races. Shapes may come to repeat, and cuDNN to have their plans
 
 
