@@ -96,12 +96,10 @@ std::shared_ptr<const Runner::Prepared> Runner::prepare(int stage, const Tensors
   facts.add_sizes(program, program.stages[stage], sizes);
   const std::scoped_lock lock(mutex_);
   Memory& memory = memories_[stage];
-  if (memory.latest && memory.latest->facts == facts.numbers) return memory.latest;  // as for each block but the first
   if (const auto found = memory.prepared.find(facts.numbers); found != memory.prepared.end())
     return memory.latest = found->second;
 
   auto prepared = std::make_shared<Prepared>();
-  prepared->facts = facts.numbers;
   try {
     const int device = device_for(inputs);
     for (const Tensor& tensor : inputs) {

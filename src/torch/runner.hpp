@@ -49,7 +49,6 @@ class Runner {
 
   // A stage's schedule, filled in for one layout of its inputs.
   struct Prepared : runtime::Filled {
-    Sizes facts;
     std::string refusal;
     std::shared_ptr<Verdict> verdict;
   };

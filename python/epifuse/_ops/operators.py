@@ -28,11 +28,11 @@ def call(operator: Any, *arguments: object) -> Any:
     """Runs an operator whose gradient the caller sees to."""
     if is_dynamo_compiling():
         return operator(*arguments)
-    is_watched = count_dispatch_modes()
-    if not (is_watched or torch.is_grad_enabled()):  # the guard would take a tenth of a small call's time
+    has_mode = count_dispatch_modes()
+    if not (has_mode or torch.is_grad_enabled()):  # the guard would take a tenth of a small call's time
         return _call_natively(operator, *arguments)
     with BelowAutograd():
-        return call_boxed(handle_of(operator), *arguments) if is_watched else _call_natively(operator, *arguments)
+        return call_boxed(handle_of(operator), *arguments) if has_mode else _call_natively(operator, *arguments)
 
 
 def _call_natively(operator: Any, *arguments: object) -> Any:
